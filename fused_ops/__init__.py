@@ -1,0 +1,38 @@
+"""Fused Triton kernels for diffusion transformers. Only the names exported here, and theirs, are public."""
+
+from fused_ops import aclnn, nn, optim
+from fused_ops.errors import ArgumentError
+from fused_ops.integrations.patching import patch, unpatch
+from fused_ops.ops.lists.adamw_step import adamw_step_
+from fused_ops.ops.lists.foreach import foreach_addcmul, foreach_addcmul_
+from fused_ops.ops.rows.functions import (
+    ada_layer_norm,
+    ada_rms_norm,
+    gated_residual,
+    gated_residual_ada_layer_norm,
+    gated_residual_ada_rms_norm,
+    modulate,
+)
+from fused_ops.runtime.scope import record_launches, use_backend, use_config
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "aclnn",
+    "ada_layer_norm",
+    "ada_rms_norm",
+    "adamw_step_",
+    "foreach_addcmul",
+    "foreach_addcmul_",
+    "gated_residual",
+    "gated_residual_ada_layer_norm",
+    "gated_residual_ada_rms_norm",
+    "modulate",
+    "nn",
+    "optim",
+    "patch",
+    "record_launches",
+    "unpatch",
+    "use_backend",
+    "use_config",
+]

@@ -1,0 +1,188 @@
+"""The four aclnn operators as CANN specifies them: their argument order, their rules and their status codes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops.errors import INVALID_PARAMETER, TILING_ERROR, ArgumentError
+from fused_ops.ops import outputs
+from fused_ops.ops.checks import FLOATS, check_device, check_dtype, check_list, check_shape, check_tensor, check_tensors
+from fused_ops.ops.lists import foreach
+from fused_ops.ops.lists.adam import Lists
+from fused_ops.ops.lists.adam_groups import Group
+from fused_ops.ops.lists.adamw_step import step_one_group
+from fused_ops.ops.lists.steps import STEP_DTYPES
+from fused_ops.ops.rows import operators
+
+__all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]
+
+_MAX_RANK = 8
+
+
+def _check_given(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors that were given. As in aclnn, a null pointer is reported before any other fault."""
+    given = required | {name: value for name, value in optional.items() if value is not None}
+    for name in [name for name, value in required.items() if value is None] + list(given):
+        check_tensor(name, given[name])
+    return given
+
+
+def _check_rank(name: str, tensor: Tensor, least: int, most: int, code: int = INVALID_PARAMETER) -> None:
+    if not least <= tensor.dim() <= most:
+        expected = least if least == most else f"{least} to {most}"
+        raise ArgumentError(f"{name} has {tensor.dim()} dimensions; expected {expected}", code)
+
+
+def _check_like(name: str, tensor: Tensor | None, lead_name: str, lead: Tensor, *shapes: Sequence[int]) -> None:
+    if tensor is not None:
+        check_dtype(name, tensor.dtype, (lead.dtype,))
+        check_device(name, tensor.device, lead_name, lead.device)
+        check_shape(name, tensor.shape, *shapes)
+
+
+def _check_numbers(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, (float, int, numbers.Real)):
+            raise ArgumentError(f"{name} is {value!r}; expected a number")
+
+
+def apply_adam_w_v2(
+    var: Tensor,
+    m: Tensor,
+    v: Tensor,
+    max_grad_norm: Tensor | None,
+    grad: Tensor,
+    step: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+) -> None:
+    """One AdamW step in place, with t = step. `max_grad_norm` is AMSGrad's maximum of v, and clips nothing."""
+    required = {"var": var, "m": m, "v": v, "grad": grad, "step": step}
+    maximum = {"max_grad_norm": max_grad_norm}
+    given = _check_given(required | maximum, {}) if amsgrad else _check_given(required, maximum)
+    check_dtype("var", var.dtype, FLOATS)
+    _check_rank("var", var, 1, _MAX_RANK)
+    for name in ("m", "v", "grad"):
+        _check_like(name, given[name], "var", var, var.shape)
+    if max_grad_norm is not None:
+        _check_like("max_grad_norm", max_grad_norm, "var", var, var.shape if amsgrad else max_grad_norm.shape)
+    check_dtype("step", step.dtype, STEP_DTYPES)
+    if step.numel() != 1:
+        raise ArgumentError(f"step has shape {list(step.shape)}; expected one element")
+    _check_numbers(lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay, eps=eps)
+    lists = Lists([var], [grad], [m], [v], [step], [given["max_grad_norm"]] if amsgrad else [])
+    with torch.no_grad():
+        step_one_group(lists, Group(lr, beta1, beta2, 0.0, eps, weight_decay, maximize=bool(maximize)), bool(amsgrad))
+
+
+def ada_layer_norm_v2(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    epsilon: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+    mean_out: Tensor | None = None,
+    rstd_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """LayerNorm(x) * (1 + scale) + shift. Returns (out, mean, rstd), allocating those that are not given."""
+    outs = {"out": out, "mean_out": mean_out, "rstd_out": rstd_out}
+    given = _check_given({"x": x, "scale": scale, "shift": shift}, {"weight": weight, "bias": bias} | outs)
+    check_dtype("x", x.dtype, FLOATS)
+    _check_rank("x", x, 2, _MAX_RANK)
+    if x.numel() == 0:
+        raise ArgumentError(f"x has shape {list(x.shape)}; expected no size of zero")
+    *batch, seq, width = x.shape
+    for name in ("scale", "shift"):
+        _check_like(name, given[name], "x", x, (*batch, width), (*batch, 1, width))
+    for name, tensor in outs.items():
+        _check_like(name, tensor, "x", x, (*batch, seq, width if name == "out" else 1))
+    if weight is not None:
+        check_dtype("weight", weight.dtype, (x.dtype, torch.float32))
+    if bias is not None:
+        check_dtype("bias", bias.dtype, (x.dtype, torch.float32) if weight is None else (weight.dtype,))
+    _check_numbers(epsilon=epsilon)
+    operands = (x, None, None, scale, shift, weight, bias)
+    result, mean, rstd = outputs.rows_into(operators.ADA_LAYER_NORM, operands, float(epsilon), outs)
+    return result, mean, rstd
+
+
+def modulate(
+    x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """x * (1 + scale) + shift, for x of [B, L, D]."""
+    _check_given({"x": x}, {"scale": scale, "shift": shift, "out": out})
+    check_dtype("x", x.dtype, FLOATS)
+    _check_rank("x", x, 3, 3)
+    batch, _, width = x.shape
+    for name, tensor in (("scale", scale), ("shift", shift)):
+        _check_like(name, tensor, "x", x, (batch, width), (batch, 1, width))
+        if tensor is not None and x.numel() == 0 and tensor.numel() != 0:
+            raise ArgumentError(f"x is empty, but {name} has shape {list(tensor.shape)}; expected it to be empty too")
+    _check_like("out", out, "x", x, x.shape)
+    return outputs.rows_into(operators.MODULATE, (x, None, None, scale, shift, None, None), 0.0, {"out": out})[0]
+
+
+def _check_foreach_dtypes(lists: dict[str, Sequence[Tensor]], scalars: Tensor) -> None:
+    """A list's first tensor gives the list's dtype. A later one that differs is a tiling error."""
+    leads = {f"{name}[0]": tensors[0] for name, tensors in lists.items() if tensors} | {"scalars": scalars}
+    for name, tensor in leads.items():
+        check_dtype(name, tensor.dtype, foreach.DTYPES)
+    for name, tensor in leads.items():
+        check_dtype(name, tensor.dtype, (next(iter(leads.values())).dtype,))
+    for name, tensors in lists.items():
+        for index, tensor in enumerate(tensors):
+            check_dtype(f"{name}[{index}]", tensor.dtype, foreach.DTYPES)
+            check_dtype(f"{name}[{index}]", tensor.dtype, (scalars.dtype,), TILING_ERROR)
+
+
+def _check_foreach_shapes(lists: dict[str, Sequence[Tensor]], scalars: Tensor) -> None:
+    x1 = lists["x1"]
+    for name, tensors in lists.items():
+        if len(tensors) != len(x1):
+            raise ArgumentError(f"{name} has {len(tensors)} tensors; expected {len(x1)}", TILING_ERROR)
+        for index, (tensor, lead) in enumerate(zip(tensors, x1, strict=True)):
+            label = f"{name}[{index}]"
+            _check_rank(label, tensor, 0, _MAX_RANK, TILING_ERROR)
+            check_device(label, tensor.device, f"x1[{index}]", lead.device)
+            if name != "out":
+                check_shape(label, tensor.shape, lead.shape, code=TILING_ERROR)
+            elif tensor.numel() < lead.numel():
+                raise ArgumentError(f"{label} has {tensor.numel()} elements; expected {lead.numel()} or more", TILING_ERROR)
+    _check_rank("scalars", scalars, 0, _MAX_RANK, TILING_ERROR)
+    if scalars.numel() == 0 or scalars.numel() != len(x1):
+        message = f"scalars has {scalars.numel()} elements; expected one for each of x1's {len(x1)} tensors, and not 0"
+        raise ArgumentError(message, TILING_ERROR)
+
+
+def foreach_addcmul_scalar_list(
+    x1: Sequence[Tensor],
+    x2: Sequence[Tensor],
+    x3: Sequence[Tensor],
+    scalars: Tensor,
+    *,
+    out: Sequence[Tensor] | None = None,
+) -> list[Tensor]:
+    """x1[i] + scalars[i] * x2[i] * x3[i]. An `out[i]` larger than `x1[i]` gets the result in its first elements."""
+    lists = {"x1": x1, "x2": x2, "x3": x3} | ({} if out is None else {"out": out})
+    for name, tensors in lists.items():
+        check_list(name, tensors)
+    check_tensor("scalars", scalars)
+    for name, tensors in lists.items():
+        check_tensors(name, tensors)
+    _check_foreach_dtypes(lists, scalars)
+    _check_foreach_shapes(lists, scalars)
+    if out is None:
+        return foreach.foreach_addcmul(x1, x2, x3, scalars)
+    outputs.addcmul_into(x1, x2, x3, scalars, out)
+    return list(out)

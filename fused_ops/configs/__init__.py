@@ -1,0 +1,1 @@
+"""Tuned tables that ship with the library, one JSON file for each device."""

@@ -1,0 +1,69 @@
+"""Conversions between float32, in which every kernel computes, and the dtypes in memory."""
+
+import triton
+import triton.language as tl
+
+# True while the interpreter runs, whose own bfloat16 casts truncate and lose subnormals.
+INTERPRETING = tl.constexpr(False)
+
+
+@triton.jit
+def widen(stored):
+    if INTERPRETING and stored.dtype == tl.bfloat16:
+        value = (stored.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        value = stored.to(tl.float32)
+    return value
+
+
+@triton.jit
+def narrow(value, DTYPE: tl.constexpr):
+    """Round to nearest even."""
+    if INTERPRETING and DTYPE == tl.bfloat16:  # noqa: SIM300
+        bits = nearest(value, DTYPE).to(tl.int32, bitcast=True)
+        stored = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        stored = value.to(DTYPE)
+    return stored
+
+
+@triton.jit
+def _cut(value, carry, DROPPED: tl.constexpr):
+    """Add `carry` to the low mantissa bits, then clear them."""
+    bits = (value.to(tl.int32, bitcast=True) + carry) & -(1 << DROPPED)
+    # The carry can turn a NaN into zero or infinity.
+    return tl.where(value == value, bits.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
+def _carry_to_even(value, DROPPED: tl.constexpr):
+    return ((value.to(tl.int32, bitcast=True) >> DROPPED) & 1) + ((1 << (DROPPED - 1)) - 1)
+
+
+@triton.jit
+def nearest(value, DTYPE: tl.constexpr):
+    """The float32 value that DTYPE would store. Not two casts: ascendnpu-ir 1.0.0 deletes such a pair."""
+    if DTYPE.is_bf16():
+        value = _cut(value, _carry_to_even(value, 16), 16)
+    elif DTYPE.is_fp16():
+        size = tl.abs(value)
+        # Beside 0.75, float32 has the spacing of float16's subnormals.
+        rounded = tl.where(size < 2.0**-14, (value + 0.75) - 0.75, _cut(value, _carry_to_even(value, 13), 13))
+        value = tl.where(size >= 65520.0, value * float("inf"), rounded)
+    return value
+
+
+@triton.jit
+def rounded(value, noise, stochastic, DTYPE: tl.constexpr):
+    """Like `nearest`, but bfloat16 is rounded by the 16 bits of `noise` where the scalar `stochastic` is 1."""
+    if DTYPE.is_bf16():
+        value = _cut(value, noise * stochastic + _carry_to_even(value, 16) * (1 - stochastic), 16)
+    return value
+
+
+@triton.jit
+def scramble(bits):
+    """A 32-bit mixer with the constants of Chris Wellons' lowbias32. The masks make `>>` an unsigned shift."""
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x7FEB352D
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * -0x7B935975
+    return bits ^ ((bits >> 16) & 0xFFFF)

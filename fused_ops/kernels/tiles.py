@@ -1,0 +1,71 @@
+"""Addressing for the row kernels, which see every operand as [batch, seq, H].
+
+A tile is some rows of one sample. It is named by `sample` and `row` (int64 scalars), `live` (which of its rows
+exist) and `cols`. An operand comes as a pointer, a batch stride and a row stride; the row stride is None when
+one row serves the whole sample. Outputs are contiguous, so `token = sample * seq + row` places them.
+"""
+
+import triton
+import triton.language as tl
+
+from fused_ops.kernels.rounding import narrow, widen
+
+LAYER = tl.constexpr("layer")
+
+
+@triton.jit
+def locate(part, seq, chunks, chunk_rows):
+    """Each sample is cut into `chunks` parts. Returns this part's sample, first row and number of rows."""
+    sample = tl.cast(part // chunks, tl.int64)
+    first = tl.cast(part % chunks, tl.int64) * chunk_rows
+    return sample, first, tl.minimum(seq - first, chunk_rows).to(tl.int32)
+
+
+@triton.jit
+def load_strided(pointer, batch_stride, row_stride, col_stride, sample, row, live, cols,
+                 H: tl.constexpr, EVICT: tl.constexpr):
+    start = pointer + (sample * batch_stride + row * row_stride)
+    offsets = tl.arange(0, live.shape[0])[:, None] * row_stride + cols[None, :] * col_stride
+    return widen(tl.load(start + offsets, live[:, None] & (cols[None, :] < H), other=0.0, eviction_policy=EVICT))
+
+
+@triton.jit
+def load_vector(pointer, offset, cols, H: tl.constexpr, ABSENT: tl.constexpr):
+    if pointer is None:
+        vector = tl.full((), ABSENT, tl.float32)
+    else:
+        vector = widen(tl.load(pointer + offset + cols[None, :], cols[None, :] < H, other=0.0))
+    return vector
+
+
+@triton.jit
+def load_operand(pointer, batch_stride, row_stride, sample, row, live, cols, H: tl.constexpr, EVICT: tl.constexpr):
+    """A float32 tile, or something that broadcasts to one. Padding and absent operands read as zero."""
+    if row_stride is None:
+        tile = load_vector(pointer, sample * batch_stride, cols, H, 0.0)
+    else:
+        tile = load_strided(pointer, batch_stride, row_stride, 1, sample, row, live, cols, H, EVICT)
+    return tile
+
+
+@triton.jit
+def store_tile(pointer, tile, token, live, cols, H: tl.constexpr):
+    if pointer is not None:
+        offsets = tl.arange(0, live.shape[0])[:, None] * H + cols[None, :]
+        tl.store(pointer + token * H + offsets, narrow(tile, pointer.dtype.element_ty),
+                 live[:, None] & (cols[None, :] < H))
+
+
+@triton.jit
+def load_statistic(pointer, token, live):
+    if pointer is None:
+        column = tl.full((), 0.0, tl.float32)
+    else:
+        column = tl.load(pointer + token + tl.arange(0, live.shape[0]), live, other=0.0)[:, None]
+    return column
+
+
+@triton.jit
+def store_statistic(pointer, values, token, live):
+    if pointer is not None:
+        tl.store(pointer + token + tl.arange(0, live.shape[0]), values, live)

@@ -1,0 +1,89 @@
+"""The multi-tensor walk. `runtime.table_format` describes the table that it reads.
+
+Tensors are cut into chunks of CHUNK elements, numbered through the whole list. A program finds its chunk with
+`locate`, and covers it once for each path of `span`. `foreach.addcmul` is the shortest example.
+"""
+
+import triton
+import triton.language as tl
+
+from fused_ops.kernels.rounding import narrow, widen
+from fused_ops.runtime import table_format
+
+_NUMEL = tl.constexpr(table_format.NUMEL)
+_ALIGNED = tl.constexpr(table_format.ALIGNED)
+_PRESENT = tl.constexpr(table_format.PRESENT)
+_TAGS = tl.constexpr(table_format.TAGS)
+_ADDRESSES = tl.constexpr(table_format.ADDRESSES)
+
+
+@triton.jit
+def entry_at(table, entries, index, LISTS: tl.constexpr):
+    return table + (entries + index * (_ADDRESSES + LISTS))
+
+
+@triton.jit
+def locate(table, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: tl.constexpr):
+    """The chunk's entry, its first element (int64) and its length (int32)."""
+    # Find the last entry that starts at or before the chunk, which passes over empty tensors.
+    low = tl.full((), 0, tl.int32)
+    high = low + entries
+    for _ in range(search_steps):
+        middle = (low + high) // 2
+        started = tl.load(table + middle) <= chunk
+        low = tl.where(started, middle, low)
+        high = tl.where(started, high, middle)
+    entry = entry_at(table, entries, low, LISTS)
+    start = (chunk - tl.load(table + low)) * CHUNK
+    return entry, start, tl.minimum(tl.load(entry + _NUMEL) - start, CHUNK).to(tl.int32)
+
+
+@triton.jit
+def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr):
+    """The part of a chunk that a path handles.
+
+    GPUs have two. Path 1 takes whole groups of eight elements of aligned tensors, and the compiler can see that it
+    does, so it gets 128-bit accesses even in a tensor's last block. Path 0 takes the rest. Ascend has only path 0.
+    """
+    begin = tl.full((), 0, tl.int32)
+    end = count
+    if PATHS > 1:
+        vectors = (count // 8) * tl.load(entry + _ALIGNED).to(tl.int32)
+        if PATH == 1:
+            end = vectors * 8
+        else:
+            begin = vectors * 8
+    return begin, end
+
+
+@triton.jit
+def tag(entry, INDEX: tl.constexpr):
+    return tl.load(entry + (_TAGS + INDEX))
+
+
+@triton.jit
+def present(entry, LIST: tl.constexpr):
+    """1 if the entry has a tensor in that list, else 0."""
+    return (tl.load(entry + _PRESENT).to(tl.int32) >> LIST) & 1
+
+
+@triton.jit
+def address(entry, LIST: tl.constexpr, DTYPE: tl.constexpr, start, PATH: tl.constexpr):
+    pointer = tl.load(entry + (_ADDRESSES + LIST)).to(tl.pointer_type(DTYPE)) + start
+    if PATH == 1:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def load(pointer, lanes, end, EVICT: tl.constexpr):
+    """Floats come as float32. Lanes from `end` on read as zero."""
+    values = tl.load(pointer + lanes, lanes < end, other=0, eviction_policy=EVICT)
+    if pointer.dtype.element_ty.is_floating():
+        values = widen(values)
+    return values
+
+
+@triton.jit
+def store(pointer, values, lanes, end):
+    tl.store(pointer + lanes, narrow(values, pointer.dtype.element_ty), lanes < end)

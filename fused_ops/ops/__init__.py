@@ -1,0 +1,1 @@
+"""The operators: checks, planning, registration and autograd."""

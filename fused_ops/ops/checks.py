@@ -1,0 +1,68 @@
+"""Argument checks that the operator families share."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops.errors import INVALID_PARAMETER, NULL_POINTER, ArgumentError
+from fused_ops.runtime.launch import dtype_name
+from fused_ops.runtime.overlap import span
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        if value is None:
+            raise ArgumentError(f"{name} is None; expected a tensor", NULL_POINTER)
+        raise ArgumentError(f"{name} is of type {type(value).__name__}; expected a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        given = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
+        raise ArgumentError(f"{name} is a {given} tensor; expected a dense one")
+
+
+def check_list(name: str, value: Any) -> None:
+    if not isinstance(value, (list, tuple)):
+        if value is None:
+            raise ArgumentError(f"{name} is None; expected a list of tensors", NULL_POINTER)
+        raise ArgumentError(f"{name} is of type {type(value).__name__}; expected a list of tensors")
+
+
+def check_tensors(name: str, values: Sequence[Any]) -> None:
+    for index, value in enumerate(values):
+        check_tensor(f"{name}[{index}]", value)
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype], code: int = INVALID_PARAMETER) -> None:
+    if dtype not in allowed:
+        expected = " or ".join(dtype_name(choice) for choice in allowed)
+        raise ArgumentError(f"{name} has dtype {dtype_name(dtype)}; expected {expected}", code)
+
+
+def check_shape(name: str, shape: Sequence[int], *allowed: Sequence[int], code: int = INVALID_PARAMETER) -> None:
+    if not any(list(shape) == list(choice) for choice in allowed):
+        expected = " or ".join(str(list(choice)) for choice in allowed)
+        raise ArgumentError(f"{name} has shape {list(shape)}; expected {expected}", code)
+
+
+def check_device(name: str, device: torch.device, other_name: str, other: torch.device) -> None:
+    if device != other:
+        raise ArgumentError(f"{name} is on {device}; expected {other}, where {other_name} is")
+
+
+def check_number(name: str, value: Any, below: float = math.inf, up_to: float = math.inf) -> None:
+    """A real number from zero on. NaN fails."""
+    if not isinstance(value, (float, int, numbers.Real)) or not (0 <= value < below and value <= up_to):
+        interval = f"[0, {up_to}]" if up_to < below else f"[0, {below})"
+        raise ArgumentError(f"{name} is {value!r}; expected a number in {interval}")
+
+
+def check_storage(name: str, tensor: Tensor) -> None:
+    """Sharding frameworks free a tensor's storage and keep its shape."""
+    length = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
+    if length and (tensor.storage_offset() + length) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise ArgumentError(f"{name} has shape {list(tensor.shape)}, but its storage has been freed or shrunk")

@@ -1,0 +1,52 @@
+"""Registration with torch.library, and the test for when an eager call may go round the dispatcher."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fused_ops.errors import ArgumentError
+
+_LIBRARY = torch.library.Library("fused_ops", "DEF")
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+# The last serves every other device, with the torch backend.
+_DISPATCH_KEYS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
+
+
+def register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], uploads: bool = False) -> Any:
+    """Define an op, and return its overload. `uploads` says that it keeps tables on the device between calls."""
+    tags = [torch.Tag.pt2_compliant_tag]
+    if uploads and hasattr(torch.Tag, "cudagraph_unsafe"):
+        # Inductor's graph trees allow no cached tensor in their memory pool.
+        tags.append(torch.Tag.cudagraph_unsafe)
+    name = _LIBRARY.define(schema, tags=tags)
+    qualified = f"fused_ops::{name}"
+    torch.library.register_kernel(qualified, _DISPATCH_KEYS, implementation, lib=_LIBRARY)
+    torch.library.register_fake(qualified, fake, lib=_LIBRARY)
+    return getattr(torch.ops.fused_ops, name).default
+
+
+def register_autograd(op: Any, backward: Callable[..., Any], setup: Callable[..., None] | None = None) -> None:
+    torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
+
+
+def is_unobserved(tensors: Iterable[Any]) -> bool:
+    """True if no tracer, mode, transform or subclass needs to see the op, so that its implementation can be called."""
+    return (
+        not torch.compiler.is_compiling()
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_torch_function_mode_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+    )
+
+
+def refuse_forward_mode(tensors: Iterable[Any]) -> None:
+    """A custom op would drop the tangents without a word."""
+    if forward_ad._current_level >= 0 and any(
+        isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise ArgumentError("forward-mode differentiation is not supported")

@@ -1,0 +1,1 @@
+"""Operators on rows of [*B, S, H]: the norms, modulation and the gated residual."""

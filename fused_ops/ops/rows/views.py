@@ -1,0 +1,64 @@
+"""How an operand of any rank and strides appears to the kernels, as [batch, seq, H]."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_ops.ops.rows.operators import Meta, at_rank_of
+from fused_ops.runtime.targets import Target
+
+INT32_LIMIT = 2**31
+
+
+class View(NamedTuple):
+    batch_stride: int
+    row_stride: int | None  # None when one row serves the whole sample
+    col_stride: int = 1
+    # Set when no strides will do: the operand is reshaped to the first, expanded to the second, and copied.
+    copy_shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    copy_bytes: int = 0
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        if self.copy_shapes is None:
+            return tensor
+        ranked, expanded = self.copy_shapes
+        return tensor.reshape(ranked).expand(expanded).clone(memory_format=torch.contiguous_format)
+
+
+ABSENT = View(0, None)
+
+
+def _batch_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
+    """One stride that walks all the batch dimensions, if there is one."""
+    walk = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(walk)):
+        return None
+    return walk[-1][1] if walk else 0
+
+
+def view_of(meta: Meta | None, x_shape: Sequence[int], target: Target, is_stream: bool, may_transpose: bool) -> View:
+    """A stream has x's shape. Only x may be transposed, and only off Ascend, whose block copies need plain rows."""
+    if meta is None:
+        return ABSENT
+    shape = at_rank_of(x_shape, meta[0])
+    padded = (*meta[1][:-1], *[0] * (len(shape) - len(meta[1])), meta[1][-1])
+    *batch_strides, row, col = (0 if size == 1 else stride for size, stride in zip(shape, padded, strict=True))
+    seq, width = shape[-2:]
+    row, col = row if seq > 1 else width, col if width > 1 else 1
+    batch = _batch_stride(x_shape[:-2], batch_strides)
+    has_rows = is_stream or seq > 1
+
+    if target.backend == "ascend":
+        readable = col == 1 and row >= width
+    else:
+        readable = col == 1 or (may_transpose and row == 1 and col > 0 and width * col + seq < INT32_LIMIT)
+    if readable and batch is not None:
+        return View(batch, row if has_rows else None, col)
+    shared = math.prod(shape[:-2]) == 1
+    expanded = shape if shared else (*x_shape[:-2], seq, width)
+    copy_bytes = math.prod(expanded) * meta[2].itemsize
+    return View(0 if shared else seq * width, width if has_rows else None, 1, (shape, expanded), copy_bytes)

@@ -1,0 +1,154 @@
+"""onert-micro's Adam, which sums gradients over several backward passes before it updates."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fused_ops.errors import ArgumentError
+from fused_ops.ops.checks import check_shape
+from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.lists.adam_groups import Group, check_ranges
+from fused_ops.ops.lists.foreach import accumulate_
+from fused_ops.optim import _shards
+from fused_ops.optim._base import FusedOptimizer, ParamGroup, check_parameter, split_betas, state_like
+
+_ROWS = ("all", "upper", "lower")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _trained(tensor: Tensor, group: ParamGroup) -> Tensor:
+    if group["rows"] == "all":
+        return tensor
+    half = tensor.shape[0] // 2
+    return tensor[:half] if group["rows"] == "upper" else tensor[half:]
+
+
+def _settings(group: ParamGroup) -> Group:
+    settings = Group(group["lr"], *split_betas(group), 0.0, group["eps"], 0.0)
+    check_ranges(settings)
+    return settings
+
+
+class AccumulatingAdam(FusedOptimizer):
+    """p -= lr * m_hat / sqrt(v_hat + eps), on the sum of the gradients taken since the last step.
+
+    The group option `rows` trains "all" of dimension 0, its "upper" half or its "lower" half. Moments and sums are
+    float32, and cover those rows only. The one step counter is `param_groups[0]["step"]`.
+    """
+
+    _step_supports_amp_scaling = True  # so that `step` can tell when a GradScaler is in use
+
+    def __init__(
+        self, params: ParamsT, lr: float | Tensor = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-7
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "rows": "all"})
+        self.full_reset()
+
+    def _check_group(self, group: ParamGroup) -> None:
+        _settings(group)
+        if group["rows"] not in _ROWS:
+            raise ArgumentError(f"rows is {group['rows']!r}; expected one of {', '.join(_ROWS)}")
+        if group["rows"] != "all" and any(p.dim() == 0 or _shards.is_distributed(p) for p in group["params"]):
+            raise ArgumentError(f"rows is {group['rows']!r}; expected 'all' for a scalar or sharded parameter")
+
+    def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
+        rows = _trained(param, group)
+        known = [name for name in (*_MOMENTS, "grad_sum") if name in saved]
+        return saved | {name: state_like(f"the saved {name}", saved[name], rows, torch.float32) for name in known}
+
+    def _members(self) -> Iterator[tuple[int, ParamGroup, Tensor]]:
+        for index, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                yield index, group, param
+
+    def _pending(self, group: ParamGroup, param: Any) -> Tensor:
+        return _shards.local(_trained(_shards.placed_like(param.grad, param), group))
+
+    def _init_group(self, group: ParamGroup) -> None:
+        """Moments are made on first use. torch.compile runs a method of this name eagerly."""
+        self._check_group(group)
+        for index, param in enumerate(group["params"]):
+            if param.grad is not None:
+                check_parameter(f"the gradient of params[{index}]", param.grad)
+                rows, state = _trained(param, group), self.state[param]
+                for name in _MOMENTS:
+                    if name not in state:
+                        state[name] = torch.zeros_like(rows, dtype=torch.float32)
+                    check_shape(f"{name} of params[{index}]", state[name].shape, rows.shape)
+
+    def _holds_sums(self) -> bool:
+        return any("grad_sum" in state for state in self.state.values())
+
+    @torch.no_grad()
+    def accumulate(self) -> None:
+        """Add each `.grad` to its held sum, and set it to None."""
+        for group in self.param_groups:
+            self._init_group(group)
+        taken = [(group, param) for _, group, param in self._members() if param.grad is not None]
+        held = ["grad_sum" in self.state[param] for _, param in taken]
+        sums = [
+            self.state[param]["grad_sum"] if is_held else torch.empty_like(_trained(param, group), dtype=torch.float32)
+            for (group, param), is_held in zip(taken, held, strict=True)
+        ]
+        if taken:
+            accumulate_([_shards.local(total) for total in sums], [self._pending(*pair) for pair in taken], held)
+        for (_, param), total in zip(taken, sums, strict=True):
+            self.state[param]["grad_sum"] = total
+            param.grad = None
+
+    def _update(self) -> None:
+        for group in self.param_groups:
+            self._init_group(group)
+        found_inf = getattr(self, "found_inf", None)
+        if self._holds_sums():
+            if found_inf is not None:
+                raise ArgumentError("a GradScaler cannot check or unscale held sums; let gradients add up in .grad")
+            self.accumulate()
+        lists: Any = Lists([], [], [], [], [])
+        owners = []
+        for index, group, param in self._members():
+            state = self.state.get(param, {})
+            if "grad_sum" in state or param.grad is not None:
+                grad = state["grad_sum"] if "grad_sum" in state else self._pending(group, param)
+                tensors = (_trained(param, group), grad, state["exp_avg"], state["exp_avg_sq"])
+                for column, tensor in zip(lists, tensors, strict=False):
+                    column.append(_shards.local(tensor))
+                owners.append(index)
+        if owners and (found_inf is None or not found_inf):
+            counter, zeros = self.param_groups[0]["step"], [0] * len(owners)
+            lists.steps.extend([counter + 1] * len(owners))
+            control = Control(eps_in_root=True, grad_scale=getattr(self, "grad_scale", None))
+            groups = [_settings(group) for group in self.param_groups]
+            adam_step_(lists, Entries(owners, zeros, zeros), groups, control, Report())
+            counter.add_(1)
+        self.reset()
+        for _, _, param in self._members():
+            param.grad = None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take any pending `.grad` too, update, and drop the sums."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update()
+        return loss
+
+    def reset(self) -> None:
+        """Drop the held sums."""
+        for state in self.state.values():
+            state.pop("grad_sum", None)
+
+    def full_reset(self) -> None:
+        """Drop the sums, the moments and the step count."""
+        self.state.clear()
+        self.param_groups[0]["step"] = torch.zeros((), dtype=torch.int64, device="cpu")
+
+    @property
+    def is_reset(self) -> bool:
+        """Whether there are no moments."""
+        return not all(any(name in state for state in self.state.values()) for name in _MOMENTS)

@@ -1,0 +1,203 @@
+"""Adam and AdamW."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fused_ops.errors import ArgumentError
+from fused_ops.ops.checks import check_tensor
+from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.lists.grad_norm import sum_of_squares
+from fused_ops.optim import _adam_state, _shards
+from fused_ops.optim._base import FusedOptimizer, ParamGroup
+from fused_ops.optim._ema import EmaAccess
+
+_Betas = tuple[float | Tensor, float | Tensor]
+
+
+class Adam(FusedOptimizer, EmaAccess):
+    """`torch.optim.Adam`, with its arguments and its state layout, and five more options.
+
+    max_grad_norm: clip the norm of all gradients together, and skip the step if it is not finite.
+    ema_decay: keep a float32 moving average of the parameters.
+    rounding: how bfloat16 is stored: "auto" or "stochastic", "kahan", or "nearest" as in torch.
+    state_dtype: the moments' dtype. By default the parameter's, but float32 beside float16.
+    seed: of the stochastic rounding.
+
+    After a step, `step_skipped` and (if clipping) `grad_norm` are scalar tensors on the device.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`, and does not wait
+    grad_norm: Tensor | None = None
+    step_skipped: Tensor | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: _Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        ema_decay: float | Tensor | None = None,
+        rounding: str = "auto",
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+    ) -> None:
+        defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
+        _adam_state.checked_settings(defaults)
+        super().__init__(params, defaults)
+
+    def _check_group(self, group: ParamGroup) -> None:
+        _adam_state.checked_settings(group)
+
+    def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
+        return _adam_state.loaded_state(param, group, saved)
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        if self.param_groups and isinstance(param_group, dict):
+            param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
+        super().add_param_group(param_group)
+
+    def _init_group(self, group: ParamGroup) -> None:
+        """torch.compile runs a method of this name eagerly, so the first step needs no graph of its own."""
+        for index, param in enumerate(group["params"]):
+            if param.grad is not None:
+                check_tensor(f"the gradient of params[{index}]", param.grad)
+                _adam_state.fill_state(param, group, self.state[param])
+
+    def _gather_group(self, group: ParamGroup, first: int) -> tuple[Lists, list[int], list[int]]:
+        """The tensors of the parameters that have gradients, their numbers, and which of them are compensated."""
+        params = group["params"]
+        grads = [param.grad for param in params]
+        numbers = list(range(first, first + len(params)))
+        if not all([grad is not None for grad in grads]):  # noqa: C419 (a list is faster)
+            active = [index for index, grad in enumerate(grads) if grad is not None]
+            params, grads, numbers = ([column[index] for index in active] for column in (params, grads, numbers))
+        states = [self.state[param] for param in params]
+        compensated = []
+        if group["rounding"] == "kahan":
+            compensated = [index for index, param in enumerate(params) if _adam_state.is_compensated(param, group)]
+        lists = Lists(
+            params,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["step"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            [] if group["ema_decay"] is None else [state["ema"] for state in states],
+            [states[index]["compensation"] for index in compensated],
+        )
+        return lists, numbers, compensated
+
+    def _gather(self) -> tuple[Lists, Entries]:
+        lists: Any = Lists([], [], [], [], [], [], [], [])
+        entries: Any = Entries([], [], [], [], [], [])
+        first = 0
+        for index, group in enumerate(self.param_groups):
+            if torch.compiler.is_compiling():
+                self._init_group(group)
+            try:
+                found, numbers, compensated = self._gather_group(group, first)
+            except KeyError:  # cheaper than looking for missing state on every step
+                self._init_group(group)
+                found, numbers, compensated = self._gather_group(group, first)
+            start = len(lists.params)
+            entries.groups.extend([index] * len(numbers))
+            entries.numbers.extend(numbers)
+            entries.offsets.extend([0] * len(numbers))
+            entries.with_max.extend(range(start, start + len(found.max_exp_avg_sqs)))
+            entries.with_ema.extend(range(start, start + len(found.emas)))
+            entries.with_compensation.extend([start + position for position in compensated])
+            for whole, part in zip(lists, found, strict=True):
+                whole.extend(part)
+            first += len(group["params"])
+        return lists, entries
+
+    def _max_grad_norm(self) -> float | None:
+        limits = [group["max_grad_norm"] for group in self.param_groups]
+        if any(limit != limits[0] for limit in limits):
+            raise ArgumentError(f"the groups have max_grad_norm {limits}; expected one value, as it covers them all")
+        return limits[0]
+
+    def _update(self) -> None:
+        groups = [_adam_state.checked_settings(group) for group in self.param_groups]
+        max_norm = self._max_grad_norm()
+        lists, entries = self._gather()
+        if not lists.params:
+            self.step_skipped = self.grad_norm = None
+            return
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        squares, wrappers = None, []
+        if _shards.any_distributed(lists.params):
+            grads = list(map(_shards.placed_like, lists.grads, lists.params))
+            if max_norm is not None:
+                squares = _shards.global_sum_of_squares(grads, grad_scale)
+            wrappers = list(lists.params)
+            entries = entries._replace(offsets=list(map(_shards.element_offset, lists.params)))
+            lists = Lists(*[list(map(_shards.local, tensors)) for tensors in lists._replace(grads=grads)])
+        elif max_norm is not None:
+            squares = sum_of_squares(lists.grads, grad_scale)
+
+        skipped = torch.empty((), dtype=torch.bool, device=lists.params[0].device)
+        report = Report(skipped, None if squares is None else torch.empty_like(skipped, dtype=torch.float32))
+        control = Control(True, False, float(max_norm or 0), squares, grad_scale, found_inf)
+        adam_step_(lists, entries, groups, control, report)
+        if wrappers and not torch.compiler.is_compiling():
+            torch.autograd.graph.increment_version(wrappers)
+        self.step_skipped, self.grad_norm = report
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. The gradients are left as they are."""
+        if self._swapped:
+            raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update()
+        return loss
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, with its arguments and its state layout. The five further options are `Adam`'s."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: _Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | Tensor | None = None,
+        rounding: str = "auto",
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__(decoupled_weight_decay=True, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # as torch does, even for a checkpoint of Adam's
+            group["decoupled_weight_decay"] = True

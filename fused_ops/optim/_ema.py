@@ -1,0 +1,50 @@
+"""Using the moving average that the Adam kernel keeps in `state[p]["ema"]`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class EmaAccess:
+    state: Any
+    param_groups: list[dict[str, Any]]
+    _swapped = False
+
+    def _averages(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        for group in self.param_groups:
+            for param in group["params"]:
+                yield param, self.state.get(param, {}).get("ema")
+
+    def ema_parameters(self) -> Iterator[Tensor]:
+        """The float32 averages, in parameter order. A parameter with no average stands for itself."""
+        return (param if ema is None else ema for param, ema in self._averages())
+
+    def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The model's state dict, with averages in place of parameters. Like a state dict, it holds no copies."""
+        averages = {id(param): ema for param, ema in self._averages() if ema is not None}
+        state_dict = model.state_dict(keep_vars=True)
+        for name, value in state_dict.items():
+            if isinstance(value, Tensor):
+                state_dict[name] = averages.get(id(value), value).detach()
+        return state_dict
+
+    @contextlib.contextmanager
+    def swap_ema(self) -> Iterator[None]:
+        """Put the averages in the model, and restore its weights exactly on leaving. Holds a copy of the weights."""
+        if self._swapped:
+            raise RuntimeError("swap_ema() is already in force")
+        saved = [(param, ema, param.detach().clone()) for param, ema in self._averages() if ema is not None]
+        self._swapped = True
+        try:
+            with torch.no_grad():
+                for param, ema, _ in saved:
+                    param.copy_(ema)
+            yield
+        finally:
+            with torch.no_grad():
+                for param, _, weights in saved:
+                    param.copy_(weights)
+            self._swapped = False

@@ -1,0 +1,76 @@
+"""Runs kernels on CPU tensors in Triton's interpreter, and leaves Triton able to compile afterwards."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from fused_ops.kernels import rounding
+
+# The interpreter keeps the program id, and its patches to triton.language, in globals.
+_lock = threading.Lock()
+
+
+@functools.cache
+def _interpreted(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function)
+
+
+@contextlib.contextmanager
+def _restoring(*owners: Any) -> Iterator[None]:
+    snapshots = [(owner, dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, snapshot in snapshots:
+            for name in vars(owner).keys() - snapshot.keys():
+                delattr(owner, name)
+            for name, value in snapshot.items():
+                if vars(owner).get(name) is not value:
+                    setattr(owner, name, value)
+
+
+def _allow_helper_calls() -> None:
+    """Make jit functions callable. Triton patches the language on each such call, slowly; once is enough."""
+    core_is_patched = False
+
+    def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal core_is_patched
+        # Triton's own helpers, such as tl.sum, see the language as tl.core, which the launch did not patch.
+        if not core_is_patched and helper.fn.__module__.startswith("triton."):
+            core_is_patched = True
+            return _interpreted(helper.fn)(*args, **kwargs)
+        return _interpreted(helper.fn).rewrite()(*args, **kwargs)
+
+    JITFunction.__call__ = call
+
+
+def _allow_runtime_loop_bounds() -> None:
+    """Up to 3.6, Triton takes int() of a one-element array, which numpy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, *args: Any) -> None:
+        patch_tensor(tensor, *args)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+def run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    patched = [tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, interpreter]
+    if hasattr(tl.core, "tensor_descriptor_base"):
+        patched.append(tl.core.tensor_descriptor_base)
+    with _lock, _restoring(*patched), np.errstate(all="ignore"):
+        _allow_helper_calls()
+        _allow_runtime_loop_bounds()
+        rounding.INTERPRETING = tl.constexpr(True)
+        try:
+            _interpreted(kernel.fn)[grid](*pointers, **arguments)
+        finally:
+            rounding.INTERPRETING = tl.constexpr(False)

@@ -1,0 +1,103 @@
+"""The context managers, and the settings that they put in force for the calling thread."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fused_ops.runtime import backends, tiling
+from fused_ops.runtime.targets import Target
+
+if TYPE_CHECKING:
+    from fused_ops.runtime.launch import Launch
+
+Overrides = tuple[tuple[str, str, int], ...]  # (kernel, parameter, value); later ones win
+Observer = Callable[["Launch", Sequence[torch.Tensor | None]], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    backend: str | None = None
+    overrides: Overrides = ()
+    target: Target | None = None
+    observers: tuple[Observer, ...] = ()
+    dry_run: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """All that a plan depends on, apart from its tensors. Compared by identity, which makes it a cheap cache key."""
+
+    device: torch.device
+    target: Target
+    overrides: Overrides
+    config_dir: str | None
+
+
+_scope = contextvars.ContextVar("fused_ops_scope", default=Scope())  # noqa: B039 (it is frozen)
+current = _scope.get
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    token = _scope.set(dataclasses.replace(current(), **changes))
+    try:
+        # Keeps backward on this thread, where the scope is. A process-wide dry run would skip other threads' work.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _scope.reset(token)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run on "ascend", "gpu", "interpreter" or "torch", whatever FUSED_OPS_BACKEND says."""
+    backends.check_name(name, "the backend")
+    with changed(backend=name):
+        yield
+
+
+@contextlib.contextmanager
+def use_config(kernel: str, **values: int) -> Iterator[None]:
+    """Override values of one kernel's block config. `record_launches` shows the kernels' names and configs."""
+    tiling.check_override(kernel, values)
+    with changed(overrides=current().overrides + tuple((kernel, name, value) for name, value in values.items())):
+        yield
+
+
+@contextlib.contextmanager
+def record_launches(dry_run: bool = False) -> Iterator[list["Launch"]]:
+    """Collect the launches made inside the block. A dry run checks and plans, but runs no kernel."""
+    launches: list[Launch] = []
+    scope = current()
+    observers = (*scope.observers, lambda launch, _: launches.append(launch))
+    with changed(observers=observers, dry_run=dry_run or scope.dry_run):
+        yield launches
+
+
+def planning_for(target: Target) -> contextlib.AbstractContextManager[None]:
+    """Plan for another chip. CPU tensors then run its tiles in the interpreter; meta tensors suit a dry run."""
+    return changed(target=target)
+
+
+@functools.lru_cache(maxsize=256)
+def _site(
+    device: torch.device, backend: str | None, target: Target | None, overrides: Overrides, config_dir: str | None
+) -> Site:
+    return Site(device, target or backends.target_for(device, backend), overrides, config_dir)
+
+
+def site_for(device: torch.device) -> Site:
+    scope = current()
+    backend = scope.backend or os.environ.get("FUSED_OPS_BACKEND")
+    return _site(device, backend, scope.target, scope.overrides, os.environ.get("FUSED_OPS_CONFIG_DIR"))
+
+
+def forget_plans() -> None:
+    """Make every later call plan afresh."""
+    _site.cache_clear()

@@ -1,0 +1,63 @@
+"""Puts small host tables on a device, without waiting for it.
+
+A table is never written after its upload, and is used on one stream only, so a queued launch always sees its own.
+"""
+
+import functools
+import threading
+
+import torch
+
+_RESERVE_BYTES = 2**20
+
+
+class _PinnedReserve:
+    """Pinned memory for tables that a graph captures.
+
+    A replay copies the table from the host again, so those bytes must stay as they are for the life of the process.
+    Memory cannot be pinned during a capture, so ordinary uploads keep some in reserve.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._captured: list[torch.Tensor] = []
+
+    def top_up(self, table_bytes: int) -> None:
+        wanted = max(_RESERVE_BYTES, 16 * table_bytes)
+        with self._lock, torch.inference_mode(False):
+            if self._free.numel() < wanted // 2:
+                self._free = torch.empty(wanted, dtype=torch.uint8, device="cpu").pin_memory()
+
+    def keep(self, host: torch.Tensor) -> torch.Tensor:
+        size = host.numel() * host.element_size()
+        with self._lock:
+            if self._free.numel() < size:
+                raise RuntimeError("fused_ops: run the same step once outside the graph, just before capturing it")
+            kept, self._free = self._free[:size].view(host.dtype), self._free[-(-size // 16) * 16 :]
+            self._captured.append(kept)
+        return kept.copy_(host)
+
+
+_reserve = _PinnedReserve()
+
+
+def _on_host(content: bytes, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream: object) -> torch.Tensor:
+    host = _on_host(content, dtype)
+    return host.to(device) if stream is None else host.pin_memory().to(device, non_blocking=True)
+
+
+def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type not in ("cuda", "npu"):
+        return _cached(content, dtype, device, None)
+    module = torch.get_device_module(device)
+    with module.device(device.index):
+        if module.is_current_stream_capturing():
+            return _reserve.keep(_on_host(content, dtype)).to(device, non_blocking=True)
+        _reserve.top_up(len(content))
+        return _cached(content, dtype, device, module.current_stream())
