@@ -17,7 +17,7 @@ def addcmul(
     for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
         entry, start, count = walk.locate(table, entries, search_steps, chunk, LISTS, CHUNK)
         scalar = tl.load(scalars + walk.tag(entry, 0))
-        if X1.is_floating():
+        if scalar.dtype.is_floating():
             scalar = widen(scalar)
         for path in tl.static_range(PATHS):
             begin, end = walk.span(entry, count, path, PATHS)

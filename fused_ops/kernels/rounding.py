@@ -19,7 +19,7 @@ def widen(stored):
 @triton.jit
 def narrow(value, DTYPE: tl.constexpr):
     """Round to nearest even."""
-    if INTERPRETING and DTYPE == tl.bfloat16:  # noqa: SIM300
+    if INTERPRETING and DTYPE == tl.bfloat16:
         bits = nearest(value, DTYPE).to(tl.int32, bitcast=True)
         stored = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
@@ -43,9 +43,9 @@ def _carry_to_even(value, DROPPED: tl.constexpr):
 @triton.jit
 def nearest(value, DTYPE: tl.constexpr):
     """The float32 value that DTYPE would store. Not two casts: ascendnpu-ir 1.0.0 deletes such a pair."""
-    if DTYPE.is_bf16():
+    if DTYPE == tl.bfloat16:
         value = _cut(value, _carry_to_even(value, 16), 16)
-    elif DTYPE.is_fp16():
+    elif DTYPE == tl.float16:
         size = tl.abs(value)
         # Beside 0.75, float32 has the spacing of float16's subnormals.
         rounded = tl.where(size < 2.0**-14, (value + 0.75) - 0.75, _cut(value, _carry_to_even(value, 13), 13))
@@ -56,7 +56,7 @@ def nearest(value, DTYPE: tl.constexpr):
 @triton.jit
 def rounded(value, noise, stochastic, DTYPE: tl.constexpr):
     """Like `nearest`, but bfloat16 is rounded by the 16 bits of `noise` where the scalar `stochastic` is 1."""
-    if DTYPE.is_bf16():
+    if DTYPE == tl.bfloat16:
         value = _cut(value, noise * stochastic + _carry_to_even(value, 16) * (1 - stochastic), 16)
     return value
 

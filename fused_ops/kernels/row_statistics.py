@@ -26,5 +26,5 @@ def merge_piece(mean, squares, seen, piece, width):
     before = tl.cast(seen, tl.float32)
     piece_mean = average(tl.sum(piece, 1), count)
     step = piece_mean - mean
-    moved = step * average(tl.zeros_like(step) + count, before + count)
+    moved = step * (1.0 - before / (before + count))
     return mean + moved, squares + squares_about(piece, piece_mean, width) + (moved * before) * step

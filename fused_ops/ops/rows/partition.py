@@ -64,6 +64,6 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
         "TAIL": block_h - head if is_norm and head < width else 0,
         "COLUMN_BLOCKS": column_blocks,
         "HOLD": bool(config["hold_modulation"]) and not per_token,
-        "STAGES": config.get("num_stages"),
+        "STAGES": config.get("num_stages", 1),
     }
     return Partition("on_chip", chunks, units, arguments)

@@ -1,0 +1,3 @@
+from fused_ops_autotune.cli import main
+
+main()

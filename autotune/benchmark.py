@@ -1,0 +1,78 @@
+"""`fused-ops bench`: each operator beside its peers and a plain copy, all in one run."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+import fused_ops
+from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.workloads import scaled_down
+from fused_ops_autotune.terminal import progress, say
+from fused_ops_autotune.timing import Clock, Timing, rotation
+
+_QUICK = {"dit-xl": None, "flux1": "ada_layer_norm"}  # workload -> its one op, or all
+
+
+def quick_subset(cases: Sequence[Case]) -> list[Case]:
+    """The first dtype and options of each operator and direction."""
+    chosen: dict[tuple[str, str, bool], Case] = {}
+    for case in cases:
+        if case.workload in _QUICK and _QUICK[case.workload] in (None, case.op):
+            chosen.setdefault((case.op, case.workload, "backward" in case.options), case)
+    return list(chosen.values()) or list(cases)
+
+
+def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], Any]]:
+    """Compiling a list of hundreds of tensors takes minutes, so that is done for one trial only."""
+    only_one = name == "compile" and trials[0].case.op not in OPERATORS
+    return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
+
+
+def _figures(timing: Timing) -> dict[str, float | None]:
+    return {"wall_seconds": timing.wall, "device_seconds": timing.device}
+
+
+def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> dict[str, Any]:
+    trials = rotation(case, clock.device)
+    accurate = all(verdict.passed for verdict in trials[0].verdicts())
+    with fused_ops.record_launches() as launches:
+        trials[0].run()
+    ours = clock.time([trial.run for trial in trials], seconds)
+    peers, unavailable = {}, {}
+    for name in trials[0].peers():
+        if name != "compile" or with_compile:
+            try:
+                peers[name] = _figures(clock.time(peer_runs(trials, name), seconds))
+            except Exception as error:  # another library's fault must not cost the rest of the run
+                unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if with_compile:
+        torch.compiler.reset()
+    return {
+        "name": case.name,
+        "workload": case.workload,
+        "dtype": case.dtype,
+        "shape": list(case.shapes[0]) if case.op in OPERATORS else [len(case.shapes), case.elements],
+        "accurate": accurate,
+        "launches": len(launches),
+        "bytes": trials[0].bytes_moved,
+        **_figures(ours),
+        "share_of_copy": trials[0].bytes_moved / ours.seconds / clock.copy_bandwidth,
+        "peers": peers,
+        "unavailable_peers": unavailable,
+    }
+
+
+def measure(cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float) -> Iterator[dict[str, Any]]:
+    """A quick run compiles only AdaLN's peer. No case starts after `budget` seconds."""
+    deadline = time.monotonic() + budget
+    with progress() as bar:
+        for done, case in enumerate(bar.track(cases, description="timing")):
+            if time.monotonic() > deadline:
+                say(f"The budget is spent; {len(cases) - done} cases were not timed.")
+                return
+            compiles = with_compile and (not quick or (case.op, case.workload) == ("ada_layer_norm", "flux1"))
+            sized = scaled_down(case) if clock.device.type == "cpu" else case
+            yield _measure(sized, clock, 0.02 if quick else 0.05, compiles)

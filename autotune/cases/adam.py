@@ -1,0 +1,172 @@
+"""Trials of the Adam kernel, through whichever public door has the case's options.
+
+The operands say which state there is. The options are "stochastic", "l2", "clip", "scaled" (as under a GradScaler),
+"functional" (through `adamw_step_`) and "eps_in_root" (through AccumulatingAdam).
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fused_ops
+from fused_ops_autotune import accuracy
+from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.foreach import joined, sample_of
+
+_LR, _BETAS, _EPS, _DECAY, _EMA_DECAY, _MAX_NORM, _LOSS_SCALE, _STEP = 1e-2, (0.9, 0.999), 1e-8, 0.1, 0.99, 1.0, 4.0, 9
+_STATE = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "max_exp_avg_sqs": "max_exp_avg_sq"}
+_EXTRA_STATE = {"emas": "ema", "compensations": "compensation"}
+_Lists = dict[str, list[Tensor]]
+
+
+class AdamTrial(Trial):
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        self.lists = {name: [self.random(shape, dtype) for shape in case.shapes] for name, dtype in case.operands}
+        for name in ("exp_avg_sqs", "max_exp_avg_sqs"):
+            for tensor in self.lists.get(name, ()):
+                tensor.abs_().add_(0.01)
+        for tensor in self.lists.get("compensations", ()):
+            tensor.mul_(2.0**-12)
+        sizes = {name: sum(tensor.nbytes for tensor in tensors) for name, tensors in self.lists.items()}
+        self.bytes_moved = 2 * sum(sizes.values()) - sizes["grads"] * ("clip" not in case.options)
+        self.steps = [torch.full((), float(_STEP), device=device) for _ in case.shapes]
+        self.optimizer = None if "functional" in case.options else self._ours()
+
+    def _adopt(self, optimizer: Any, lists: _Lists, keys: dict[str, str], steps: list[Tensor]) -> Any:
+        for index, param in enumerate(lists["params"]):
+            param.grad = lists["grads"][index]
+            state = {key: lists[name][index] for name, key in keys.items() if name in lists}
+            optimizer.state[param] = state | {"step": steps[index]}
+        return optimizer
+
+    def _settings(self) -> dict[str, Any]:
+        amsgrad = "max_exp_avg_sqs" in self.lists
+        return {"lr": _LR, "betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY, "amsgrad": amsgrad}
+
+    def _ours(self) -> Any:
+        options, params = self.case.options, self.lists["params"]
+        optimizer: Any
+        if "eps_in_root" in options:
+            optimizer = fused_ops.optim.AccumulatingAdam(params, _LR, _BETAS, _EPS)
+            optimizer.param_groups[0]["step"] += _STEP
+            return self._adopt(optimizer, self.lists, _STATE, self.steps)
+        optimizer = (fused_ops.optim.Adam if "l2" in options else fused_ops.optim.AdamW)(
+            params,
+            **self._settings(),
+            max_grad_norm=_MAX_NORM if "clip" in options else None,
+            ema_decay=_EMA_DECAY if "emas" in self.lists else None,
+            rounding="kahan" if "compensations" in self.lists else "auto" if "stochastic" in options else "nearest",
+        )
+        if "scaled" in options:
+            optimizer.grad_scale = torch.full((), _LOSS_SCALE, device=self.device)
+            optimizer.found_inf = torch.zeros((), device=self.device)
+        return self._adopt(optimizer, self.lists, _STATE | _EXTRA_STATE, self.steps)
+
+    def run(self) -> None:
+        lists = self.lists
+        if self.optimizer is None:
+            tensors = (lists["params"], lists["grads"], lists["exp_avgs"], lists["exp_avg_sqs"], self.steps)
+            fused_ops.adamw_step_(*tensors, lr=_LR, weight_decay=_DECAY, max_exp_avg_sqs=lists.get("max_exp_avg_sqs"))
+            return
+        if "eps_in_root" in self.case.options:  # each of its steps takes the gradients away
+            for param, grad in zip(lists["params"], lists["grads"], strict=True):
+                param.grad = grad
+        self.optimizer.step()
+
+    def _torch_step(self, lists: _Lists, taken: int, **flavour: Any) -> Callable[[], None]:
+        """torch's optimizer on these tensors, between its clipping and its EMA. It needs state of the params' dtype."""
+        params = [param.detach() for param in lists["params"]]
+        lists = lists | {name: [t.to(params[0].dtype) for t in lists[name]] for name in _STATE if name in lists}
+        on_device = flavour.get("fused") or flavour.get("capturable")
+        steps = [torch.full((), float(taken), device=params[0].device if on_device else "cpu") for _ in params]
+        kind = torch.optim.Adam if "l2" in self.case.options else torch.optim.AdamW
+        optimizer = self._adopt(kind(params, **self._settings(), **flavour), lists | {"params": params}, _STATE, steps)
+
+        def step() -> None:
+            if "clip" in self.case.options and lists["grads"][0] is self.lists["grads"][0]:
+                torch.nn.utils.clip_grad_norm_(params, _MAX_NORM)
+            optimizer.step()
+            if "emas" in lists:
+                torch._foreach_lerp_(lists["emas"], [p.to(lists["emas"][0].dtype) for p in params], 1 - _EMA_DECAY)
+
+        return step
+
+    def _npu_step(self) -> None:
+        import torch_npu
+
+        for param, grad, m, v in zip(*(self.lists[name] for name in ("params", "grads", *list(_STATE)[:2])), strict=True):
+            powers = [beta**_STEP for beta in _BETAS]
+            torch_npu.npu_apply_adam_w(*powers, _LR, _DECAY, *_BETAS, _EPS, grad, None, False, False, out=(param, m, v))
+
+    def _optimi_step(self) -> Callable[[], Any]:
+        import optimi
+
+        return optimi.AdamW(self.lists["params"], lr=_LR, betas=_BETAS, weight_decay=_DECAY, eps=_EPS).step
+
+    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        step = functools.partial(self._torch_step, self.lists, _STEP)
+        peers = {
+            "eager": step,
+            "compile": lambda: torch.compile(step(capturable=self.device.type != "cpu")),
+            "native": lambda: step(fused=True),
+        }
+        if len(self.lists) == 4 and "clip" not in self.case.options:
+            if self.device.type == "npu":
+                peers["npu_apply_adam_w"] = lambda: self._npu_step
+            elif importlib.util.find_spec("optimi"):
+                peers["optimi"] = self._optimi_step
+        return peers
+
+    def _sampled(self) -> dict[str, Tensor]:
+        sample = sample_of(self.case)
+        return {name: joined([tensors[index] for index in sample], self.device) for name, tensors in self.lists.items()}
+
+    def _grad_factor(self) -> float:
+        factor = 1 / _LOSS_SCALE if "scaled" in self.case.options else 1.0
+        if "clip" in self.case.options:
+            norm = factor * sum(self.exact(grad).square().sum().item() for grad in self.lists["grads"]) ** 0.5
+            factor *= min(1.0, _MAX_NORM / (norm + 1e-6))
+        return factor
+
+    def _stepped(self, start: dict[str, Tensor], taken: int) -> dict[str, Tensor]:
+        """PyTorch's step from `start`, which it overwrites, at the precision of its parameters."""
+        params = start["params"]
+        start |= {name: start[name].to(params.dtype) for name in _STATE if name in start}
+        start["grads"] *= self._grad_factor()
+        if "eps_in_root" not in self.case.options:
+            self._torch_step({name: [tensor] for name, tensor in start.items()}, taken)()
+            return start
+        m = start["exp_avgs"].lerp_(start["grads"], 1 - _BETAS[0]) / (1 - _BETAS[0] ** (taken + 1))
+        v = start["exp_avg_sqs"].lerp_(start["grads"].square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** (taken + 1))
+        params -= _LR * m / (v + _EPS).sqrt()
+        return start
+
+    def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
+        before, options = self._sampled(), self.case.options
+        counter = self.optimizer.param_groups[0].get("step", self.steps[0]) if self.optimizer else self.steps[0] - 1
+        taken = int(counter)
+        start = {name: self.exact(tensor) for name, tensor in before.items()}
+        start["params"] += start.pop("compensations", 0)
+        oracle = self._stepped(start, taken)
+        self.run()
+        after = self._sampled()
+        if "emas" in oracle:  # the average follows the parameter as it is stored
+            oracle["emas"] = self.exact(before["emas"]).lerp(self.exact(after["params"]), 1 - _EMA_DECAY)
+        theirs = self._stepped(before, taken)
+
+        verdicts = []
+        for name in [name for name in oracle if name != "grads"]:
+            kahan = "compensations" in after
+            is_random = after[name].dtype == torch.bfloat16 and (kahan or "stochastic" in options)
+            if kahan and name == "params":  # together, parameter and buffer hold 16 bits of mantissa
+                verdict = accuracy.judge(name, after[name].float() + after["compensations"], oracle[name], 2.0**-16)
+            else:
+                verdict = (accuracy.judge_stochastic if is_random else accuracy.judge)(name, after[name], oracle[name])
+            eager_error = accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name])
+            verdicts.append(verdict._replace(eager_error=eager_error))
+        return verdicts

@@ -1,0 +1,80 @@
+"""The description of a call, and what can be done once it has tensors."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops_autotune.accuracy import Verdict
+
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: str
+    workload: str
+    # Row operators have one shape, (B, S, H). List operators have one for each entry.
+    shapes: tuple[tuple[int, ...], ...]
+    # (argument, "dtype [layout]"). The layouts are "transposed", "per-token" and "shared".
+    operands: tuple[tuple[str, str], ...]
+    options: tuple[str, ...] = ()  # "backward", "frozen" (gradients for x only), "misaligned", and Adam's
+
+    @property
+    def name(self) -> str:
+        return " ".join([self.op, *self.options])
+
+    @property
+    def dtype(self) -> str:
+        return self.operands[0][1].split()[0]
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.workload} {self.dtype}"
+
+    def having(self, *options: str) -> "Case":
+        return dataclasses.replace(self, options=(*self.options, *options))
+
+
+class Trial(abc.ABC):
+    """A case on scratch tensors of its own."""
+
+    bytes_moved: int  # the fewest that the operator must read and write
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.device = case, device
+        # torch_npu has no float64, so its oracle runs on the host.
+        self.oracle_device = torch.device("cpu") if device.type == "npu" else device
+        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def random(self, shape: Sequence[int], dtype: str) -> Tensor:
+        offset = int("misaligned" in self.case.options)
+        tensor = torch.empty(math.prod(shape) + offset, dtype=DTYPES[dtype], device=self.device)[offset:].view(shape)
+        if self._generator is None:
+            return tensor
+        if dtype == "int32":
+            return tensor.random_(-(2**31), 2**31, generator=self._generator)
+        return tensor.normal_(generator=self._generator)
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        wide = torch.float64 if tensor.is_floating_point() else torch.int64
+        return tensor.detach().to(self.oracle_device).to(wide, copy=True)
+
+    @abc.abstractmethod
+    def run(self) -> Any:
+        """Our operator, once."""
+
+    @abc.abstractmethod
+    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        """For each peer, a function that sets it up and returns its equivalent of `run`."""
+
+    @abc.abstractmethod
+    def verdicts(self, with_eager: bool = False) -> list[Verdict]:
+        """Run once, and judge every result against PyTorch's own operator in float64."""

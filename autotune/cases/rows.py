@@ -1,0 +1,147 @@
+"""Trials of the row operators."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fused_ops
+from fused_ops_autotune import accuracy
+from fused_ops_autotune.cases.base import Case, Trial
+
+_Results = dict[str, Tensor]
+
+
+def eager(op: str, **given: Tensor) -> _Results:
+    """The expression that a model would have, on operands that broadcast against x."""
+    x, results = given["x"], {}
+    if "residual" in given:
+        x = given["residual"] + (given["gate"] * x if "gate" in given else x)
+        if "stored" in given:  # the oracle normalises the sum as it was stored
+            results["new_residual"], x = x, x + (given["stored"] - x).detach()
+        else:
+            results["new_residual"] = x = x.to(given["residual"].dtype)
+        if op == "gated_residual":
+            return results
+    dtype = x.dtype
+    weight, bias = (given[name].to(dtype) if name in given else None for name in ("weight", "bias"))
+    if op.endswith("layer_norm"):
+        x = F.layer_norm(x, x.shape[-1:], weight, bias, 1e-5)
+    elif op.endswith("rms_norm"):
+        x = F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+    if "scale" in given:
+        x = x * (1 + given["scale"])
+    if "shift" in given:
+        x = x + given["shift"]
+    return {"out": x.to(dtype), **results}
+
+
+def ours(op: str, **given: Tensor) -> _Results:
+    results = getattr(fused_ops, op)(**given)
+    if isinstance(results, Tensor):
+        return {"new_residual" if op == "gated_residual" else "out": results}
+    return dict(zip(("out", "new_residual"), results, strict=True))
+
+
+def _liger(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> _Results:
+    """Its LayerNorm has no modulation, so it does less work than we do."""
+    from liger_kernel.transformers import functional
+
+    if op == "ada_rms_norm":
+        return {"out": functional.liger_modulated_rms_norm(x, affine.get("weight"), scale[:, 0], shift[:, 0])}
+    return {"out": functional.liger_layer_norm(x, scale[0, 0].to(x.dtype), shift[0, 0].to(x.dtype), 1e-5)}
+
+
+def _mindiesd(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> _Results:
+    importlib.import_module("mindiesd")
+    results = torch.ops.mindiesd.adaln_v2(x, scale, shift, affine.get("weight"), affine.get("bias"), 1e-5)
+    return {"out": results[0]}
+
+
+class RowTrial(Trial):
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        self.backward = "backward" in case.options
+        self.given = {name: self._operand(name, *spec.split()) for name, spec in case.operands}
+        for name, tensor in self.given.items():
+            tensor.requires_grad_(self.backward and (name in ("x", "residual") or "frozen" not in case.options))
+        names = ["out"] * (case.op != "gated_residual") + ["new_residual"] * ("residual" in self.given)
+        self.incoming = {name: self.random(case.shapes[0], case.dtype) for name in names if self.backward}
+
+        sizes = {name: tensor.nbytes for name, tensor in self.given.items()}
+        stream = sizes["residual" if "residual" in sizes else "x"]
+        self.bytes_moved = sum(sizes.values()) + stream * len(names)
+        if self.backward:
+            unread = sizes.get("shift", 0) + (sizes["x"] if "residual" in sizes and "gate" not in sizes else 0)
+            passed_through = 2 * stream if case.op == "gated_residual" else 0
+            self.bytes_moved += sum(sizes.values()) - unread - passed_through
+
+    def _operand(self, name: str, dtype: str, layout: str = "") -> Tensor:
+        batch, seq, width = self.case.shapes[0]
+        if name in ("weight", "bias") or layout == "shared":
+            return self.random((width,), dtype)
+        if name not in ("x", "residual"):  # a chunk of one projection, as in the models
+            return self.random((batch, seq if layout == "per-token" else 1, 6, width), dtype)[:, :, 1]
+        if layout == "transposed":
+            return self.random((batch, width, seq), dtype).transpose(1, 2)
+        return self.random((batch, seq, width), dtype)
+
+    def _runner(self, function: Callable[..., _Results], given: _Results, incoming: _Results) -> Callable[[], _Results]:
+        """For a backward, forward runs once, here."""
+        if not self.backward:
+            return functools.partial(function, self.case.op, **given)
+        results = function(self.case.op, **given)
+        outputs, seeds = [results[name] for name in incoming], list(incoming.values())
+        leaves = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
+
+        def backward() -> _Results:
+            gradients = torch.autograd.grad(outputs, [*leaves.values()], seeds, retain_graph=True, allow_unused=True)
+            return {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+        return backward
+
+    @functools.cached_property
+    def _run(self) -> Callable[[], _Results]:
+        return self._runner(ours, self.given, self.incoming)
+
+    def run(self) -> _Results:
+        return self._run()
+
+    def _peer(self, function: Callable[..., _Results]) -> Callable[[], Any]:
+        # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
+        with torch._functorch.config.patch(donated_buffer=False):
+            run = self._runner(function, self.given, self.incoming)
+            run()
+        return run
+
+    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        functions: dict[str, Any] = {"eager": eager, "compile": torch.compile(eager, dynamic=False)}
+        if self.device.type == "cuda" and self.case.op.startswith("ada") and importlib.util.find_spec("liger_kernel"):
+            functions["liger"] = _liger
+        is_adaln = self.case.op == "ada_layer_norm" and not self.backward
+        if self.device.type == "npu" and is_adaln and importlib.util.find_spec("mindiesd"):
+            functions["mindiesd"] = _mindiesd
+        return {name: functools.partial(self._peer, function) for name, function in functions.items()}
+
+    def _oracle(self, stored: Tensor | None) -> _Results:
+        given = {name: self.exact(t).requires_grad_(t.requires_grad) for name, t in self.given.items()}
+        extra = {} if stored is None else {"stored": self.exact(stored)}
+        return self._runner(eager, given | extra, {name: self.exact(seed) for name, seed in self.incoming.items()})()
+
+    def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
+        results, stored = self.run(), None
+        if "residual" in self.given:
+            with torch.no_grad():
+                stored = (ours(self.case.op, **self.given) if self.backward else results)["new_residual"]
+        oracle = self._oracle(stored)
+        limit = accuracy.FLOAT32_GRADIENT_LIMIT if self.backward else accuracy.FLOAT32_LIMIT
+        verdicts = [accuracy.judge(name, results[name], oracle[name], limit) for name in oracle]
+        if not with_eager:
+            return verdicts
+        theirs = self._runner(eager, self.given, self.incoming)()
+        errors = [accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name]) for name in oracle]
+        return [verdict._replace(eager_error=error) for verdict, error in zip(verdicts, errors, strict=True)]

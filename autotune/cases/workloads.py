@@ -1,0 +1,119 @@
+"""The shapes of real models, at their usual resolutions, and the selection of cases by the command's options."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fused_ops import ArgumentError
+from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops_autotune.cases.base import DTYPES, Case
+from fused_ops_autotune.cases.catalog import OPS, Shapes, adam_case, list_case, row_case, with_backward
+
+ROW_SHAPES = {
+    "flux-text": (1, 512, 3072),
+    "dit-xl": (32, 256, 1152),
+    "sana": (2, 1024, 2240),
+    "sd3.5": (2, 4096, 2432),
+    "flux1": (1, 4608, 3072),
+    "flux2": (1, 4608, 6144),
+    "cogvideox": (2, 17550, 3072),
+    "wan-1.3b": (1, 32760, 1536),
+    "wan-14b": (1, 75600, 5120),
+    "wan-5b": (1, 27280, 3072),
+    "ltx": (2, 7392, 2048),
+}
+_MODULATION = {"wan-1.3b": "float32", "wan-5b": "float32 per-token"}
+
+# Name -> [count, shape] of each kind of parameter
+_PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
+PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)] for name, kinds in _PARAMETERS.items()}
+_ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam"}
+
+
+def _row_cases(workload: str, shape: Sequence[int], dtype: str, all_ops: bool) -> list[Case]:
+    """A model has one kind of norm, so unless `all_ops` the other kind is left out."""
+    other_norm = "layer_norm" if workload == "ltx" else "rms_norm"
+    affine = {"weight": dtype, "bias": dtype} if workload == "cogvideox" else {}
+    ops = [op for op in OPERATORS if all_ops or not op.endswith(other_norm)]
+    return with_backward([row_case(op, workload, shape, dtype, _MODULATION.get(workload, ""), **affine) for op in ops])
+
+
+def _list_cases(workload: str, shapes: Shapes, dtype: str | None) -> list[Case]:
+    cases = [list_case("foreach_addcmul", workload, shapes, dtype or "bfloat16")]
+    if dtype != "int32":
+        for kind in [dtype] if dtype else ["float32", "bfloat16"]:
+            options, moments = ["stochastic"] * (kind == "bfloat16"), "float32" * (kind == "float16")
+            cases.append(adam_case(workload, shapes, kind, *options, moments=moments))
+        cases.append(adam_case(workload, shapes, dtype or "float32", *options[: bool(dtype)], "clip", "ema", moments=moments))
+    if workload == "dit-xl":  # one list is enough for the rarer variants
+        cases.append(list_case("foreach_addcmul_", workload, shapes, dtype or "float32"))
+        if dtype is None:
+            cases += [
+                list_case("accumulate", workload, shapes, "float32"),
+                adam_case(workload, shapes, "bfloat16", "kahan"),
+                adam_case(workload, shapes, "bfloat16", "stochastic", moments="float32"),
+                adam_case(workload, shapes, "float32", "stochastic", moments="bfloat16"),
+            ]
+    return cases
+
+
+def parse_shape(text: str | Sequence[int]) -> tuple[int, ...]:
+    text = text if isinstance(text, str) else "x".join(map(str, text))
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text.lower()):
+        raise ArgumentError(f"shape is {text!r}; expected BxSxH, such as 2x4096x3072")
+    return tuple(map(int, text.lower().split("x")))
+
+
+def only_op(cases: Sequence[Case], op: str | None) -> list[Case]:
+    op = _ALIASES.get(op or "", op)
+    if op is not None and op not in OPS:
+        raise ArgumentError(f"op is {op!r}; expected one of {', '.join(OPS)}")
+    return [case for case in cases if op in (None, case.op)]
+
+
+def select(
+    op: str | None = None,
+    workload: str | None = None,
+    dtype: str | None = None,
+    shape: str | Sequence[int] | None = None,
+    whole_flux: bool = False,
+) -> list[Case]:
+    """With no arguments, the default sweep. FLUX.1's parameters do not fit one device, so it has a tenth of them."""
+    names = list(ROW_SHAPES | PARAMETER_SHAPES)
+    if workload is not None and workload not in names:
+        raise ArgumentError(f"workload is {workload!r}; expected one of {', '.join(names)}")
+    if dtype is not None and dtype not in DTYPES:
+        raise ArgumentError(f"dtype is {dtype!r}; expected one of {', '.join(DTYPES)}")
+    if shape is not None and workload is not None:
+        raise ArgumentError("both a shape and a workload were given; expected one of them")
+    rows: dict[str, Sequence[int]] = dict(ROW_SHAPES)
+    lists: dict[str, Shapes] = PARAMETER_SHAPES | ({} if whole_flux else {"flux1": PARAMETER_SHAPES["flux1"][::10]})
+    if shape is not None:
+        sizes = parse_shape(shape)
+        label = "x".join(map(str, sizes))
+        rows, lists = {label: sizes}, {label: [sizes[1:]] * sizes[0]} if op else {}
+    cases = []
+    for name, row_shape in rows.items():
+        if workload in (None, name) and dtype != "int32":
+            all_ops = op is not None and (workload is not None or shape is not None)
+            cases += _row_cases(name, row_shape, dtype or "bfloat16", all_ops)
+    for name, shapes in lists.items():
+        if workload in (None, name):
+            cases += _list_cases(name, shapes, dtype)
+            if shape is not None and dtype != "int32":
+                cases += [list_case(extra, name, shapes, dtype or "float32") for extra in ("foreach_addcmul_", "accumulate")]
+    if not (cases := only_op(cases, op)):
+        raise ArgumentError("no case has that op, workload and dtype together")
+    return cases
+
+
+def scaled_down(case: Case) -> Case:
+    """Small enough for the interpreter. Rows keep their width, and lists a few tensors of a few thousand elements."""
+    if case.op in OPERATORS:
+        batch, seq, width = case.shapes[0]
+        return dataclasses.replace(case, shapes=((min(batch, 2), min(seq, 16), width),))
+    kept = case.shapes[:: math.ceil(len(case.shapes) / 6)]
+    return dataclasses.replace(case, shapes=tuple((min(math.prod(shape), 4096),) for shape in kept))

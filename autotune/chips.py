@@ -1,0 +1,22 @@
+"""The chips that can be planned and compiled for without being there."""
+
+from fused_ops import ArgumentError
+from fused_ops.runtime.targets import Target
+
+CHIPS = {
+    "sm_80": Target("gpu", "NVIDIA A100-SXM4-80GB", "sm_80", 108),
+    "sm_90": Target("gpu", "NVIDIA H100 80GB HBM3", "sm_90", 132),
+    "sm_100": Target("gpu", "NVIDIA B200", "sm_100", 148),
+    "gfx942": Target("gpu", "AMD Instinct MI300X", "gfx942", 304),
+    "Ascend910B2": Target("ascend", "Ascend910B2", "Ascend910B2", 48),
+    "Ascend910B4": Target("ascend", "Ascend910B4", "Ascend910B4", 40),
+    "Ascend910_9382": Target("ascend", "Ascend910_9382", "Ascend910_9382", 48),
+    "Ascend950PR": Target("ascend", "Ascend950PR_9579", "Ascend950PR_9579", 56),
+}
+
+
+def chip(name: str) -> Target:
+    for short, target in CHIPS.items():
+        if name.lower() in (short.lower(), target.arch.lower()):
+            return target
+    raise ArgumentError(f"target is {name!r}; expected one of {', '.join(CHIPS)}")

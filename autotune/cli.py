@@ -1,0 +1,116 @@
+"""The `fused-ops` command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fused_ops import ArgumentError
+from fused_ops_autotune import audit as auditing
+from fused_ops_autotune import benchmark, machine, model_benchmark, plots, results, tuner
+from fused_ops_autotune import check as checking
+from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.chips import CHIPS, chip
+from fused_ops_autotune.compilers.jobs import MissingCompiler
+from fused_ops_autotune.timing import Clock
+
+app = typer.Typer(help="Check, time, tune and audit the kernels of fused_ops.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Op = Annotated[str | None, typer.Option(metavar="NAME", help="Only this operator, such as ada_layer_norm or adam.")]
+Workload = Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's shapes, such as flux1.")]
+Dtype = Annotated[str | None, typer.Option(metavar="D", help="float32, float16, bfloat16 or int32.")]
+Shape = Annotated[str | None, typer.Option(metavar="BxSxH", help="This shape. For a list operator, B tensors of SxH.")]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", dir_okay=False, help="Save the results.")]
+Budget = Annotated[float | None, typer.Option(metavar="SECONDS", min=0, help="Start nothing new after this long.")]
+
+
+def _exit(passed: bool) -> None:
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def info() -> None:
+    """Show versions, devices, each device's backend and why, and the tuned tables in force."""
+    machine.print_info()
+
+
+@app.command()
+def check(op: Op = None) -> None:
+    """Run every operator against float64. Fails on a miss, or if no kernel could run."""
+    _exit(checking.check(op))
+
+
+@app.command()
+def bench(
+    op: Op = None,
+    workload: Workload = None,
+    dtype: Dtype = None,
+    shape: Shape = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases, with one torch.compile peer.")] = False,
+    with_compile: Annotated[bool, typer.Option("--compile/--no-compile", help="Time torch.compile too.")] = True,
+    budget: Budget = None,
+    json_path: Json = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the results.")] = None,
+    compare: Annotated[Path | None, typer.Option(metavar="OLD.json", help="Show what changed since this run.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Time whole steps: dit-xl, flux1, wan-1.3b.")] = None,
+    blocks: Annotated[int, typer.Option(min=1, help="Transformer blocks in the --model.")] = 2,
+) -> None:
+    """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
+    if model is not None:
+        if any(option is not None for option in (op, workload, dtype, shape, plot, compare, budget)):
+            raise ArgumentError("--model goes only with --blocks, --no-compile and --json")
+        model_benchmark.run(model, blocks, with_compile, json_path)
+        return
+    cases = workloads.select(op, workload, dtype, shape)
+    old = None if compare is None else results.load(compare)
+    if plot is not None:
+        plots.check_can_draw(plot)
+    clock = Clock(machine.device())
+    document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
+    cases = benchmark.quick_subset(cases) if quick else cases
+    for result in benchmark.measure(cases, clock, quick, with_compile, float("inf") if budget is None else budget):
+        document["results"].append(result)
+        if json_path is not None:  # each time, so that an interrupted run keeps its results
+            results.save(document, json_path)
+    results.print_results(document)
+    if plot is not None:
+        plots.draw(document, plot)
+    if old is not None:
+        results.print_comparison(old, document)
+    _exit(all(result["accurate"] for result in document["results"]))
+
+
+@app.command()
+def tune(
+    op: Op = None,
+    shape: Shape = None,
+    dtype: Dtype = None,
+    workload: Workload = None,
+    shapes: Annotated[Path | None, typer.Option(metavar="FILE", help="Calls that FUSED_OPS_RECORD noted.")] = None,
+    budget: Budget = tuner.DEFAULT_BUDGET,
+    retune: Annotated[bool, typer.Option("--retune", help="Tune again what the table already has.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="List every dropped candidate, and why.")] = False,
+) -> None:
+    """Find the fastest block configs for this device, and save them. Ctrl-C keeps what is finished."""
+    tuner.tune(op, shape, dtype, workload, shapes, budget, retune, verbose)
+
+
+@app.command()
+def audit(
+    target: Annotated[str, typer.Option(metavar="T", help=", ".join(CHIPS))],
+    op: Op = None,
+    workload: Workload = None,
+    part: Annotated[str, typer.Option(metavar="K/N", help="Only every Nth compilation, from the Kth.")] = "1/1",
+    json_path: Json = None,
+) -> None:
+    """Compile every launch for a chip, with no device, and inspect the code. Fails on a miss."""
+    _exit(auditing.audit(chip(target), op, workload, part, json_path))
+
+
+def main() -> None:
+    try:
+        app(prog_name="fused-ops")
+    except (ArgumentError, MissingCompiler, OSError) as error:
+        print(f"fused-ops: {error}", file=sys.stderr)
+        sys.exit(2)

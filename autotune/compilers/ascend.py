@@ -1,0 +1,121 @@
+"""Ascend: Triton-Ascend's real front end, then bishengir down to HIVM. Only CANN can go on to a binary."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fused_ops.runtime.ascend import has_triton_ascend
+from fused_ops.runtime.targets import Target
+from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
+
+_INSTALL = "in an environment without triton: pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11"
+
+
+class Lowered(NamedTuple):
+    ttir: str
+    linalg: str
+    hivm: str
+    log: str
+
+
+def compiler_path() -> Path:
+    """From BISHENGIR_BIN, the ascendnpu-ir package, or CANN."""
+    folder, package = os.environ.get("BISHENGIR_BIN"), importlib.util.find_spec("ascendnpuir")
+    if not folder and package and package.origin:
+        folder = str(Path(package.origin).with_name("bin"))
+    found = shutil.which("bishengir-compile", path=folder or None)
+    if found is None:
+        raise MissingCompiler(f"bishengir-compile is not in {folder or 'PATH'}. Run, {_INSTALL}")
+    return Path(found).absolute()
+
+
+@functools.cache
+def _release(compiler: Path) -> str:
+    banner = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+    found = re.search(r" (\d+\.\d+\.\d+)", banner)
+    # The 1.0.0 wheel calls itself 0.1.0.
+    return "unknown" if found is None else found[1].replace("0.1.0", "1.0.0")
+
+
+def require(target: Target) -> str:
+    """The compiler's version."""
+    if not has_triton_ascend():
+        raise MissingCompiler(f"{target.arch} needs Triton-Ascend. Run, {_INSTALL}")
+    release = _release(compiler_path())
+    if _is_950(target) and release in ("1.0.0", "1.1.0"):
+        raise MissingCompiler(f"{target.arch} needs a newer ascendnpu-ir than {release}. Run, {_INSTALL}")
+    return f"ascendnpu-ir {release}"
+
+
+def _is_950(target: Target) -> bool:
+    return target.arch.startswith("Ascend950")
+
+
+class _Captured(Exception):
+    """Carries the specialised source out of the launch, which must go no further."""
+
+
+def _front_end(job: Job) -> tuple[str, str]:
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    def capture(source: Any, target: Any, options: Any) -> None:
+        raise _Captured(source, target, options)
+
+    use_stand_in_driver(job.target)
+    kernel, pointers, keywords = job.bound()
+    from triton.runtime import driver
+
+    backend = make_backend(driver.active.get_current_target())
+    kernel.create_binder(backend)
+    kernel.compile = capture
+    try:
+        kernel[(1,)](*pointers, **keywords)
+    except _Captured as captured:
+        source, target, given = captured.args
+    options = backend.parse_options({"multibuffer": given["multibuffer"], "compile_on_910_95": _is_950(job.target)})
+    context, stages = ir.context(), dict[str, Any]()
+    ir.load_dialects(context)
+    backend.add_stages(stages, options)
+    module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
+    metadata = {"hash": "audit", "target": target, **vars(options)}
+    module = stages["ttir"](module, metadata)
+    try:
+        return str(module), stages["ttadapter"](module, metadata)
+    except subprocess.CalledProcessError as error:
+        raise RuntimeError(f"the linalg adapter failed: {error.stderr.decode()[:400]}") from None
+
+
+def lower(job: Job) -> Lowered:
+    ttir, linalg = _front_end(job)
+    compiler, is_950 = compiler_path(), _is_950(job.target)
+    dumps = {"1.0.0": "--bishengir-print-ir-after=hivm-inject-sync", "1.1.0": "--mlir-print-ir-after=convert-hivm-to-std"}
+    flags = [
+        f"--target={job.target.arch}",
+        f"--enable-auto-multi-buffer={dict(job.options)['multibuffer']}",
+        f"--enable-auto-bind-sub-block={not is_950}",
+        "--enable-hfusion-compile=true",
+        "--enable-triton-kernel-compile=true",
+        "--disable-ffts" if is_950 else "--enable-hivm-compile=true",
+        dumps.get(_release(compiler), "--save-temps=stages"),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.mlir").write_text(re.sub(r', mix_mode\s*=\s*"[^"]*"', "", linalg))
+        environment = os.environ | {"PATH": f"{compiler.parent}{os.pathsep}{os.environ['PATH']}"}
+        command = [str(compiler), "kernel.mlir", *flags, "-o", "kernel"]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+        log, saved = done.stdout + done.stderr, Path(folder, "stages/module.hivm.opt.mlir")
+        # The exit code tells little, since the last stage is missing. Success is that the HIVM exists.
+        if saved.exists():
+            return Lowered(ttir, linalg, saved.read_text(), log)
+    printed = [dump for dump in log.split("// -----// IR Dump")[1:] if "hacc.entry" in dump]
+    if printed and done.returncode == 0:
+        return Lowered(ttir, linalg, printed[-1], log)
+    causes = re.findall(r"ub overflow[^!\n]*", log) or re.findall(r"(?im)^.*(?:error|assertion)(?!.*hivmc).*$", log)
+    raise RuntimeError(f"bishengir-compile gave no HIVM: {(causes[0] if causes else log)[-400:]}")

@@ -1,0 +1,107 @@
+"""Reads Ascend's intermediate code for faults that its compilers do not report."""
+
+import math
+import re
+
+from fused_ops_autotune.compilers.ascend import lower
+from fused_ops_autotune.compilers.jobs import Job, Outcome
+
+_Definitions = dict[str, tuple[str, list[str], str]]  # value -> operation, operands, the rest of its line
+_RESHAPES = ("tt.broadcast", "tt.expand_dims")
+_PER_ROW_VALUES = 64  # a loop this short is over a tile's rows, not its data
+
+
+def _definitions(ttir: str) -> _Definitions:
+    """Names are reused between regions, so each definition is renamed, and uses refer to the latest."""
+    definitions: _Definitions = {}
+    latest: dict[str, str] = {}
+    for number, line in enumerate(ttir.splitlines()):
+        if found := re.match(r'\s*(?:(%\w+)(?::\d+)? = )?"?([a-z]+\.[\w.]+)"?(.*)', line):
+            result, operation, rest = found.groups()
+            definitions[f"@{number}"] = operation, [latest.get(name, name) for name in re.findall(r"%\w+", rest)], rest
+            latest[result] = f"@{number}"
+    return definitions
+
+
+def _is_uniform(value: str, definitions: _Definitions) -> bool:
+    operation, operands, _ = definitions.get(value, ("", [], ""))
+    return operation in ("tt.splat", "arith.constant") or (
+        operation in _RESHAPES and _is_uniform(operands[0], definitions)
+    )
+
+
+def _is_index(value: str, definitions: _Definitions) -> bool:
+    """An arange plus a scalar."""
+    operation, operands, _ = definitions.get(value, ("", [], ""))
+    if operation == "arith.addi":
+        return any(_is_index(a, definitions) and _is_uniform(b, definitions) for a, b in (operands, operands[::-1]))
+    return operation == "tt.make_range" or (operation in (*_RESHAPES, "arith.extsi") and _is_index(operands[0], definitions))
+
+
+def _is_range_mask(value: str, definitions: _Definitions) -> bool:
+    operation, operands, rest = definitions.get(value, ("", [], ""))
+    if operation in (*_RESHAPES, "arith.andi"):
+        return all(_is_range_mask(operand, definitions) for operand in operands)
+    if operation == "arith.cmpi" and rest.split()[0] == "slt,":
+        return _is_index(operands[0], definitions) and _is_uniform(operands[1], definitions)
+    return operation == "arith.constant"
+
+
+def hazards(ttir: str) -> list[str]:
+    """Code that compiles without complaint and then computes something else."""
+    definitions, found = _definitions(ttir), set()
+    for name, (operation, operands, rest) in definitions.items():
+        if operation == "arith.extf" and definitions.get(operands[0], ("",))[0] == "arith.truncf":
+            found.add("casts down and up again, which ascendnpu-ir 1.0.0 deletes")
+        if operation == "arith.shrui" and any(
+            name in used and user != "arith.andi" for user, used, _ in definitions.values()
+        ):
+            found.add("has an unsigned shift with no mask after it, which becomes a signed one")
+        if operation in ("arith.divsi", "arith.divui") and "tensor<" in rest:
+            found.add("divides integer vectors, which goes through float32")
+        masks = operands[1:2] if operation == "tt.load" else operands[2:3] if operation == "tt.store" else []
+        if masks and not _is_range_mask(masks[0], definitions):
+            found.add("has a mask that is not a simple range, which does not guard memory")
+    return sorted(found)
+
+
+def buffer_bytes(hivm: str) -> int:
+    """The end of the highest allocation in the unified buffer."""
+    constants = {name: int(value) for name, value in re.findall(r"(%\w+) = arith.constant (\d+) : i64", hivm)}
+    end = 0
+    for addresses, sizes, bits in re.findall(
+        r"pointer_cast\(([^)]*)\).*?: memref<((?:\d+x)*)[a-z]+(\d+),[^\n]*address_space<ub>", hivm
+    ):
+        size = math.prod(map(int, sizes.split("x")[:-1])) * int(bits) // 8
+        end = max([end, *(constants.get(address.strip(), 0) + size for address in addresses.split(","))])
+    return end
+
+
+def is_double_buffered(hivm: str) -> bool:
+    """1.0.0 gives a buffer two addresses. Later versions select between two buffers."""
+    return bool(re.search(r"pointer_cast\(%\w+, %\w+\)|arith\.select .*memref<.*address_space<ub>", hivm))
+
+
+def has_scalar_loop(hivm: str) -> bool:
+    """A long loop whose counter indexes single elements."""
+    constants = dict(re.findall(r"(%\w+) = arith.constant (\d+) :", hivm))
+    loops = re.finditer(r"(?m)^( *)(?:%[\w:]+ = )?scf\.for (%\w+) = %\w+ to (%\w+) .*\n(?=((?:\1 .*\n)*))", hivm)
+    for _, counter, bound, body in (loop.groups() for loop in loops):
+        counters = "|".join([counter, *re.findall(rf"(%\w+) = arith.index_cast {counter}\b", body)])
+        indexes_elements = re.search(rf"memref\.(?:load|store) [^\n]*\[[^\]]*(?:{counters})\b", body)
+        if indexes_elements and int(constants.get(bound, 2**31)) > _PER_ROW_VALUES:
+            return True
+    return False
+
+
+def compile_job(job: Job) -> Outcome:
+    lowered = lower(job)
+    used, doubled = buffer_bytes(lowered.hivm), is_double_buffered(lowered.hivm)
+    outcome = Outcome(hazards(lowered.ttir), figures={"buffer_bytes": used, "double_buffered": doubled})
+    if used > job.target.buffer_bytes:
+        outcome.errors.append(f"needs {used} bytes of the unified buffer")
+    if job.read_bytes and dict(job.options)["multibuffer"] and not doubled:
+        outcome.slowdowns.append("lost its double buffering")
+    if has_scalar_loop(lowered.hivm):
+        outcome.slowdowns.append("handles tensor data in a scalar loop")
+    return outcome

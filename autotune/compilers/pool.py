@@ -1,0 +1,51 @@
+"""Compiles jobs in parallel, in other processes: their stand-in driver and their crashes stay there."""
+
+import os
+from concurrent.futures import Future
+from typing import Any
+
+from joblib import cpu_count
+from joblib.externals.loky import ProcessPoolExecutor
+
+from fused_ops.runtime.targets import Target
+from fused_ops_autotune.compilers import ascend, ascend_checks, gpu
+from fused_ops_autotune.compilers.jobs import Job, Outcome
+
+
+def require(target: Target) -> str:
+    """The compiler's name and version. Raises MissingCompiler."""
+    return (ascend if target.backend == "ascend" else gpu).require(target)
+
+
+def _compile(job: Job, bishengir: str | None) -> Outcome:
+    if bishengir is not None:
+        os.environ["BISHENGIR_BIN"] = bishengir
+    try:
+        return (ascend_checks if job.target.backend == "ascend" else gpu).compile_job(job)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        lines = str(cause).strip().splitlines() or [type(cause).__name__]
+        return Outcome([f"does not compile: {lines[-1][:400]}"])
+
+
+class Pool:
+    """Each distinct job is compiled once. GPU binaries land in Triton's cache, where a later launch finds them."""
+
+    def __init__(self) -> None:
+        # Unlike multiprocessing's, loky's workers do not import the caller's script again.
+        self._executor = ProcessPoolExecutor(cpu_count(), env={"TRITON_INTERPRET": "0"})
+        self._futures: dict[tuple[Job, str | None], Future[Outcome]] = {}
+
+    def submit(self, job: Job, bishengir: str | None = None) -> "Future[Outcome]":
+        """`bishengir` is a folder that takes the place of BISHENGIR_BIN."""
+        if (job, bishengir) not in self._futures:
+            self._futures[job, bishengir] = self._executor.submit(_compile, job, bishengir)
+        return self._futures[job, bishengir]
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._executor.shutdown(kill_workers=True)

@@ -1,0 +1,125 @@
+"""Finds the best config for one kernel on one case."""
+
+import contextlib
+import dataclasses
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import fused_ops
+from fused_ops.runtime.launch import Launch
+from fused_ops.runtime.targets import Target
+from fused_ops.runtime.tuned_tables import Entry
+from fused_ops_autotune.audit import jobs_of
+from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.compilers.jobs import Outcome
+from fused_ops_autotune.compilers.pool import Pool
+from fused_ops_autotune.search_spaces import space
+from fused_ops_autotune.timing import Clock
+
+_GLANCE_SECONDS, _TIMING_SECONDS = 0.001, 0.01
+_TOO_SLOW = 1.25  # times the best so far, at a glance
+_MARGIN = 0.99  # a winner must be this much of the default, or less
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class Candidate:
+    changes: dict[str, int]
+    compiled: "Future[Outcome] | None" = None
+    seconds: float = float("inf")
+    dropped: str | None = None  # the reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    kernel: str
+    case: str
+    default: dict[str, int]
+    best: dict[str, int]
+    default_seconds: float
+    best_seconds: float
+    dropped: list[tuple[dict[str, int], str]]  # (changes to the default, reason)
+
+
+class Contest:
+    def __init__(self, case: Case, default: Launch, target: Target) -> None:
+        self.case, self.default, self.target = case, default, target
+        problem = default._problem
+        self.entry: Entry = {"kernel": problem.kernel, "variant": problem.variant, "shape": list(problem.shape)}
+        self.groups = [[Candidate(changes) for changes in group] for group in space(problem, target, default.config)]
+
+    def _using(self, changes: dict[str, int]) -> contextlib.AbstractContextManager[None]:
+        return fused_ops.use_config(self.default.kernel, **self.default.config | changes)
+
+    def _submit(self, candidate: Candidate, compilers: Pool | None) -> None:
+        try:
+            with self._using(candidate.changes):
+                jobs = [job for launch, job in jobs_of(self.case, self.target) if launch.kernel == self.default.kernel]
+        except fused_ops.ArgumentError as error:
+            candidate.dropped = f"is impossible: {error}"
+        else:
+            candidate.compiled = compilers and compilers.submit(jobs[0])
+
+    def start_compiling(self, compilers: Pool | None) -> None:
+        for group in self.groups:
+            for candidate in group:
+                self._submit(candidate, compilers)
+
+    def _time(self, changes: dict[str, int], trials: Sequence[Trial], clock: Clock, seconds: float) -> float:
+        with self._using(changes):
+            return clock.time([trial.run for trial in trials], seconds).seconds
+
+    def _objection(self, candidate: Candidate, trials: Sequence[Trial], clock: Clock, best: float) -> str | None:
+        if candidate.compiled is not None:
+            outcome = candidate.compiled.result()
+            if faults := outcome.errors + [fault for fault in outcome.slowdowns if fault.startswith("spills")]:
+                return faults[0]
+        try:
+            with self._using(candidate.changes):
+                missed = [verdict.name for verdict in trials[0].verdicts() if not verdict.passed]
+        except Exception as error:  # the device's compiler has limits that the offline one does not know
+            return f"does not compile or launch: {str(error).strip().splitlines()[-1:]}"
+        if missed:
+            return f"misses the accuracy standard in {', '.join(missed)}"
+        if self._time(candidate.changes, trials, clock, _GLANCE_SECONDS) > _TOO_SLOW * best:
+            return "is too slow"
+        return None
+
+    def run(self, trials: Sequence[Trial], clock: Clock, compilers: Pool | None, deadline: float) -> Tuned:
+        default = Candidate({}, seconds=self._time({}, trials, clock, _TIMING_SECONDS))
+        tried = [default]
+
+        def attempt(candidate: Candidate) -> None:
+            if time.monotonic() > deadline:
+                raise OutOfTime
+            best = min(other.seconds for other in tried)
+            candidate.dropped = candidate.dropped or self._objection(candidate, trials, clock, best)
+            if not candidate.dropped:
+                candidate.seconds = self._time(candidate.changes, trials, clock, _TIMING_SECONDS)
+            tried.append(candidate)
+
+        combined = Candidate({})
+        for group in self.groups:
+            for candidate in group:
+                attempt(candidate)
+            combined.changes |= min([default, *group], key=lambda candidate: candidate.seconds).changes
+        if all(combined.changes != candidate.changes for candidate in tried):
+            self._submit(combined, compilers)
+            attempt(combined)
+
+        # The least of many noisy times flatters the winner, so it meets the default again, in turns.
+        winner = min(tried, key=lambda candidate: candidate.seconds)
+        before = after = default.seconds
+        if winner is not default:
+            rounds = [[self._time(c.changes, trials, clock, _TIMING_SECONDS) for c in (default, winner)] for _ in range(3)]
+            before, after = map(statistics.median, zip(*rounds, strict=True))
+            if after > _MARGIN * before:
+                winner.dropped, winner, after = "did not win when timed again", default, before
+        dropped = [(candidate.changes, candidate.dropped) for candidate in tried if candidate.dropped]
+        config = self.default.config
+        return Tuned(self.default.kernel, str(self.case), config, config | winner.changes, before, after, dropped)

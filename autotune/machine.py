@@ -1,0 +1,64 @@
+"""This machine: its device, its backend and its versions. `fused-ops info` prints them."""
+
+import importlib.metadata
+import os
+import platform
+
+import torch
+
+import fused_ops
+from fused_ops.runtime import backends, lookup, scope, tuned_tables
+from fused_ops_autotune.terminal import print_table
+
+
+def _requested() -> str | None:
+    return scope.current().backend or os.environ.get("FUSED_OPS_BACKEND")
+
+
+def device() -> torch.device:
+    """Where the commands work: on the accelerator, unless the interpreter was asked for."""
+    accelerator = backends.accelerator()
+    return torch.device("cpu") if accelerator is None or _requested() == "interpreter" else accelerator
+
+
+def missing_kernels() -> str | None:
+    """Why no kernel can run here, unless that is what was asked for."""
+    backend, reason = backends.choose(device(), _requested())
+    return reason if backend == "torch" and not _requested() else None
+
+
+def device_name(where: torch.device) -> str:
+    if where.type in ("cuda", "npu"):
+        return torch.get_device_module(where).get_device_name(where.index)
+    return f"{platform.machine()} CPU, {os.cpu_count()} cores" if where.type == "cpu" else where.type
+
+
+def versions() -> dict[str, str]:
+    found = {"fused_ops": fused_ops.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("triton", "triton-ascend", "torch_npu", "ascendnpu-ir", "numpy"):
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found
+
+
+def print_info() -> None:
+    print_table("Versions", ["package", "version"], versions().items())
+    devices = [torch.device("cpu")]
+    if accelerator := backends.accelerator():
+        devices += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
+    rows, tables = [], {}
+    for where in devices:
+        try:
+            backend, reason = backends.choose(where, _requested())
+        except (fused_ops.ArgumentError, RuntimeError) as error:
+            backend, reason = "none", str(error)
+        rows.append((where, device_name(where), backend, reason))
+        if backend not in ("torch", "none"):
+            site = scope.site_for(where)
+            for source, path in lookup.table_paths(site).items():
+                entries = len(tuned_tables.load(path, site.target))
+                tables[path] = (source, path, f"{entries} usable entries" if path.exists() else "absent")
+    print_table("Devices", ["device", "name", "backend", "why"], rows)
+    print_table("Tuned tables, in look-up order", ["source", "file", "state"], tables.values())

@@ -1,0 +1,122 @@
+"""Benchmark results: as a file, a table and a comparison."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fused_ops import ArgumentError
+from fused_ops.runtime import json_files, scope
+from fused_ops_autotune import machine
+from fused_ops_autotune.terminal import print_table, say
+
+FORMAT_VERSION = 1
+Document = dict[str, Any]
+_STANDARD_PEERS = ("eager", "compile", "native")
+
+
+def new_document(device: torch.device, **figures: Any) -> Document:
+    backend = scope.site_for(device).target.backend
+    described = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
+    return {"format_version": FORMAT_VERSION, **described, **figures, "results": []}
+
+
+def save(document: Document, path: Path) -> None:
+    json_files.write(path, document, "results")
+
+
+def _key(result: dict[str, Any]) -> tuple[str, str, str, str]:
+    return result["name"], result["workload"], result["dtype"], "x".join(map(str, result["shape"]))
+
+
+def seconds_of(figures: dict[str, Any]) -> float:
+    return figures["device_seconds"] or figures["wall_seconds"]
+
+
+def load(path: Path) -> Document:
+    try:
+        document = json_files.read(path, FORMAT_VERSION, "results")
+        for result in document["results"]:
+            if not (_key(result) and seconds_of(result) > 0 and result["launches"] >= 0 and document["device"]):
+                raise TypeError
+    except json_files.FileFault as fault:
+        raise ArgumentError(f"the results file {path} {fault}") from None
+    except (KeyError, TypeError):
+        raise ArgumentError(f"the results file {path} is corrupt: a result lacks its name, shape or times") from None
+    return document
+
+
+def caption(document: Document) -> str:
+    text = f"{document['device']}, {document['backend']} backend"
+    if document["backend"] == "interpreter":
+        text += ". These are the interpreter's times, at reduced sizes: they say nothing about an accelerator"
+    return text
+
+
+def speedup(result: dict[str, Any], peer: str) -> float | None:
+    return seconds_of(result["peers"][peer]) / seconds_of(result) if peer in result["peers"] else None
+
+
+def _microseconds(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds * 1e6:,.1f}"
+
+
+def _ratios(result: dict[str, Any], peer: str) -> str | None:
+    if peer not in result["peers"]:
+        return None
+    by_wall = result["peers"][peer]["wall_seconds"] / result["wall_seconds"]
+    return f"{speedup(result, peer):.3g}" + (f" ({by_wall:.3g})" if result["device_seconds"] else "")
+
+
+def _training_ratios(results: list[dict[str, Any]], peer: str) -> list[float]:
+    """Forward plus backward, for each case that has both."""
+    by_key = {_key(result): result for result in results if peer in result["peers"]}
+    backward_keys = {key: (f"{key[0]} backward", *key[1:]) for key in by_key}
+    pairs = [(by_key[key], by_key[other]) for key, other in backward_keys.items() if other in by_key]
+    return [sum(seconds_of(one["peers"][peer]) for one in pair) / sum(map(seconds_of, pair)) for pair in pairs]
+
+
+def print_results(document: Document) -> None:
+    results = document["results"]
+    peers = list(dict.fromkeys([*_STANDARD_PEERS, *(peer for result in results for peer in result["peers"])]))
+    rows = [
+        (
+            *_key(result),
+            _microseconds(result["device_seconds"]),
+            _microseconds(result["wall_seconds"]),
+            f"{result['bytes'] / seconds_of(result) / 1e9:.4g}",
+            f"{result['share_of_copy']:.1%}",
+            result["launches"],
+            *(_ratios(result, peer) for peer in peers),
+            "" if result["accurate"] else "INACCURATE",
+        )
+        for result in results
+    ]
+    columns = ["operator", "workload", "dtype", "shape", "device µs", "wall µs", "GB/s", "of copy", "launches"]
+    print_table(caption(document), [*columns, *(f"x {peer}" for peer in peers), ""], rows)
+    say(f"Copy bandwidth: {document['copy_bandwidth'] / 1e9:.4g} GB/s. native is torch's fused or foreach operator.")
+    say("A ratio above 1 means that fused_ops is faster. On an accelerator it is by device time (by wall clock).")
+    for peer in peers:
+        if ratios := _training_ratios(results, peer):
+            say(f"Forward + backward against {peer}, geometric mean: {statistics.geometric_mean(ratios):.3g}")
+    for peer, cause in {pair for result in results for pair in result["unavailable_peers"].items()}:
+        say(f"{peer} could not be timed: {cause}")
+
+
+def print_comparison(old: Document, new: Document) -> None:
+    before = {_key(result): result for result in old["results"]}
+    rows = []
+    for result in new["results"]:
+        if was := before.pop(_key(result), None):
+            times = seconds_of(was), seconds_of(result)
+            launches = f"{was['launches']} -> {result['launches']}"
+            rows.append((*_key(result), *map(_microseconds, times), f"{times[1] / times[0] - 1:+.1%}", launches))
+        else:
+            rows.append((*_key(result), None, _microseconds(seconds_of(result)), "new", result["launches"]))
+    columns = ["operator", "workload", "dtype", "shape", "old µs", "new µs", "change", "launches"]
+    print_table(f"Compared with a run on {old['device']}", columns, rows)
+    if before:
+        say(f"{len(before)} results of the old run are not in this one.")
+    if (old["device"], old.get("backend")) != (new["device"], new["backend"]):
+        say("The runs are from different devices or backends, so their times are not comparable.")

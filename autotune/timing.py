@@ -1,0 +1,81 @@
+"""How everything is timed, by `bench`, `tune` and the benchmark suites."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.catalog import build
+
+_COLD_BYTES = 512 * 2**20  # more than twice the largest L2 cache
+_MOST_COPIES = 32
+
+
+class Timing(NamedTuple):
+    wall: float  # seconds a call, back to back, host work included
+    device: float | None  # the median between device events; None on a CPU
+
+    @property
+    def seconds(self) -> float:
+        return self.wall if self.device is None else self.device
+
+
+def rotation(case: Case, device: torch.device) -> list[Trial]:
+    """Enough trials that each one's tensors have left the cache before its next turn."""
+    first = build(case, device)
+    copies = 1 if device.type == "cpu" else min(_MOST_COPIES, math.ceil(_COLD_BYTES / first.bytes_moved))
+    return [first, *(build(case, device) for _ in range(copies - 1))]
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._source = torch.randn((2**26 if device.type == "cpu" else 2**30) // 4, device=device)
+        self._destination = torch.empty_like(self._source)
+        self.held_bytes = 2 * self._source.nbytes
+        self._copy_seconds = math.inf
+        self._copy_seconds = self.time([self._copy], 0.05).seconds
+        self.copy_bandwidth = 2 * self._source.nbytes / self._copy_seconds  # bytes read plus written
+
+    def _copy(self) -> None:
+        self._destination.copy_(self._source)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize()
+
+    def _wall(self, calls: Sequence[Callable[[], Any]]) -> float:
+        self.synchronize()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        self.synchronize()
+        return (time.perf_counter() - start) / len(calls)
+
+    def _between_events(self, calls: Sequence[Callable[[], Any]], wall: float) -> float:
+        module = torch.get_device_module(self.device)
+        events = [(module.Event(enable_timing=True), module.Event(enable_timing=True)) for _ in calls]
+        # With the device kept busy, the host queues ahead, and its time stays out of the intervals.
+        for _ in range(min(100, math.ceil(len(calls) * (wall + 5e-5) / self._copy_seconds))):
+            self._copy()
+        for call, (start, end) in zip(calls, events, strict=True):
+            start.record()
+            call()
+            end.record()
+        self.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in events) / 1000
+
+    def time(self, runs: Sequence[Callable[[], Any]], seconds: float) -> Timing:
+        """`runs` do the same work on different tensors, and take turns. About `seconds` are spent on each figure."""
+        self._wall(runs)
+        count = max(3, min(64, int(seconds / self._wall(runs))))
+        calls = list(itertools.islice(itertools.cycle(runs), count))
+        if self.device.type == "cpu":
+            return Timing(statistics.median(self._wall([call]) for call in calls), None)
+        wall = self._wall(calls)
+        return Timing(wall, self._between_events(calls, wall))

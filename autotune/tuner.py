@@ -1,0 +1,134 @@
+"""`fused-ops tune`: tunes ahead of time, on scratch tensors, into the user's table."""
+
+import collections
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fused_ops import ArgumentError
+from fused_ops.ops.checks import check_number
+from fused_ops.runtime import lookup, scope, tiling, tuned_tables
+from fused_ops.runtime.targets import Target
+from fused_ops_autotune import machine
+from fused_ops_autotune.audit import jobs_of
+from fused_ops_autotune.cases import shape_files, workloads
+from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.compilers import pool
+from fused_ops_autotune.compilers.jobs import MissingCompiler
+from fused_ops_autotune.contest import Contest, OutOfTime, Tuned
+from fused_ops_autotune.terminal import print_table, progress, say, settings
+from fused_ops_autotune.timing import Clock, rotation
+
+DEFAULT_BUDGET = 440.0  # with start-up, under eight minutes
+_COMPILE_AHEAD = 8  # contests
+
+
+def _cases(
+    op: str | None, shape: str | Sequence[int] | None, dtype: str | None, workload: str | None, shapes: Path | None
+) -> list[Case]:
+    if shapes is None:
+        cases = workloads.select(op, workload, dtype, shape)
+        on_cpu = machine.device().type == "cpu" and shape is None
+        return [workloads.scaled_down(case) if on_cpu else case for case in cases]
+    if shape is not None or workload is not None:
+        raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
+    cases = [case for case in workloads.only_op(shape_files.read(shapes), op) if dtype in (None, case.dtype)]
+    if not cases:
+        raise ArgumentError(f"the shapes file {shapes} has no call to tune")
+    return cases
+
+
+def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
+    contests: dict[object, Contest] = {}
+    for case in cases:
+        for launch, _ in jobs_of(case, target):
+            is_setup = "backward" in case.options and launch.kernel.endswith("forward")
+            if tiling.FAMILIES[launch.kernel] != "fixed" and not is_setup:
+                contest = Contest(case, launch, target)
+                contests.setdefault(tuned_tables.key(contest.entry), contest)
+    # Should the budget run out, it is the small second launches that are left.
+    return sorted(contests.values(), key=lambda contest: contest.default.kernel == "column_sums")
+
+
+def _compilers(target: Target) -> contextlib.AbstractContextManager[pool.Pool | None]:
+    if target.backend != "interpreter":
+        try:
+            pool.require(target)
+            return pool.Pool()
+        except MissingCompiler as missing:
+            say(f"Candidates will compile one at a time: {missing}")
+    return contextlib.nullcontext()
+
+
+def _report(finished: Sequence[Tuned], backend: str, verbose: bool) -> None:
+    rows = []
+    for tuned in finished:
+        changes = {name: value for name, value in tuned.best.items() if value != tuned.default[name]}
+        reasons = collections.Counter(reason.partition(":")[0] for _, reason in tuned.dropped)
+        times = (f"{seconds * 1e6:,.1f}" for seconds in (tuned.default_seconds, tuned.best_seconds))
+        gain, dropped = tuned.default_seconds / tuned.best_seconds, [f"{n} {reason}" for reason, n in reasons.items()]
+        rows.append((tuned.kernel, tuned.case, *times, f"{gain:.2f}", settings(changes) or "none", "; ".join(dropped)))
+    columns = ["kernel", "case", "default µs", "best µs", "gain", "changes", "dropped"]
+    print_table(f"Time of the whole call, on the {backend} backend", columns, rows)
+    for tuned in finished if verbose else ():
+        for changes, reason in tuned.dropped:
+            say(f"{tuned.kernel}, {tuned.case}: {settings(changes)} {reason}")
+
+
+def tune(
+    op: str | None = None,
+    shape: str | Sequence[int] | None = None,
+    dtype: str | torch.dtype | None = None,
+    workload: str | None = None,
+    shapes: str | os.PathLike[str] | None = None,
+    budget: float | None = None,
+    retune: bool = False,
+    verbose: bool = False,
+) -> list[Tuned]:
+    """Tune block configs for this machine's device, and save each to the user's table as it is found.
+
+    The arguments are the options of `fused-ops tune`. What the table already has is skipped, unless `retune`.
+    If the table cannot be written, that is a warning, and nothing is tuned.
+    """
+    budget = DEFAULT_BUDGET if budget is None else budget
+    check_number("budget", budget)
+    deadline = time.monotonic() + budget
+    dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+    cases = _cases(op, shape, dtype, workload, None if shapes is None else Path(shapes))
+    site = scope.site_for(machine.device())
+    if site.target.backend == "torch":
+        raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
+    path = lookup.table_paths(site)["user"]
+    tuned_tables.load.cache_clear()
+    scope.forget_plans()
+    known = set() if retune else set(map(tuned_tables.key, tuned_tables.load(path, site.target)))
+    contests = _contests(cases, site.target)
+    pending = [contest for contest in contests if tuned_tables.key(contest.entry) not in known]
+    if not tuned_tables.merge(path, site.target, []):  # find out now, not after minutes of work
+        return []
+
+    finished: list[Tuned] = []
+    try:
+        with _compilers(site.target) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
+            clock, waiting = Clock(site.device), collections.deque(pending)
+            for index, contest in enumerate(bar.track(pending, description="tuning")):
+                while waiting and len(pending) - len(waiting) <= index + _COMPILE_AHEAD * bool(compilers):
+                    waiting.popleft().start_compiling(compilers)
+                if time.monotonic() > deadline:
+                    break
+                tuned = contest.run(rotation(contest.case, site.device), clock, compilers, deadline)
+                notes = {"method": "timed", "seconds": tuned.best_seconds, "default_seconds": tuned.default_seconds}
+                tuned_tables.merge(path, site.target, [contest.entry | {"config": tuned.best} | notes])
+                finished.append(tuned)
+    finally:
+        scope.forget_plans()
+        if finished:
+            _report(finished, site.target.backend, verbose)
+        say(f"{len(finished)} tuned and {len(contests) - len(pending)} tuned before, in {path}")
+        if left := len(pending) - len(finished):
+            say(f"{left} are left. Run the same command again to resume.")
+    return finished
