@@ -100,7 +100,7 @@ def update(
             key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, 2) + start).to(tl.int32)
 
         for path in tl.static_range(PATHS):
-            begin, end = walk.span(entry, count, path, PATHS)
+            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
             params = walk.address(entry, 0, PARAMS, start, path)
             grads = walk.address(entry, 1, GRADS, start, path)
             exp_avgs = walk.address(entry, 2, EXP_AVGS, start, path)
@@ -112,8 +112,8 @@ def update(
             if COMPENSATIONS is not None:
                 compensations = walk.address(entry, 7, COMPENSATIONS, start, path)
 
-            for offset in range(begin, end, BLOCK):
-                lanes = offset + tl.arange(0, BLOCK)
+            for offset in range(begin, end, block.shape[0]):
+                lanes = offset + block
                 p = walk.load(params, lanes, end, EVICT)
                 g = walk.load(grads, lanes, end, EVICT) * signed_factor
                 m = walk.load(exp_avgs, lanes, end, EVICT)

@@ -20,7 +20,7 @@ def addcmul(
         if scalar.dtype.is_floating():
             scalar = widen(scalar)
         for path in tl.static_range(PATHS):
-            begin, end = walk.span(entry, count, path, PATHS)
+            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
             x1 = walk.address(entry, 0, X1, start, path)
             x2 = walk.address(entry, 1, X2, start, path)
             x3 = walk.address(entry, 2, X3, start, path)
@@ -28,8 +28,8 @@ def addcmul(
                 out = x1
             else:
                 out = walk.address(entry, 3, OUT, start, path)
-            for offset in range(begin, end, BLOCK):
-                lanes = offset + tl.arange(0, BLOCK)
+            for offset in range(begin, end, block.shape[0]):
+                lanes = offset + block
                 product = walk.load(x2, lanes, end, EVICT) * walk.load(x3, lanes, end, EVICT)
                 walk.store(out, walk.load(x1, lanes, end, EVICT) + scalar * product, lanes, end)
 
@@ -45,10 +45,10 @@ def accumulate(
         entry, start, count = walk.locate(table, entries, search_steps, chunk, LISTS, CHUNK)
         held = walk.tag(entry, 0).to(tl.int32)
         for path in tl.static_range(PATHS):
-            begin, end = walk.span(entry, count, path, PATHS)
+            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
             sums = walk.address(entry, 0, SUMS, start, path)
             grads = walk.address(entry, 1, GRADS, start, path)
-            for offset in range(begin, end, BLOCK):
-                lanes = offset + tl.arange(0, BLOCK)
+            for offset in range(begin, end, block.shape[0]):
+                lanes = offset + block
                 total = walk.load(sums, lanes, end * held, EVICT) + walk.load(grads, lanes, end, EVICT)
                 walk.store(sums, total, lanes, end)

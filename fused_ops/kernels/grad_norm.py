@@ -19,11 +19,11 @@ def chunk_squares(
             unscale = 1.0 / tl.load(grad_scale)
         total = tl.full((), 0.0, tl.float32)
         for path in tl.static_range(PATHS):
-            begin, end = walk.span(entry, count, path, PATHS)
+            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
             grads = walk.address(entry, 0, GRADS, start, path)
-            squares = tl.zeros((BLOCK,), tl.float32)
-            for offset in range(begin, end, BLOCK):
-                grad = walk.load(grads, offset + tl.arange(0, BLOCK), end, EVICT)
+            squares = tl.zeros(block.shape, tl.float32)
+            for offset in range(begin, end, block.shape[0]):
+                grad = walk.load(grads, offset + block, end, EVICT)
                 if grad_scale is not None:
                     grad *= unscale
                 squares += grad * grad

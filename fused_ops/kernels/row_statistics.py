@@ -5,9 +5,20 @@ import triton.language as tl
 
 
 @triton.jit
+def row_sums(tile):
+    if tile.shape[0] == 1:
+        # Through a scalar, which has no layout. Otherwise a GPU moves one piece of a row into the other's layout.
+        sums = tl.zeros((1,), tl.float32) + tl.sum(tl.sum(tile, 1), 0)
+    else:
+        sums = tl.sum(tile, 1)
+    return sums
+
+
+@triton.jit
 def average(total, count):
-    # Correctly rounded, so that a constant row has exactly its own value as mean.
-    return tl.div_rn(total, tl.zeros_like(total) + count)
+    """A GPU's division is approximate. One correction gives a constant row exactly its own value as mean."""
+    estimate = total / count
+    return estimate + (total - estimate * count) / count
 
 
 @triton.jit
@@ -16,7 +27,7 @@ def squares_about(piece, mean, width):
     # Compared as floats: an integer comparison becomes a scalar loop on Ascend.
     real = tl.arange(0, piece.shape[1]).to(tl.float32)[None, :] < tl.cast(width, tl.float32)
     deviation = tl.where(real, piece - mean[:, None], 0.0)
-    return tl.sum(deviation * deviation, 1)
+    return row_sums(deviation * deviation)
 
 
 @triton.jit
@@ -24,7 +35,7 @@ def merge_piece(mean, squares, seen, piece, width):
     """Extend the mean and squared deviations of `seen` columns by `width` more (Chan's update)."""
     count = tl.cast(width, tl.float32)
     before = tl.cast(seen, tl.float32)
-    piece_mean = average(tl.sum(piece, 1), count)
+    piece_mean = average(row_sums(piece), count)
     step = piece_mean - mean
     moved = step * (1.0 - before / (before + count))
     return mean + moved, squares + squares_about(piece, piece_mean, width) + (moved * before) * step

@@ -7,6 +7,7 @@ sums, and `column_sums` adds those up. A gradient that is not wanted is None.
 import triton
 import triton.language as tl
 
+from fused_ops.kernels.row_statistics import row_sums
 from fused_ops.kernels.tiles import (
     LAYER,
     load_operand,
@@ -174,15 +175,15 @@ def on_chip_backward(
             level = tl.zeros((ROWS,), tl.float32)
             slope = level
             if NORM is not None:
-                level = tl.sum(head_d_unit, 1)
-                slope = tl.sum(head_d_unit * head_x, 1)
+                level = row_sums(head_d_unit)
+                slope = row_sums(head_d_unit * head_x)
             if TAIL > 0:
                 tail_dy_sum, tail_dy_x_sum, tail_bias_sum = _modulation_gradients(
                     tail_dy, tail_x, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row, weight, bias,
                     d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, SHIFT_PER_TOKEN)
                 tail_d_unit = tail_dy * tail_gain
-                level += tl.sum(tail_d_unit, 1)
-                slope += tl.sum(tail_d_unit * tail_x, 1)
+                level += row_sums(tail_d_unit)
+                slope += row_sums(tail_d_unit * tail_x)
                 tail_gate_sum = _stream_gradients(
                     _through_norm(tail_d_unit, tail_x, rstd, level, slope, H, NORM), tail_gate_sum,
                     d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
@@ -228,8 +229,8 @@ def looping_backward(
                                    sample, row, live, cols, H, NORM, "")
                 factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
                 if NORM == LAYER:
-                    level += tl.sum(dy * gain, 1)
-                slope += tl.sum(dy * gain * unit_x, 1)
+                    level += row_sums(dy * gain)
+                slope += row_sums(dy * gain * unit_x)
 
         for col in range(0, H, BLOCK):
             cols = col + tl.arange(0, BLOCK)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.kernels.rounding import nearest
-from fused_ops.kernels.row_statistics import average, merge_piece, squares_about
+from fused_ops.kernels.row_statistics import average, merge_piece, row_sums, squares_about
 from fused_ops.kernels.tiles import LAYER, load_operand, load_strided, load_vector, locate, store_statistic, store_tile
 
 
@@ -89,9 +89,9 @@ def on_chip_forward(
             mean = tl.zeros((ROWS,), tl.float32)
             rstd = mean
             if NORM == LAYER:
-                total = tl.sum(head, 1)
+                total = row_sums(head)
                 if TAIL > 0:
-                    total += tl.sum(tail, 1)
+                    total += row_sums(tail)
                 mean = average(total, H)
             if NORM is not None:
                 squares = squares_about(head, mean, H)
@@ -138,7 +138,7 @@ def looping_forward(
                 if NORM == LAYER:
                     mean, squares = merge_piece(mean, squares, col, piece, tl.minimum(H - col, BLOCK))
                 else:
-                    squares += tl.sum(piece * piece, 1)
+                    squares += row_sums(piece * piece)
             rstd = tl.rsqrt(squares * (1.0 / H) + eps)
             store_statistic(means, mean, token, live)
             store_statistic(rstds, rstd, token, live)

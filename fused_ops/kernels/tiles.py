@@ -22,11 +22,20 @@ def locate(part, seq, chunks, chunk_rows):
 
 
 @triton.jit
+def _inside(live, cols, H: tl.constexpr):
+    mask = cols[None, :] < H
+    # A lone row always exists. Its mask would fold to a scalar, which Ascend does not treat as a range.
+    if live.shape[0] > 1:
+        mask = mask & live[:, None]
+    return mask
+
+
+@triton.jit
 def load_strided(pointer, batch_stride, row_stride, col_stride, sample, row, live, cols,
                  H: tl.constexpr, EVICT: tl.constexpr):
     start = pointer + (sample * batch_stride + row * row_stride)
     offsets = tl.arange(0, live.shape[0])[:, None] * row_stride + cols[None, :] * col_stride
-    return widen(tl.load(start + offsets, live[:, None] & (cols[None, :] < H), other=0.0, eviction_policy=EVICT))
+    return widen(tl.load(start + offsets, _inside(live, cols, H), other=0.0, eviction_policy=EVICT))
 
 
 @triton.jit
@@ -52,14 +61,15 @@ def load_operand(pointer, batch_stride, row_stride, sample, row, live, cols, H: 
 def store_tile(pointer, tile, token, live, cols, H: tl.constexpr):
     if pointer is not None:
         offsets = tl.arange(0, live.shape[0])[:, None] * H + cols[None, :]
-        tl.store(pointer + token * H + offsets, narrow(tile, pointer.dtype.element_ty),
-                 live[:, None] & (cols[None, :] < H))
+        tl.store(pointer + token * H + offsets, narrow(tile, pointer.dtype.element_ty), _inside(live, cols, H))
 
 
 @triton.jit
 def load_statistic(pointer, token, live):
     if pointer is None:
         column = tl.full((), 0.0, tl.float32)
+    elif live.shape[0] == 1:
+        column = tl.load(pointer + token)
     else:
         column = tl.load(pointer + token + tl.arange(0, live.shape[0]), live, other=0.0)[:, None]
     return column
@@ -68,4 +78,7 @@ def load_statistic(pointer, token, live):
 @triton.jit
 def store_statistic(pointer, values, token, live):
     if pointer is not None:
-        tl.store(pointer + token + tl.arange(0, live.shape[0]), values, live)
+        if live.shape[0] == 1:
+            tl.store(pointer + token + tl.arange(0, 1), values)
+        else:
+            tl.store(pointer + token + tl.arange(0, live.shape[0]), values, live)

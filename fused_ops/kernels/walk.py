@@ -39,11 +39,12 @@ def locate(table, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: tl.c
 
 
 @triton.jit
-def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr):
-    """The part of a chunk that a path handles.
+def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr):
+    """The part of a chunk that a path handles, and the lanes of its block.
 
     GPUs have two. Path 1 takes whole groups of eight elements of aligned tensors, and the compiler can see that it
-    does, so it gets 128-bit accesses even in a tensor's last block. Path 0 takes the rest. Ascend has only path 0.
+    does, so it gets 128-bit accesses even in a tensor's last block. Path 0 takes the rest, in narrow blocks that
+    need few registers. Ascend has only path 0.
     """
     begin = tl.full((), 0, tl.int32)
     end = count
@@ -53,7 +54,7 @@ def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr):
             end = vectors * 8
         else:
             begin = vectors * 8
-    return begin, end
+    return begin, end, tl.arange(0, BLOCK // 8 if PATH + 1 < PATHS else BLOCK)
 
 
 @triton.jit

@@ -36,12 +36,13 @@ def _gpu_rows(problem: Problem, target: Target) -> dict[str, int]:
     elif is_norm:
         block_h = cover(width)
         head = power_of_two_below(block_h)
-        # Each thread holds a 128-bit vector of every row; forward shares its modulation between two rows.
-        threads = _clamp(head // 8, 128, 512 if backward or heavy or head > 4096 else 256)
-        rows = max(1, (1 if backward or heavy else 2) * threads * 8 // head)
+        # A thread holds one or two 128-bit vectors of the row's head.
+        crowded = backward and block_h * problem.vectors > 5 * 5120  # 512 threads get only 128 registers each
+        threads = _clamp(head // (8 if backward or heavy else 16), 64, 256 if crowded else 512)
+        rows = max(1, threads * 8 // head)
     else:
         block_h = _column_block(width, 256)
-        rows = (2048 if backward else 4096) // block_h
+        rows = 2048 // block_h
     config = {
         "block_h": block_h,
         "block_rows": rows,

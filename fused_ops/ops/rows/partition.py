@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.rows.views import INT32_LIMIT, View
+from fused_ops.ops.rows.views import ABSENT, INT32_LIMIT, View
 from fused_ops.runtime.launch import eviction_policy
 from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import FAMILIES, Config, Problem, ceil_div, power_of_two_below
@@ -38,11 +38,17 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
     head = power_of_two_below(block_h)
     rows = rows_within_int32(config["block_rows"], max(width, *(view.row_stride or 0 for view in views.values())))
     arguments: dict[str, Any] = {"seq": seq, "H": width, "ROWS": rows, "EVICT": eviction_policy(config)}
-    for name, view in views.items():
-        arguments |= {f"{name}_batch": view.batch_stride, f"{name}_row": view.row_stride}
-
     is_norm = FAMILIES[problem.kernel] == "norm"
-    if problem.transposed or (is_norm and block_h < width):
+    looping = problem.transposed or (is_norm and block_h < width)
+    per_token = any(views[name].row_stride is not None for name in ("scale", "shift") if name in views)
+    hold = bool(config["hold_modulation"]) and not per_token and not looping
+    # Broadcasting one loaded row over a tile makes a GPU pass the tile through shared memory. Rereading it is cheaper.
+    reread = target.backend == "gpu" and rows > 1 and problem.kernel.endswith("forward")
+    for name, view in views.items():
+        as_tile = reread and view.row_stride is None and view is not ABSENT and (name == "gate" or not hold)
+        arguments |= {f"{name}_batch": view.batch_stride, f"{name}_row": 0 if as_tile else view.row_stride}
+
+    if looping:
         chunks = ceil_div(seq, rows)
         arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "units": batch * chunks, "BLOCK": head}
         return Partition("looping", chunks, batch * chunks, arguments)
@@ -55,7 +61,6 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
     chunk_rows = ceil_div(chunk_rows, rows) * rows
     chunks = ceil_div(seq, chunk_rows)
     units = batch * chunks * column_blocks
-    per_token = any(views[name].row_stride is not None for name in ("scale", "shift") if name in views)
     arguments |= {
         "chunks": chunks,
         "chunk_rows": chunk_rows,
@@ -63,7 +68,7 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
         "HEAD": head,
         "TAIL": block_h - head if is_norm and head < width else 0,
         "COLUMN_BLOCKS": column_blocks,
-        "HOLD": bool(config["hold_modulation"]) and not per_token,
+        "HOLD": hold,
         "STAGES": config.get("num_stages", 1),
     }
     return Partition("on_chip", chunks, units, arguments)
