@@ -1,0 +1,87 @@
+import pytest
+import torch
+from support import ROW_OPS, assert_near, compare_rows, randn, row_operands, tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fused_ops
+from fused_ops import aclnn
+
+
+@pytest.fixture(autouse=True)
+def _one_compilation_only():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
+
+
+class Capture(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "fused_ops":
+            self.calls[func] = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("op", ROW_OPS)
+def test_opcheck_rows(op):
+    given = row_operands(op, (2, 3, 8), torch.float32) | {ROW_OPS[op][0]: randn(2, 8, 3).mT}
+    arguments = (*(value.requires_grad_() for value in given.values()), *[1e-5] * ("norm" in op))
+    torch.library.opcheck(getattr(torch.ops.fused_ops, op).default, arguments)
+
+
+def test_opcheck_every_other_op():
+    def lists(count):
+        return [[randn(3, 2).t().abs(), randn(5).abs()] for _ in range(count)]
+
+    params = [value.requires_grad_() for value in lists(1)[0]]
+    with Capture() as capture:
+        fused_ops.foreach_addcmul(*lists(3), [1, 2])
+        fused_ops.foreach_addcmul_(*lists(3), [1, 2])
+        fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
+        (fused_ops.modulate(params[0], params[0]).sum() + params[1].sum()).backward()
+        fused_ops.optim.AdamW(params, amsgrad=True, ema_decay=0.9, max_grad_norm=1.0).step()
+        accumulating = fused_ops.optim.AccumulatingAdam(params)
+        accumulating.accumulate()
+        accumulating.step()
+    registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")}
+    assert registered == {op._opname for op in capture.calls} | set(ROW_OPS)
+    for op, arguments in capture.calls.items():
+        torch.compiler.reset()
+        # Outputs that start as NaN cannot be compared with themselves.
+        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, torch.nan_to_num, arguments))
+    for name in registered:
+        for key in ("CPU", "CUDA", "PrivateUse1"):
+            assert torch._C._dispatch_has_kernel_for_dispatch_key(f"fused_ops::{name}", key)
+
+
+@pytest.mark.parametrize("op", ROW_OPS)
+def test_inductor_with_dynamic_shapes(op):
+    compiled = torch.compile(getattr(fused_ops, op), fullgraph=True, dynamic=True)
+    for batch, seq, width in [(2, 3, 16), (4, 7, 24)]:
+        given = row_operands(op, (batch, seq, width), torch.float32) | {ROW_OPS[op][0]: randn(batch, width, seq).mT}
+        with fused_ops.record_launches() as launches:
+            compare_rows(op, given, function=compiled)
+        assert [launch.kernel for launch in launches] == [f"{op}_forward", f"{op}_backward", "column_sums"]
+
+
+def test_list_operators_and_aclnn_compile():
+    def program(lists, step, lr, x, out):
+        p, g, m, v = lists
+        fused_ops.foreach_addcmul_(p, g, g, [0.5, 2.0])
+        fused_ops.adamw_step_(p, g, m, v, [step, step], lr=lr)
+        aclnn.apply_adam_w_v2(p[0], m[0], v[0], None, g[0], step, 0.1, 0.9, 0.99, 0.1, 1e-8, False, True)
+        aclnn.modulate(x, x[:, 0], out=out)
+        aclnn.foreach_addcmul_scalar_list(g[1:], p[1:], p[1:], lr.reshape(1), out=m[1:])
+        return fused_ops.foreach_addcmul(p, m, v, [1, 2]), aclnn.ada_layer_norm_v2(x, x[:, 0], x[:, 1])
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=True)
+    for size, lr in [(5, 0.1), (9, 0.2)]:
+        inputs = [[randn(size).abs(), randn(3, size).abs()] for _ in range(4)], tensor(2.0), tensor(lr)
+        inputs += randn(2, size, 8), randn(2, 8, size).mT
+        copies = torch.utils._pytree.tree_map(torch.clone, inputs)
+        ours, theirs = (torch.utils._pytree.tree_leaves((f(*a), a)) for f, a in ((compiled, inputs), (program, copies)))
+        for got, expected in zip(ours, theirs, strict=True):
+            assert_near(got, expected, 0)
