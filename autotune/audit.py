@@ -6,11 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-from fused_ops import ArgumentError
-from fused_ops.runtime import json_files
-from fused_ops.runtime.launch import Launch
-from fused_ops.runtime.targets import Target
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases import coverage, workloads
 from fused_ops_autotune.cases.base import Case
@@ -18,6 +13,11 @@ from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import Job, Outcome, record_jobs
 from fused_ops_autotune.terminal import print_table, progress, say
+
+from fused_ops import ArgumentError
+from fused_ops.runtime import json_files
+from fused_ops.runtime.launch import Launch
+from fused_ops.runtime.targets import Target
 
 FORMAT_VERSION = 1
 
@@ -69,7 +69,14 @@ def _row(result: dict[str, Any]) -> list[Any]:
     else:
         usage = f"{result['registers']} registers x {result['threads']}" if "registers" in result else "-"
     more = f" (+{len(cases) - 1})" * (len(cases) > 1)
-    return [result["kernel"], cases[0] + more, tile, result["config_source"], usage, "; ".join(result["misses"]) or "ok"]
+    return [
+        result["kernel"],
+        cases[0] + more,
+        tile,
+        result["config_source"],
+        usage,
+        "; ".join(result["misses"]) or "ok",
+    ]
 
 
 def audit(target: Target, op: str | None, workload: str | None, part: str, json_path: Path | None) -> bool:

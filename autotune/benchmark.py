@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-
-import fused_ops
-from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.workloads import scaled_down
 from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
+
+import fused_ops
+from fused_ops.ops.rows.operators import OPERATORS
 
 _QUICK = {"dit-xl": None, "flux1": "ada_layer_norm"}  # workload -> its one op, or all
 
@@ -65,7 +65,9 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> di
     }
 
 
-def measure(cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float) -> Iterator[dict[str, Any]]:
+def measure(
+    cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float
+) -> Iterator[dict[str, Any]]:
     """A quick run compiles only AdaLN's peer. No case starts after `budget` seconds."""
     deadline = time.monotonic() + budget
     with progress() as bar:

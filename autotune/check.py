@@ -1,10 +1,11 @@
 """`fused-ops check`: every operator against float64."""
 
-import fused_ops
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases.catalog import build, small_cases
 from fused_ops_autotune.cases.workloads import only_op
 from fused_ops_autotune.terminal import print_table, progress, say
+
+import fused_ops
 
 _ROWS = (2, 37, 1152)
 _LISTS = [(96, 130), (0,), (1031,), (7,), (3, 5, 2, 2)]

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from fused_ops import ArgumentError
 from fused_ops_autotune import audit as auditing
 from fused_ops_autotune import benchmark, machine, model_benchmark, plots, results, tuner
 from fused_ops_autotune import check as checking
@@ -15,7 +13,14 @@ from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
 from fused_ops_autotune.timing import Clock
 
-app = typer.Typer(help="Check, time, tune and audit the kernels of fused_ops.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+from fused_ops import ArgumentError
+
+app = typer.Typer(
+    help="Check, time, tune and audit the kernels of fused_ops.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 
 Op = Annotated[str | None, typer.Option(metavar="NAME", help="Only this operator, such as ada_layer_norm or adam.")]
 Workload = Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's shapes, such as flux1.")]
@@ -47,22 +52,25 @@ def bench(
     workload: Workload = None,
     dtype: Dtype = None,
     shape: Shape = None,
+    kind: Annotated[str | None, typer.Option(metavar="rows|lists", help="Only the operators of this kind.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A few cases, with one torch.compile peer.")] = False,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile", help="Time torch.compile too.")] = True,
     budget: Budget = None,
     json_path: Json = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the results.")] = None,
     compare: Annotated[Path | None, typer.Option(metavar="OLD.json", help="Show what changed since this run.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Time whole steps: dit-xl, flux1, wan-1.3b.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Time whole steps: dit-xl, flux1, wan-1.3b.")
+    ] = None,
     blocks: Annotated[int, typer.Option(min=1, help="Transformer blocks in the --model.")] = 2,
 ) -> None:
     """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
     if model is not None:
-        if any(option is not None for option in (op, workload, dtype, shape, plot, compare, budget)):
+        if any(option is not None for option in (op, workload, dtype, shape, kind, plot, compare, budget)):
             raise ArgumentError("--model goes only with --blocks, --no-compile and --json")
         model_benchmark.run(model, blocks, with_compile, json_path)
         return
-    cases = workloads.select(op, workload, dtype, shape)
+    cases = workloads.only_kind(workloads.select(op, workload, dtype, shape), kind)
     old = None if compare is None else results.load(compare)
     if plot is not None:
         plots.check_can_draw(plot)

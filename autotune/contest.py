@@ -7,16 +7,17 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-import fused_ops
-from fused_ops.runtime.launch import Launch
-from fused_ops.runtime.targets import Target
-from fused_ops.runtime.tuned_tables import Entry
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.search_spaces import space
 from fused_ops_autotune.timing import Clock
+
+import fused_ops
+from fused_ops.runtime.launch import Launch
+from fused_ops.runtime.targets import Target
+from fused_ops.runtime.tuned_tables import Entry
 
 _GLANCE_SECONDS, _TIMING_SECONDS = 0.001, 0.01
 _TOO_SLOW = 1.25  # times the best so far, at a glance
@@ -116,7 +117,9 @@ class Contest:
         winner = min(tried, key=lambda candidate: candidate.seconds)
         before = after = default.seconds
         if winner is not default:
-            rounds = [[self._time(c.changes, trials, clock, _TIMING_SECONDS) for c in (default, winner)] for _ in range(3)]
+            rounds = [
+                [self._time(c.changes, trials, clock, _TIMING_SECONDS) for c in (default, winner)] for _ in range(3)
+            ]
             before, after = map(statistics.median, zip(*rounds, strict=True))
             if after > _MARGIN * before:
                 winner.dropped, winner, after = "did not win when timed again", default, before

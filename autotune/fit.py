@@ -8,17 +8,18 @@ The first target is compiled for, with every compiler named. Those after it must
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import fused_ops
-from fused_ops.runtime import tiling, tuned_tables
-from fused_ops.runtime.heuristics import cover
-from fused_ops.runtime.launch import Launch
-from fused_ops.runtime.targets import Target
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say
+
+import fused_ops
+from fused_ops.runtime import tiling, tuned_tables
+from fused_ops.runtime.heuristics import cover
+from fused_ops.runtime.launch import Launch
+from fused_ops.runtime.targets import Target
 
 
 def _candidates(launch: Launch) -> list[dict[str, int]]:

@@ -5,10 +5,10 @@ import os
 import platform
 
 import torch
+from fused_ops_autotune.terminal import print_table
 
 import fused_ops
 from fused_ops.runtime import backends, lookup, scope, tuned_tables
-from fused_ops_autotune.terminal import print_table
 
 
 def _requested() -> str | None:

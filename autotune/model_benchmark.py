@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-
-import fused_ops
 from fused_ops_autotune import machine, results
 from fused_ops_autotune.models import build_model
 from fused_ops_autotune.terminal import print_table, say
 from fused_ops_autotune.timing import Clock
+from torch import Tensor
+
+import fused_ops
 
 
 def saved_bytes(forward: Callable[[], Any], excluded: Iterable[Tensor] = ()) -> int:

@@ -3,8 +3,9 @@
 import importlib.util
 from pathlib import Path
 
-from fused_ops import ArgumentError
 from fused_ops_autotune.results import Document, caption, speedup
+
+from fused_ops import ArgumentError
 
 
 def check_can_draw(path: Path) -> None:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from fused_ops_autotune import machine
+from fused_ops_autotune.terminal import print_table, say
 
 from fused_ops import ArgumentError
 from fused_ops.runtime import json_files, scope
-from fused_ops_autotune import machine
-from fused_ops_autotune.terminal import print_table, say
 
 FORMAT_VERSION = 1
 Document = dict[str, Any]

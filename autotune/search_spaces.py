@@ -35,11 +35,18 @@ def _gpu_rows(problem: Problem, default: Config) -> list[Group]:
     tiles = [tile | {"num_warps": count} for tile in _tiles(problem, default) for count in _around(warps)]
     if len(tiles) > 9:  # keep the elements per thread, or the number of warps
         size = default["block_h"] * rows
-        tiles = [tile for tile in tiles if tile["block_h"] * tile["block_rows"] in (size, size * tile["num_warps"] // warps)]
+        tiles = [
+            tile for tile in tiles if tile["block_h"] * tile["block_rows"] in (size, size * tile["num_warps"] // warps)
+        ]
     if default["block_h"] == cover(width):
         tiles.append({"block_h": power_of_two_above(width)})
     if problem.kernel.endswith("backward"):
-        return [tiles, _grid(programs_per_core=[1, 2, 3, 4, 8]), _grid(num_stages=[1, 2, 3, 4]), _grid(evict_first=[True])]
+        return [
+            tiles,
+            _grid(programs_per_core=[1, 2, 3, 4, 8]),
+            _grid(num_stages=[1, 2, 3, 4]),
+            _grid(evict_first=[True]),
+        ]
     persistent = _grid(hold_modulation=[True], programs_per_core=[2, 4, 8], num_stages=[1, 3])
     several_rows = _grid(hold_modulation=[True], rows_per_program=[4 * rows, 16 * rows])
     return [tiles, persistent + several_rows, _grid(evict_first=[True])]

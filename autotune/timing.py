@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import build
 

@@ -8,11 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-
-from fused_ops import ArgumentError
-from fused_ops.ops.checks import check_number
-from fused_ops.runtime import lookup, scope, tiling, tuned_tables
-from fused_ops.runtime.targets import Target
 from fused_ops_autotune import machine
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases import shape_files, workloads
@@ -22,6 +17,11 @@ from fused_ops_autotune.compilers.jobs import MissingCompiler
 from fused_ops_autotune.contest import Contest, OutOfTime, Tuned
 from fused_ops_autotune.terminal import print_table, progress, say, settings
 from fused_ops_autotune.timing import Clock, rotation
+
+from fused_ops import ArgumentError
+from fused_ops.ops.checks import check_number
+from fused_ops.runtime import lookup, scope, tiling, tuned_tables
+from fused_ops.runtime.targets import Target
 
 DEFAULT_BUDGET = 440.0  # with start-up, under eight minutes
 _COMPILE_AHEAD = 8  # contests

@@ -158,7 +158,9 @@ def _check_foreach_shapes(lists: dict[str, Sequence[Tensor]], scalars: Tensor) -
             if name != "out":
                 check_shape(label, tensor.shape, lead.shape, code=TILING_ERROR)
             elif tensor.numel() < lead.numel():
-                raise ArgumentError(f"{label} has {tensor.numel()} elements; expected {lead.numel()} or more", TILING_ERROR)
+                raise ArgumentError(
+                    f"{label} has {tensor.numel()} elements; expected {lead.numel()} or more", TILING_ERROR
+                )
     _check_rank("scalars", scalars, 0, _MAX_RANK, TILING_ERROR)
     if scalars.numel() == 0 or scalars.numel() != len(x1):
         message = f"scalars has {scalars.numel()} elements; expected one for each of x1's {len(x1)} tensors, and not 0"

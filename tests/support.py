@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from fused_ops_autotune.accuracy import judge
 
 import fused_ops
 from fused_ops.runtime import backends
 from fused_ops.runtime.overlap import span
-from fused_ops_autotune.accuracy import judge
 
 DEVICE = backends.accelerator() or torch.device("cpu")
 ROOT = Path(__file__).parent.parent
@@ -134,6 +134,8 @@ def adamw_oracle(param, grad, m, v, t, v_max=None, **options):
 
 
 def python(*arguments, check=True, **environment):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment
+    )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-
-import fused_ops
 from fused_ops_autotune import accuracy
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.foreach import joined, sample_of
+from torch import Tensor
+
+import fused_ops
 
 _LR, _BETAS, _EPS, _DECAY, _EMA_DECAY, _MAX_NORM, _LOSS_SCALE, _STEP = 1e-2, (0.9, 0.999), 1e-8, 0.1, 0.99, 1.0, 4.0, 9
 _STATE = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "max_exp_avg_sqs": "max_exp_avg_sq"}
@@ -99,7 +99,9 @@ class AdamTrial(Trial):
     def _npu_step(self) -> None:
         import torch_npu
 
-        for param, grad, m, v in zip(*(self.lists[name] for name in ("params", "grads", *list(_STATE)[:2])), strict=True):
+        for param, grad, m, v in zip(
+            *(self.lists[name] for name in ("params", "grads", *list(_STATE)[:2])), strict=True
+        ):
             powers = [beta**_STEP for beta in _BETAS]
             torch_npu.npu_apply_adam_w(*powers, _LR, _DECAY, *_BETAS, _EPS, grad, None, False, False, out=(param, m, v))
 

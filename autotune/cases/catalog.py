@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import torch
-
-from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops_autotune.cases.adam import AdamTrial
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.foreach import AccumulateTrial, AddcmulTrial
 from fused_ops_autotune.cases.rows import RowTrial
+
+from fused_ops.ops.rows.operators import OPERATORS
 
 Shapes = Sequence[Sequence[int]]
 
@@ -43,7 +43,11 @@ def adam_case(workload: str, shapes: Shapes, dtype: str, *options: str, moments:
     """Besides AdamTrial's options: "amsgrad", "ema" and "kahan", which add the state that they need."""
     moments = moments or ("float32" if "eps_in_root" in options else dtype)
     operands = {"params": dtype, "grads": dtype, "exp_avgs": moments, "exp_avg_sqs": moments}
-    extras = {"amsgrad": ("max_exp_avg_sqs", moments), "ema": ("emas", "float32"), "kahan": ("compensations", "bfloat16")}
+    extras = {
+        "amsgrad": ("max_exp_avg_sqs", moments),
+        "ema": ("emas", "float32"),
+        "kahan": ("compensations", "bfloat16"),
+    }
     operands |= dict(state for option, state in extras.items() if option in options)
     labels = (*options, *[f"{moments}-state"] * (moments != dtype))
     return Case("adam", workload, tuple(map(tuple, shapes)), tuple(operands.items()), labels)

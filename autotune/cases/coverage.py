@@ -1,8 +1,9 @@
 """What the audit compiles besides the workloads: every dtype, every option that changes the code, and the edges."""
 
-from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import adam_case, list_case, row_case, small_cases, with_backward
+
+from fused_ops.ops.rows.operators import OPERATORS
 
 _SHAPE = (2, 100, 1152)
 _WIDE = (2, 100, 48000)
@@ -28,7 +29,9 @@ def option_cases() -> list[Case]:
         row_case("ada_layer_norm", "transposed", (32, 256, 1152), "bfloat16", x="bfloat16 transposed"),
         row_case("gated_residual", "transposed", _SHAPE, "bfloat16", residual="bfloat16 transposed"),
     ]
-    frozen = [row_case(op, "frozen", _SHAPE, "bfloat16").having("backward", "frozen") for op in ("modulate", _GATED_NORM)]
+    frozen = [
+        row_case(op, "frozen", _SHAPE, "bfloat16").having("backward", "frozen") for op in ("modulate", _GATED_NORM)
+    ]
     return [*small_cases(_SHAPE, [(1152, 4), (77,), (0,)], "dtypes"), *with_backward(cases), *frozen]
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from fused_ops_autotune import accuracy
+from fused_ops_autotune.cases.base import Case, Trial
 from torch import Tensor
 
 import fused_ops
 from fused_ops.ops.lists.foreach import accumulate_
-from fused_ops_autotune import accuracy
-from fused_ops_autotune.cases.base import Case, Trial
 
 
 def sample_of(case: Case) -> list[int]:
@@ -69,7 +69,9 @@ class AccumulateTrial(Trial):
         dtypes = dict(case.operands)
         self.sums = [self.random(shape, "float32") for shape in case.shapes]
         self.grads = [self.random(shape, dtypes["grads"]) for shape in case.shapes]
-        self.bytes_moved = sum(2 * total.nbytes + grad.nbytes for total, grad in zip(self.sums, self.grads, strict=True))
+        self.bytes_moved = sum(
+            2 * total.nbytes + grad.nbytes for total, grad in zip(self.sums, self.grads, strict=True)
+        )
 
     def run(self) -> None:
         accumulate_(self.sums, self.grads, [True] * len(self.sums))

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from fused_ops_autotune.cases.base import DTYPES, Case
+from fused_ops_autotune.cases.catalog import OPS, list_case, with_backward
+
 from fused_ops import ArgumentError
 from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime import json_files, shape_log
-from fused_ops_autotune.cases.base import DTYPES, Case
-from fused_ops_autotune.cases.catalog import OPS, list_case, with_backward
 
 _LAYOUTS = ("", "transposed", "per-token", "shared")
 

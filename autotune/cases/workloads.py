@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fused_ops import ArgumentError
-from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import OPS, Shapes, adam_case, list_case, row_case, with_backward
+
+from fused_ops import ArgumentError
+from fused_ops.ops.rows.operators import OPERATORS
 
 ROW_SHAPES = {
     "flux-text": (1, 512, 3072),
@@ -47,7 +48,9 @@ def _list_cases(workload: str, shapes: Shapes, dtype: str | None) -> list[Case]:
         for kind in [dtype] if dtype else ["float32", "bfloat16"]:
             options, moments = ["stochastic"] * (kind == "bfloat16"), "float32" * (kind == "float16")
             cases.append(adam_case(workload, shapes, kind, *options, moments=moments))
-        cases.append(adam_case(workload, shapes, dtype or "float32", *options[: bool(dtype)], "clip", "ema", moments=moments))
+        cases.append(
+            adam_case(workload, shapes, dtype or "float32", *options[: bool(dtype)], "clip", "ema", moments=moments)
+        )
     if workload == "dit-xl":  # one list is enough for the rarer variants
         cases.append(list_case("foreach_addcmul_", workload, shapes, dtype or "float32"))
         if dtype is None:
@@ -72,6 +75,13 @@ def only_op(cases: Sequence[Case], op: str | None) -> list[Case]:
     if op is not None and op not in OPS:
         raise ArgumentError(f"op is {op!r}; expected one of {', '.join(OPS)}")
     return [case for case in cases if op in (None, case.op)]
+
+
+def only_kind(cases: Sequence[Case], kind: str | None) -> list[Case]:
+    chosen = [case for case in cases if kind in (None, "rows" if case.op in OPERATORS else "lists")]
+    if not chosen:
+        raise ArgumentError(f"no case is of kind {kind!r}; expected rows or lists, to suit the other options")
+    return chosen
 
 
 def select(
@@ -104,7 +114,9 @@ def select(
         if workload in (None, name):
             cases += _list_cases(name, shapes, dtype)
             if shape is not None and dtype != "int32":
-                cases += [list_case(extra, name, shapes, dtype or "float32") for extra in ("foreach_addcmul_", "accumulate")]
+                cases += [
+                    list_case(extra, name, shapes, dtype or "float32") for extra in ("foreach_addcmul_", "accumulate")
+                ]
     if not (cases := only_op(cases, op)):
         raise ArgumentError("no case has that op, workload and dtype together")
     return cases

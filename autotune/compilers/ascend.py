@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
+
 from fused_ops.runtime.ascend import has_triton_ascend
 from fused_ops.runtime.targets import Target
-from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
 
 _INSTALL = "in an environment without triton: pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11"
 
@@ -48,13 +49,9 @@ def require(target: Target) -> str:
     if not has_triton_ascend():
         raise MissingCompiler(f"{target.arch} needs Triton-Ascend. Run, {_INSTALL}")
     release = _release(compiler_path())
-    if _is_950(target) and release in ("1.0.0", "1.1.0"):
+    if target.is_ascend_950 and release in ("1.0.0", "1.1.0"):
         raise MissingCompiler(f"{target.arch} needs a newer ascendnpu-ir than {release}. Run, {_INSTALL}")
     return f"ascendnpu-ir {release}"
-
-
-def _is_950(target: Target) -> bool:
-    return target.arch.startswith("Ascend950")
 
 
 class _Captured(Exception):
@@ -79,7 +76,9 @@ def _front_end(job: Job) -> tuple[str, str]:
         kernel[(1,)](*pointers, **keywords)
     except _Captured as captured:
         source, target, given = captured.args
-    options = backend.parse_options({"multibuffer": given["multibuffer"], "compile_on_910_95": _is_950(job.target)})
+    options = backend.parse_options(
+        {"multibuffer": given["multibuffer"], "compile_on_910_95": job.target.is_ascend_950}
+    )
     context, stages = ir.context(), dict[str, Any]()
     ir.load_dialects(context)
     backend.add_stages(stages, options)
@@ -94,8 +93,11 @@ def _front_end(job: Job) -> tuple[str, str]:
 
 def lower(job: Job) -> Lowered:
     ttir, linalg = _front_end(job)
-    compiler, is_950 = compiler_path(), _is_950(job.target)
-    dumps = {"1.0.0": "--bishengir-print-ir-after=hivm-inject-sync", "1.1.0": "--mlir-print-ir-after=convert-hivm-to-std"}
+    compiler, is_950 = compiler_path(), job.target.is_ascend_950
+    dumps = {
+        "1.0.0": "--bishengir-print-ir-after=hivm-inject-sync",
+        "1.1.0": "--mlir-print-ir-after=convert-hivm-to-std",
+    }
     flags = [
         f"--target={job.target.arch}",
         f"--enable-auto-multi-buffer={dict(job.options)['multibuffer']}",
@@ -117,5 +119,7 @@ def lower(job: Job) -> Lowered:
     printed = [dump for dump in log.split("// -----// IR Dump")[1:] if "hacc.entry" in dump]
     if printed and done.returncode == 0:
         return Lowered(ttir, linalg, printed[-1], log)
-    causes = re.findall(r"ub overflow[^!\n]*", log) or re.findall(r"(?im)^.*(?:error|assertion)(?!.*hivmc).*$", log)
+    causes = re.findall(r"ub overflow[^!\n]*", log) or re.findall(
+        r"(?im)(?:error|assertion)(?!.*(?:hivmc|Failed to run|Executing)).*$", log
+    )
     raise RuntimeError(f"bishengir-compile gave no HIVM: {(causes[0] if causes else log)[-400:]}")

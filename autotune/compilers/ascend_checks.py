@@ -35,7 +35,9 @@ def _is_index(value: str, definitions: _Definitions) -> bool:
     operation, operands, _ = definitions.get(value, ("", [], ""))
     if operation == "arith.addi":
         return any(_is_index(a, definitions) and _is_uniform(b, definitions) for a, b in (operands, operands[::-1]))
-    return operation == "tt.make_range" or (operation in (*_RESHAPES, "arith.extsi") and _is_index(operands[0], definitions))
+    return operation == "tt.make_range" or (
+        operation in (*_RESHAPES, "arith.extsi") and _is_index(operands[0], definitions)
+    )
 
 
 def _is_range_mask(value: str, definitions: _Definitions) -> bool:
@@ -65,10 +67,14 @@ def hazards(ttir: str) -> list[str]:
     return sorted(found)
 
 
+def _constants(hivm: str) -> dict[str, int]:
+    found = re.findall(r"(%\w+) = (?:arith\.constant |llvm\.mlir\.constant\()(\d+) :", hivm)
+    return {name: int(value) for name, value in found}
+
+
 def buffer_bytes(hivm: str) -> int:
     """The end of the highest allocation in the unified buffer."""
-    constants = {name: int(value) for name, value in re.findall(r"(%\w+) = arith.constant (\d+) : i64", hivm)}
-    end = 0
+    constants, end = _constants(hivm), 0
     for addresses, sizes, bits in re.findall(
         r"pointer_cast\(([^)]*)\).*?: memref<((?:\d+x)*)[a-z]+(\d+),[^\n]*address_space<ub>", hivm
     ):
@@ -84,12 +90,12 @@ def is_double_buffered(hivm: str) -> bool:
 
 def has_scalar_loop(hivm: str) -> bool:
     """A long loop whose counter indexes single elements."""
-    constants = dict(re.findall(r"(%\w+) = arith.constant (\d+) :", hivm))
+    constants = _constants(hivm)
     loops = re.finditer(r"(?m)^( *)(?:%[\w:]+ = )?scf\.for (%\w+) = %\w+ to (%\w+) .*\n(?=((?:\1 .*\n)*))", hivm)
     for _, counter, bound, body in (loop.groups() for loop in loops):
         counters = "|".join([counter, *re.findall(rf"(%\w+) = arith.index_cast {counter}\b", body)])
         indexes_elements = re.search(rf"memref\.(?:load|store) [^\n]*\[[^\]]*(?:{counters})\b", body)
-        if indexes_elements and int(constants.get(bound, 2**31)) > _PER_ROW_VALUES:
+        if indexes_elements and constants.get(bound, 2**31) > _PER_ROW_VALUES:
             return True
     return False
 
@@ -102,6 +108,7 @@ def compile_job(job: Job) -> Outcome:
         outcome.errors.append(f"needs {used} bytes of the unified buffer")
     if job.read_bytes and dict(job.options)["multibuffer"] and not doubled:
         outcome.slowdowns.append("lost its double buffering")
-    if has_scalar_loop(lowered.hivm):
+    # The adapter marks the loops that it makes itself, out of gathers.
+    if has_scalar_loop(lowered.hivm) or "ExtractedLoadOrStore" in lowered.linalg:
         outcome.slowdowns.append("handles tensor data in a scalar loop")
     return outcome

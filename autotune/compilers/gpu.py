@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use_stand_in_driver
+
 from fused_ops.runtime.ascend import has_triton_ascend
 from fused_ops.runtime.targets import Target
-from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use_stand_in_driver
 
 # What to look for: 128-bit loads, 128-bit stores, float64, floating-point atomics
 _NVIDIA = (
@@ -29,7 +30,9 @@ _AMD = (
 def require(target: Target) -> str:
     """The compiler's version."""
     if importlib.util.find_spec("triton") is None or has_triton_ascend():
-        raise MissingCompiler(f"{target.arch} needs Triton, in an environment without triton-ascend: pip install triton")
+        raise MissingCompiler(
+            f"{target.arch} needs Triton, in an environment without triton-ascend: pip install triton"
+        )
     import triton
 
     return f"Triton {triton.__version__}"

@@ -75,11 +75,21 @@ def job_of(launch: Launch, pointers: Sequence[torch.Tensor | None], target: Targ
     described = tuple(
         None
         if tensor is None
-        else Pointer(tensor.dtype, tensor.data_ptr() % 16 == 0, target.is_amd and tensor.untyped_storage().nbytes() >= 2**31)
+        else Pointer(
+            tensor.dtype, tensor.data_ptr() % 16 == 0, target.is_amd and tensor.untyped_storage().nbytes() >= 2**31
+        )
         for tensor in pointers
     )
     options = tuple(launch._options.items())
-    return Job(launch._function, described, tuple(arguments.items()), options, target, tile * problem.reads, tile * problem.writes)
+    return Job(
+        launch._function,
+        described,
+        tuple(arguments.items()),
+        options,
+        target,
+        tile * problem.reads,
+        tile * problem.writes,
+    )
 
 
 def record_jobs(run: Callable[[], Any], target: Target) -> list[tuple[Launch, Job]]:

@@ -4,12 +4,12 @@ import os
 from concurrent.futures import Future
 from typing import Any
 
+from fused_ops_autotune.compilers import ascend, ascend_checks, gpu
+from fused_ops_autotune.compilers.jobs import Job, Outcome
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
 from fused_ops.runtime.targets import Target
-from fused_ops_autotune.compilers import ascend, ascend_checks, gpu
-from fused_ops_autotune.compilers.jobs import Job, Outcome
 
 
 def require(target: Target) -> str:

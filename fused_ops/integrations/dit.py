@@ -49,7 +49,9 @@ def block_forward(
     update = self.attn1(normed, encoder_hidden_states=context, attention_mask=attention_mask, **extra)
     if self.attn2 is not None:
         x, attention_gate = gated_add(x, update, attention_gate), None
-        update = self.attn2(x, encoder_hidden_states=encoder_hidden_states, attention_mask=encoder_attention_mask, **extra)
+        update = self.attn2(
+            x, encoder_hidden_states=encoder_hidden_states, attention_mask=encoder_attention_mask, **extra
+        )
     normed, x = gated_add_norm(ff_norm, x, update, attention_gate, scale, shift)
     return gated_add(x, feed_forward(self, self.ff, normed), ff_gate)
 

@@ -15,7 +15,7 @@ from fused_ops.integrations.rule import Rule
 
 class _PendingNorm:
     def __init__(self, norm: Any, x: Tensor, gain: Tensor | None = None) -> None:
-        self.norm, self.x, self.gain = norm, x, gain
+        self.norm, self.x, self.gain, self.device = norm, x, gain, x.device
 
     def __mul__(self, gain: Tensor) -> "_PendingNorm":
         return _PendingNorm(self.norm, self.x, gain)
@@ -41,7 +41,8 @@ class _StandIn:
 
 
 def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    return type(model).forward(_StandIn(model), *args, **kwargs)
+    # torch.compile cannot trace the pending norm, and fuses that one expression itself.
+    return type(model).forward(model if torch.compiler.is_compiling() else _StandIn(model), *args, **kwargs)
 
 
 def final_norm_rule(class_path: str, *digests: str) -> Rule:

@@ -56,6 +56,11 @@ def single_forward(
 
 
 RULES = [
-    Rule("transformers.transformer_flux.FluxTransformerBlock", ("106c7dcd9bb8",), double_forward, ("norm2", "norm2_context")),
+    Rule(
+        "transformers.transformer_flux.FluxTransformerBlock",
+        ("106c7dcd9bb8",),
+        double_forward,
+        ("norm2", "norm2_context"),
+    ),
     Rule("transformers.transformer_flux.FluxSingleTransformerBlock", ("53b475dcfd48",), single_forward),
 ]

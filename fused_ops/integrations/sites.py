@@ -40,7 +40,7 @@ def _fit(x: Tensor, *operands: Tensor | None) -> bool:
             return False
         if tensor.dim() not in (1, x.dim()) or x.dim() < 2 or tensor.shape[-1] != x.shape[-1]:
             return False
-        if tensor.dim() > 1 and not all(a == 1 or a == b for a, b in zip(tensor.shape, x.shape, strict=True)):  # noqa: SIM109
+        if tensor.dim() > 1 and not all(a == 1 or a == b for a, b in zip(tensor.shape, x.shape, strict=True)):
             return False
     return True
 
@@ -95,7 +95,9 @@ def gated_add_norm(
         if keep_dtype or promoted(stream, scale, shift, norm.weight if is_rms else None).dtype == stream.dtype:
             if is_rms:
                 return functions.gated_residual_ada_rms_norm(stream, x, gate, scale, shift, norm.weight, norm.eps)
-            return functions.gated_residual_ada_layer_norm(stream, x, gate, scale, shift, norm.weight, norm.bias, norm.eps)
+            return functions.gated_residual_ada_layer_norm(
+                stream, x, gate, scale, shift, norm.weight, norm.bias, norm.eps
+            )
     total = gated_add(residual, x, gate, keep_dtype)
     if scale is None or shift is None:
         return norm(total.float()).type_as(total) if keep_dtype else norm(total), total

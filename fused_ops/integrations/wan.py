@@ -10,7 +10,9 @@ from fused_ops.integrations.rule import Rule
 from fused_ops.integrations.sites import ada_norm, gated_add, gated_add_norm
 
 
-def block_forward(self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any) -> Tensor:
+def block_forward(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
+) -> Tensor:
     table = self.scale_shift_table + temb.float()
     shift, scale, gate, ff_shift, ff_scale, ff_gate = table.unbind(2) if temb.dim() == 4 else table.chunk(6, dim=1)
 
@@ -26,6 +28,11 @@ def block_forward(self: Any, hidden_states: Tensor, encoder_hidden_states: Tenso
 
 
 RULES = [
-    Rule("transformers.transformer_wan.WanTransformerBlock", ("2819293e161d",), block_forward, ("norm1", "norm2", "norm3")),
+    Rule(
+        "transformers.transformer_wan.WanTransformerBlock",
+        ("2819293e161d",),
+        block_forward,
+        ("norm1", "norm2", "norm3"),
+    ),
     final_norm_rule("transformers.transformer_wan.WanTransformer3DModel", "b842693d1978"),
 ]

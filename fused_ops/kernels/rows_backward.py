@@ -10,6 +10,7 @@ import triton.language as tl
 from fused_ops.kernels.row_statistics import row_sums
 from fused_ops.kernels.tiles import (
     LAYER,
+    first_column,
     load_operand,
     load_statistic,
     load_strided,
@@ -133,7 +134,7 @@ def on_chip_backward(
     d_x, d_branch, d_gate, d_scale, d_shift, d_weight, d_bias,
     d_out_batch, d_out_row, d_summed_batch, d_summed_row, x_batch, x_row, branch_batch, branch_row,
     gate_batch, gate_row, scale_batch, scale_row,
-    seq, chunks, chunk_rows, units,
+    seq, chunks, chunk_rows, units, origin,
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
     TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
@@ -141,12 +142,13 @@ def on_chip_backward(
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         part = unit // COLUMN_BLOCKS
         sample, first, count = locate(part, seq, chunks, chunk_rows)
-        head_cols = tl.cast(unit % COLUMN_BLOCKS, tl.int32) * HEAD + tl.arange(0, HEAD)
+        col = first_column(unit, origin, COLUMN_BLOCKS, HEAD)
+        head_cols = col + tl.arange(0, HEAD)
         head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum = _empty_sums(ROWS, HEAD)
         if HOLD:
             head_factor, head_gain = _gain(scale, scale_batch, None, weight, sample, first, None, head_cols, H)
         if TAIL > 0:
-            tail_cols = HEAD + tl.arange(0, TAIL)
+            tail_cols = (col + HEAD) + tl.arange(0, TAIL)
             tail_dy_sum, tail_dy_x_sum, tail_bias_sum, tail_gate_sum = _empty_sums(ROWS, TAIL)
             if HOLD:
                 tail_factor, tail_gain = _gain(scale, scale_batch, None, weight, sample, first, None, tail_cols, H)

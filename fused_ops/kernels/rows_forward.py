@@ -11,7 +11,16 @@ import triton.language as tl
 
 from fused_ops.kernels.rounding import nearest
 from fused_ops.kernels.row_statistics import average, merge_piece, row_sums, squares_about
-from fused_ops.kernels.tiles import LAYER, load_operand, load_strided, load_vector, locate, store_statistic, store_tile
+from fused_ops.kernels.tiles import (
+    LAYER,
+    first_column,
+    load_operand,
+    load_strided,
+    load_vector,
+    locate,
+    store_statistic,
+    store_tile,
+)
 
 
 @triton.jit
@@ -54,7 +63,7 @@ def _write(out, piece, mean, rstd, gain, offset, token, live, cols, H: tl.conste
 def on_chip_forward(
     x, branch, gate, scale, shift, weight, bias, out, summed, means, rstds,
     x_batch, x_row, branch_batch, branch_row, gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
-    seq, chunks, chunk_rows, units, eps,
+    seq, chunks, chunk_rows, units, origin, eps,
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
     COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
@@ -64,9 +73,10 @@ def on_chip_forward(
     """
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         sample, first, count = locate(unit // COLUMN_BLOCKS, seq, chunks, chunk_rows)
-        head_cols = tl.cast(unit % COLUMN_BLOCKS, tl.int32) * HEAD + tl.arange(0, HEAD)
+        col = first_column(unit, origin, COLUMN_BLOCKS, HEAD)
+        head_cols = col + tl.arange(0, HEAD)
         if TAIL > 0:
-            tail_cols = HEAD + tl.arange(0, TAIL)
+            tail_cols = (col + HEAD) + tl.arange(0, TAIL)
         if HOLD:
             head_gain, head_offset = _modulation(scale, scale_batch, None, shift, shift_batch, None, weight, bias,
                                                  sample, first, None, head_cols, H, EVICT)

@@ -22,6 +22,15 @@ def locate(part, seq, chunks, chunk_rows):
 
 
 @triton.jit
+def first_column(unit, origin, COLUMN_BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+    """`origin` is None, or a run-time zero: Ascend 950's compiler fails on a partial row whose length it knows."""
+    col = tl.cast(unit % COLUMN_BLOCKS, tl.int32) * BLOCK
+    if origin is not None:
+        col += origin
+    return col
+
+
+@triton.jit
 def _inside(live, cols, H: tl.constexpr):
     mask = cols[None, :] < H
     # A lone row always exists. Its mask would fold to a scalar, which Ascend does not treat as a range.
@@ -43,7 +52,7 @@ def load_vector(pointer, offset, cols, H: tl.constexpr, ABSENT: tl.constexpr):
     if pointer is None:
         vector = tl.full((), ABSENT, tl.float32)
     else:
-        vector = widen(tl.load(pointer + offset + cols[None, :], cols[None, :] < H, other=0.0))
+        vector = widen(tl.load(pointer + offset + cols, cols < H, other=0.0))[None, :]
     return vector
 
 

@@ -31,7 +31,9 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_plain(out: Tensor) -> bool:
-    return out.is_contiguous() and not out.is_neg() and not (out.device.type == "npu" and ascend.has_private_format(out))
+    return (
+        out.is_contiguous() and not out.is_neg() and not (out.device.type == "npu" and ascend.has_private_format(out))
+    )
 
 
 def _copy(out: Tensor, result: Tensor) -> Tensor:

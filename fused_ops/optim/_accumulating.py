@@ -67,10 +67,11 @@ class AccumulatingAdam(FusedOptimizer):
     def _pending(self, group: ParamGroup, param: Any) -> Tensor:
         return _shards.local(_trained(_shards.placed_like(param.grad, param), group))
 
-    def _init_group(self, group: ParamGroup) -> None:
+    def _init_group(self) -> None:
         """Moments are made on first use. torch.compile runs a method of this name eagerly."""
-        self._check_group(group)
-        for index, param in enumerate(group["params"]):
+        for group in self.param_groups:
+            self._check_group(group)
+        for index, (_, group, param) in enumerate(self._members()):
             if param.grad is not None:
                 check_parameter(f"the gradient of params[{index}]", param.grad)
                 rows, state = _trained(param, group), self.state[param]
@@ -85,8 +86,7 @@ class AccumulatingAdam(FusedOptimizer):
     @torch.no_grad()
     def accumulate(self) -> None:
         """Add each `.grad` to its held sum, and set it to None."""
-        for group in self.param_groups:
-            self._init_group(group)
+        self._init_group()
         taken = [(group, param) for _, group, param in self._members() if param.grad is not None]
         held = ["grad_sum" in self.state[param] for _, param in taken]
         sums = [
@@ -100,8 +100,7 @@ class AccumulatingAdam(FusedOptimizer):
             param.grad = None
 
     def _update(self) -> None:
-        for group in self.param_groups:
-            self._init_group(group)
+        self._init_group()
         found_inf = getattr(self, "found_inf", None)
         if self._holds_sums():
             if found_inf is not None:

@@ -26,13 +26,9 @@ class Adam(FusedOptimizer, EmaAccess):
     rounding: how bfloat16 is stored: "auto" or "stochastic", "kahan", or "nearest" as in torch.
     state_dtype: the moments' dtype. By default the parameter's, but float32 beside float16.
     seed: of the stochastic rounding.
-
-    After a step, `step_skipped` and (if clipping) `grad_norm` are scalar tensors on the device.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`, and does not wait
-    grad_norm: Tensor | None = None
-    step_skipped: Tensor | None = None
 
     def __init__(
         self,
@@ -58,6 +54,18 @@ class Adam(FusedOptimizer, EmaAccess):
         defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
         _adam_state.checked_settings(defaults)
         super().__init__(params, defaults)
+        # A dict, because torch.compile loses assignments to an optimizer's attributes.
+        self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm, before clipping, on the device. None without `max_grad_norm`."""
+        return self._last_step["grad_norm"]
+
+    @property
+    def step_skipped(self) -> Tensor | None:
+        """Whether the last step was skipped, on the device. None if it had no gradients."""
+        return self._last_step["skipped"]
 
     def _check_group(self, group: ParamGroup) -> None:
         _adam_state.checked_settings(group)
@@ -65,17 +73,19 @@ class Adam(FusedOptimizer, EmaAccess):
     def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
         return _adam_state.loaded_state(param, group, saved)
 
-    def add_param_group(self, param_group: ParamGroup) -> None:
-        if self.param_groups and isinstance(param_group, dict):
-            param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
-        super().add_param_group(param_group)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._last_step = dict.fromkeys(Report._fields)
+        # A group added after loading must share the loaded limit.
+        self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
-    def _init_group(self, group: ParamGroup) -> None:
-        """torch.compile runs a method of this name eagerly, so the first step needs no graph of its own."""
-        for index, param in enumerate(group["params"]):
-            if param.grad is not None:
-                check_tensor(f"the gradient of params[{index}]", param.grad)
-                _adam_state.fill_state(param, group, self.state[param])
+    def _init_group(self) -> None:
+        """Fills in missing state. torch.compile runs a method of this name eagerly, so step 1 needs no graph of its own."""
+        for group in self.param_groups:
+            for index, param in enumerate(group["params"]):
+                if param.grad is not None:
+                    check_tensor(f"the gradient of params[{index}]", param.grad)
+                    _adam_state.fill_state(param, group, self.state[param])
 
     def _gather_group(self, group: ParamGroup, first: int) -> tuple[Lists, list[int], list[int]]:
         """The tensors of the parameters that have gradients, their numbers, and which of them are compensated."""
@@ -105,13 +115,13 @@ class Adam(FusedOptimizer, EmaAccess):
         lists: Any = Lists([], [], [], [], [], [], [], [])
         entries: Any = Entries([], [], [], [], [], [])
         first = 0
+        if torch.compiler.is_compiling():
+            self._init_group()
         for index, group in enumerate(self.param_groups):
-            if torch.compiler.is_compiling():
-                self._init_group(group)
             try:
                 found, numbers, compensated = self._gather_group(group, first)
             except KeyError:  # cheaper than looking for missing state on every step
-                self._init_group(group)
+                self._init_group()
                 found, numbers, compensated = self._gather_group(group, first)
             start = len(lists.params)
             entries.groups.extend([index] * len(numbers))
@@ -136,7 +146,7 @@ class Adam(FusedOptimizer, EmaAccess):
         max_norm = self._max_grad_norm()
         lists, entries = self._gather()
         if not lists.params:
-            self.step_skipped = self.grad_norm = None
+            self._last_step.update(dict.fromkeys(Report._fields))
             return
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         squares, wrappers = None, []
@@ -156,7 +166,7 @@ class Adam(FusedOptimizer, EmaAccess):
         adam_step_(lists, entries, groups, control, report)
         if wrappers and not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version(wrappers)
-        self.step_skipped, self.grad_norm = report
+        self._last_step["skipped"], self._last_step["grad_norm"] = report
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. The gradients are left as they are."""

@@ -69,7 +69,10 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
 
 
 def loaded_state(param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
-    dtypes = dict.fromkeys(_MOMENTS, moment_dtype(param, group)) | {"ema": torch.float32, "compensation": torch.bfloat16}
+    dtypes = dict.fromkeys(_MOMENTS, moment_dtype(param, group)) | {
+        "ema": torch.float32,
+        "compensation": torch.bfloat16,
+    }
     state = dict(saved)
     for name, value in saved.items():
         if name == "step":  # old checkpoints hold a Python number

@@ -135,6 +135,6 @@ def heuristic(problem: Problem, target: Target) -> dict[str, int]:
     defaults = {
         "programs_per_core": int(target.backend == "ascend"),
         "num_warps": 4,
-        "multibuffer": not target.arch.startswith("Ascend950"),  # as in Triton-Ascend
+        "multibuffer": not target.is_ascend_950,  # as in Triton-Ascend
     }
     return for_backend(defaults | config, target.backend)

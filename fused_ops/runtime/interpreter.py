@@ -1,6 +1,7 @@
 """Runs kernels on CPU tensors in Triton's interpreter, and leaves Triton able to compile afterwards."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,12 +64,15 @@ def _allow_runtime_loop_bounds() -> None:
 
 
 def run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
-    patched = [tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, interpreter]
+    builder = interpreter.interpreter_builder
+    patched = [tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, interpreter, builder]
     if hasattr(tl.core, "tensor_descriptor_base"):
         patched.append(tl.core.tensor_descriptor_base)
     with _lock, _restoring(*patched), np.errstate(all="ignore"):
         _allow_helper_calls()
         _allow_runtime_loop_bounds()
+        # Its overflow checks take a third of the time, and report only in debug mode.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
         rounding.INTERPRETING = tl.constexpr(True)
         try:
             _interpreted(kernel.fn)[grid](*pointers, **arguments)

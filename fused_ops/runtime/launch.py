@@ -76,6 +76,9 @@ def plan_launch(
         # Without contraction, optimizer results cannot depend on the block config, so replicas stay identical.
         contract = tiling.FAMILIES[problem.kernel] in ("norm", "pointwise")
         options = {"num_warps": config["num_warps"], "num_stages": 1, "enable_fp_fusion": contract}
+        if not site.target.is_amd:
+            # The hardware's limit. Given none, ptxas spills a few registers to reach the next level of occupancy.
+            options["maxnreg"] = min(255, 2048 // config["num_warps"])
     elif backend == "ascend":
         options = {"multibuffer": bool(config["multibuffer"])}
     grid = (tiling.grid_size(units, config, site.target),)

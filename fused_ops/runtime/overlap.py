@@ -1,5 +1,6 @@
 """Whether tensors share memory, decided from addresses and strides alone."""
 
+import math
 import types
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -29,6 +30,10 @@ class Region(NamedTuple):
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from a tensor's first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -17,6 +17,10 @@ class Target:
         return self.arch.startswith("gfx")
 
     @property
+    def is_ascend_950(self) -> bool:
+        return self.arch.startswith("Ascend950")
+
+    @property
     def warp_size(self) -> int:
         return 64 if self.arch.startswith("gfx9") else 32
 
@@ -31,7 +35,7 @@ class Target:
     def buffer_bytes(self) -> int:
         """Ascend's unified buffer, or the shared memory that a GPU program can count on."""
         if self.backend == "ascend":
-            return (248 if self.arch.startswith("Ascend950") else 192) * 1024
+            return (248 if self.is_ascend_950 else 192) * 1024
         return (160 if self.arch in ("sm_80", "sm_90", "sm_100") else 64) * 1024
 
 

@@ -115,7 +115,9 @@ def merge(path: Path, target: Target, entries: Iterable[Entry]) -> bool:
             json_files.write(path, table, "entries")
     except (FileFault, OSError) as fault:
         cause = fault if isinstance(fault, FileFault) else f"is read-only or cannot be written ({fault.strerror})"
-        warn_once(f"the tuned table {path} {cause}. Nothing is saved to it; set FUSED_OPS_CONFIG_DIR to another folder.")
+        warn_once(
+            f"the tuned table {path} {cause}. Nothing is saved to it; set FUSED_OPS_CONFIG_DIR to another folder."
+        )
         return False
     load.cache_clear()
     return True

@@ -4,12 +4,12 @@ import dataclasses
 
 import pytest
 import torch
-
-import fused_ops
-from fused_ops.runtime import scope
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import adam_variants, build, list_case, row_case
 from fused_ops_autotune.chips import chip
+
+import fused_ops
+from fused_ops.runtime import scope
 
 CPU = torch.device("cpu")
 ROW_CASES = [
@@ -26,7 +26,10 @@ ROW_CASES = [
 SIZES = [(9000,), (0,), (24,), (1031,)]
 CASES = [
     *[row_case(op, "x".join(map(str, shape)), shape, "bfloat16", **specs) for op, shape, specs in ROW_CASES],
-    *[row_case(op, "x".join(map(str, shape)), shape, "float32", **specs).having("backward") for op, shape, specs in ROW_CASES],
+    *[
+        row_case(op, "x".join(map(str, shape)), shape, "float32", **specs).having("backward")
+        for op, shape, specs in ROW_CASES
+    ],
     list_case("foreach_addcmul", "small", [(40000,), *SIZES], "bfloat16"),
     list_case("accumulate", "small", SIZES, "float16").having("misaligned"),
     *[case for case in adam_variants("small", SIZES) if "l2" in case.options],

@@ -43,7 +43,9 @@ def test_adamw_example():
 
 def test_maximum_is_untouched_without_amsgrad_and_ranges_are_not_checked():
     var, maximum = ones(3), ones(3) * 0
-    aclnn.apply_adam_w_v2(var, ones(3) * 0, ones(3) * 0, maximum, ones(3), tensor([1]), -0.5, 0.9, 0.99, 0, 0, False, False)
+    aclnn.apply_adam_w_v2(
+        var, ones(3) * 0, ones(3) * 0, maximum, ones(3), tensor([1]), -0.5, 0.9, 0.99, 0, 0, False, False
+    )
     assert_near(var, [1.5] * 3)
     assert not maximum.any()
 
@@ -53,7 +55,9 @@ def test_out_tensors_of_any_layout(layout):
     guarded, x, scale = Guarded(), randn(2, 5, 16), randn(2, 16)
     outs = [guarded.make((2, 5, width), torch.float32, **layout) for width in (16, 1, 1, 16)]
     results = aclnn.ada_layer_norm_v2(x, scale, scale, out=outs[0], mean_out=outs[1], rstd_out=outs[2])
-    for result, out, expected in zip(results, outs, fused_ops.ada_layer_norm(x, scale, scale, return_stats=True), strict=False):
+    for result, out, expected in zip(
+        results, outs, fused_ops.ada_layer_norm(x, scale, scale, return_stats=True), strict=False
+    ):
         assert result is out
         assert torch.equal(out, expected)
     assert aclnn.modulate(x, scale, out=outs[3]) is outs[3]
@@ -124,7 +128,11 @@ ERRORS = [
     (_norm, {"x": SHARED[..., :4], "out": SHARED[..., 2:6]}, 161002),
     (_modulate, {"x": None}, 161001),
     *[(_modulate, {"x": value}, 161002) for value in (integers(2, 3, 4), ones(2, 4), ones(2, 0, 4))],
-    *[(_modulate, {name: value}, 161002) for name in ("scale", "shift") for value in (half(2, 4), ones(4), ones(2, 3, 4))],
+    *[
+        (_modulate, {name: value}, 161002)
+        for name in ("scale", "shift")
+        for value in (half(2, 4), ones(4), ones(2, 3, 4))
+    ],
     *[(_modulate, {"out": value}, 161002) for value in (half(2, 3, 4), ones(6, 4))],
     *[(_foreach, {name: None}, 161001) for name in ("x1", "x2", "x3", "scalars")],
     *[(_foreach, {name: [integers(2), integers(3)]}, 161002) for name in ("x1", "x2", "x3", "out")],

@@ -21,7 +21,9 @@ def test_foreach_accuracy(dtype):
     with record_launches() as launches:
         results = foreach_addcmul(*lists, [0.3, -1.7])
     assert len(launches) == 1
-    for result, oracle in zip(results, torch._foreach_addcmul(*[[*map(exact, ts)] for ts in lists], [0.3, -1.7]), strict=True):
+    for result, oracle in zip(
+        results, torch._foreach_addcmul(*[[*map(exact, ts)] for ts in lists], [0.3, -1.7]), strict=True
+    ):
         assert_accurate(result, oracle)
 
 
@@ -66,11 +68,15 @@ def test_adamw_accuracy(dtype, amsgrad):
     assert (step.item(), len(launches)) == (7, 1)
 
 
-@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.0), (0.5, 0.74), (0.76, 0.99999), (0.9999, 0.9999999)], ids=str)
+@pytest.mark.parametrize(
+    "betas", [(0.9, 0.999), (0.0, 0.0), (0.5, 0.74), (0.76, 0.99999), (0.9999, 0.9999999)], ids=str
+)
 def test_update_alone_is_accurate_at_every_step(betas):
     counts = [1, 2, 5, 500, 10**5, 10**7]
     params, grads, ms, vs = ([make(randn(64)) for _ in counts] for make in (torch.zeros_like, abs, abs, abs))
-    expected = [adamw_oracle(*entry, lr=1e-3, betas=betas)[0] for entry in zip(params, grads, ms, vs, counts, strict=True)]
+    expected = [
+        adamw_oracle(*entry, lr=1e-3, betas=betas)[0] for entry in zip(params, grads, ms, vs, counts, strict=True)
+    ]
     adamw_step_(params, grads, ms, vs, [torch.tensor(t) for t in counts], lr=1e-3, beta1=betas[0], beta2=betas[1])
     for param, oracle in zip(params, expected, strict=True):
         assert_accurate(param, oracle, 1e-6)
@@ -125,7 +131,10 @@ def test_table_follows_a_reused_address():
 
 @pytest.mark.usefixtures("either_backend")
 def test_autograd_notices_the_write():
-    for write in (lambda p: adamw_step_(*state(p), [tensor(1.0)], lr=0.1), lambda p: foreach_addcmul_([p], [p], [p], [1])):
+    for write in (
+        lambda p: adamw_step_(*state(p), [tensor(1.0)], lr=0.1),
+        lambda p: foreach_addcmul_([p], [p], [p], [1]),
+    ):
         param = randn(4).requires_grad_()
         loss = (param * param).sum()
         with torch.no_grad():
@@ -158,7 +167,10 @@ def test_disjoint_interleaved_views_and_exact_aliases_are_fine():
         (lambda a: {"scalars": a[0][:2]}, "share memory"),
         (lambda a: {"scalars": [1]}, "scalars has 1 elements; expected 2"),
         (lambda a: {"scalars": [1, 1j]}, r"scalars\[1\] is 1j"),
-        (lambda a: {name: [a[0], a[1].int()] for name in ("x1", "x2", "x3")} | {"scalars": [1, 0.5]}, "expected an int32"),
+        (
+            lambda a: {name: [a[0], a[1].int()] for name in ("x1", "x2", "x3")} | {"scalars": [1, 0.5]},
+            "expected an int32",
+        ),
     ],
 )
 def test_bad_foreach_input_writes_nothing(change, message):

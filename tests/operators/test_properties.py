@@ -35,7 +35,9 @@ def test_row_operators(data):
     modulation = st.one_of(broadcast, st.sampled_from([shape[-1:], (*batch, shape[-1])]))
     operands = {}
     for name in ROW_OPS[op]:
-        own = shape if name in ("x", "residual") else shape[-1:] if name in ("weight", "bias") else data.draw(modulation)
+        own = (
+            shape if name in ("x", "residual") else shape[-1:] if name in ("weight", "bias") else data.draw(modulation)
+        )
         operands[name] = strided(data, guarded, own, data.draw(st.sampled_from(FLOATS)))
     config = {
         "block_h": data.draw(st.sampled_from([16, 64, 24, 48] if "norm" in op else [16, 64])),

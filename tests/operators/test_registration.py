@@ -46,7 +46,9 @@ def test_opcheck_every_other_op():
         accumulating = fused_ops.optim.AccumulatingAdam(params)
         accumulating.accumulate()
         accumulating.step()
-    registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")}
+    registered = {
+        name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")
+    }
     assert registered == {op._opname for op in capture.calls} | set(ROW_OPS)
     for op, arguments in capture.calls.items():
         torch.compiler.reset()

@@ -1,6 +1,17 @@
 import pytest
 import torch
-from support import DEVICE, FLOATS, ROW_OPS, assert_accurate, assert_near, compare_rows, exact, randn, row_operands, tensor
+from support import (
+    DEVICE,
+    FLOATS,
+    ROW_OPS,
+    assert_accurate,
+    assert_near,
+    compare_rows,
+    exact,
+    randn,
+    row_operands,
+    tensor,
+)
 
 import fused_ops
 from fused_ops import ArgumentError, ada_layer_norm, modulate, record_launches
@@ -30,7 +41,9 @@ def test_modulation_layouts(shape, modulation):
     compare_rows(GATED_NORM, row_operands(GATED_NORM, shape, torch.float32, modulation))
 
 
-@pytest.mark.parametrize("absent", [["gate"], ["scale"], ["shift"], ["weight"], ["bias"], ROW_OPS[GATED_NORM][2:]], ids=str)
+@pytest.mark.parametrize(
+    "absent", [["gate"], ["scale"], ["shift"], ["weight"], ["bias"], ROW_OPS[GATED_NORM][2:]], ids=str
+)
 def test_optional_operands(absent):
     given = row_operands(GATED_NORM, (2, 5, 64), torch.float32)
     compare_rows(GATED_NORM, {name: value for name, value in given.items() if name not in absent})
@@ -83,7 +96,11 @@ def test_chunks_and_slices_cost_no_copy_and_keep_samples_apart():
     given = {"x": randn(3, 7, 64)[:, 2:5], "scale": scale, "shift": shift}
     with record_launches() as launches:
         compare_rows("ada_layer_norm", given)
-    assert [launch.kernel for launch in launches] == ["ada_layer_norm_forward", "ada_layer_norm_backward", "column_sums"]
+    assert [launch.kernel for launch in launches] == [
+        "ada_layer_norm_forward",
+        "ada_layer_norm_backward",
+        "column_sums",
+    ]
     assert launches[0].workspace_bytes == 0
 
 
@@ -94,7 +111,8 @@ def test_transposed_input(op):
 
 
 @pytest.mark.parametrize(
-    "after", [torch.sum, lambda y: torch.cat([y, y.detach()], -1).square().sum(), lambda y: y.mT.contiguous().cumsum(-1).sum()]
+    "after",
+    [torch.sum, lambda y: torch.cat([y, y.detach()], -1).square().sum(), lambda y: y.mT.contiguous().cumsum(-1).sum()],
 )
 def test_strided_incoming_gradient(after):
     given = [randn(*shape).requires_grad_() for shape in [(2, 5, 16), (2, 1, 16), (2, 1, 16)]]

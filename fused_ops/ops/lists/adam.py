@@ -23,7 +23,6 @@ from fused_ops.runtime.scope import Site
 from fused_ops.runtime.tiling import Problem
 
 
-
 class Lists(NamedTuple):
     """In the order of `kernels.adam`. The last three hold tensors only for the entries that `Entries` names."""
 

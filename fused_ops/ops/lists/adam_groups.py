@@ -35,7 +35,9 @@ def check_scheduled(name: str, value: Any, below: float = math.inf, up_to: float
     if isinstance(value, Tensor):
         check_tensor(name, value)
         if value.numel() != 1 or value.is_complex():
-            raise ArgumentError(f"{name} is a {value.dtype} tensor of shape {list(value.shape)}; expected one real number")
+            raise ArgumentError(
+                f"{name} is a {value.dtype} tensor of shape {list(value.shape)}; expected one real number"
+            )
         if not value.is_cpu or torch.compiler.is_compiling() or type(value) is not Tensor:
             return
         value = value.item()

@@ -131,4 +131,7 @@ class Batch:
     def entries(self) -> Iterator[tuple[int, list[Any]]]:
         """Each entry's number and tensors, for the torch backend."""
         for entry, row in zip(self.bucket.entries.tolist(), self.bucket.places.tolist(), strict=True):
-            yield entry, [tensors[index] if index >= 0 else None for tensors, index in zip(self.lists, row, strict=True)]
+            yield (
+                entry,
+                [tensors[index] if index >= 0 else None for tensors, index in zip(self.lists, row, strict=True)],
+            )

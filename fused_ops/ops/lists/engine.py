@@ -98,14 +98,14 @@ def batches(
     """
     owners = owners or (None,) * len(roles)
     extras = tuple([(name, tensor.device, Region.of(tensor)) for name, tensor in also_read])
-    snapshots = tuple([snapshot(role.name, tensors) for role, tensors in zip(roles, lists, strict=True)])
+    snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, lists, strict=True)])
     layout, addresses = _bind(roles, snapshots, owners, extras)
     strays = sorted({*layout.strays, *_in_private_formats(lists, layout)})
     staged, staged_bytes = lists, 0
     if strays:
         staged = _stage(lists, strays)
         staged_bytes = sum(staged[column][index].nbytes for column, index, _ in strays)
-        snapshots = tuple([snapshot(role.name, tensors) for role, tensors in zip(roles, staged, strict=True)])
+        snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, staged, strict=True)])
         layout, addresses = _bind(roles, snapshots, owners, extras)
 
     with torch.no_grad():

@@ -89,7 +89,9 @@ def _fake_addcmul(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Tensor) -> lis
 
 _ARGUMENTS = "Tensor[] x2, Tensor[] x3, Tensor scalars"
 _ADDCMUL = register(f"foreach_addcmul(Tensor[] x1, {_ARGUMENTS}) -> Tensor[]", _addcmul, _fake_addcmul, uploads=True)
-_ADDCMUL_ = register(f"foreach_addcmul_(Tensor(a!)[] x1, {_ARGUMENTS}) -> ()", addcmul_into, _fake_addcmul_, uploads=True)
+_ADDCMUL_ = register(
+    f"foreach_addcmul_(Tensor(a!)[] x1, {_ARGUMENTS}) -> ()", addcmul_into, _fake_addcmul_, uploads=True
+)
 
 
 def prepare(x1: Any, x2: Any, x3: Any, scalars: Any) -> Tensor:

@@ -31,7 +31,11 @@ def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None) -> Tensor
     site = batches[0].site
     grad_scale = scalar_on(site.device, "grad_scale", grad_scale)
     if not batches[0].has_kernels:
-        grads = [grad for batch in batches for _, (grad,) in batch.entries()] if announce_torch(site, "chunk_squares") else []
+        grads = (
+            [grad for batch in batches for _, (grad,) in batch.entries()]
+            if announce_torch(site, "chunk_squares")
+            else []
+        )
         return reference.sum_of_squares(grads, grad_scale, site.device)
 
     walks, count = [], 0
@@ -45,7 +49,9 @@ def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None) -> Tensor
     choice = look_up(problem, site)
     arguments = {"count": count, "BLOCK": choice[0]["block"]}
     total = partials.new_empty(())
-    launch(plan_launch(site, problem, choice, "grad_norm.total_squares", 1, arguments, partials.nbytes), partials, total)
+    launch(
+        plan_launch(site, problem, choice, "grad_norm.total_squares", 1, arguments, partials.nbytes), partials, total
+    )
     return total
 
 

@@ -11,7 +11,7 @@ import torch
 
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.checks import FLOATS, check_device, check_dtype, check_shape
-from fused_ops.runtime.overlap import is_dense, overlaps_itself, span
+from fused_ops.runtime.overlap import contiguous_strides, is_dense, overlaps_itself, span
 
 
 class Role(NamedTuple):
@@ -25,15 +25,17 @@ class Role(NamedTuple):
     read: bool = True
 
 
-class ListMeta(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ListMeta:
+    """`snapshots` makes one for each distinct list, so it is compared by identity."""
+
     shapes: tuple[Sequence[int], ...]
     strides: tuple[Sequence[int], ...] | None  # None if all are contiguous
     dtypes: tuple[torch.dtype, ...]
     devices: tuple[torch.device, ...]
 
     def strides_of(self, index: int) -> Sequence[int]:
-        shape = self.shapes[index]
-        return self.strides[index] if self.strides else [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        return self.strides[index] if self.strides else contiguous_strides(self.shapes[index])
 
 
 # For each list, the entries that its tensors belong to. None means one tensor for every entry.
@@ -81,7 +83,7 @@ def _is_stray(meta: ListMeta, index: int, lead: ListMeta, entry: int) -> bool:
         return False
     lead_strides = lead.strides_of(entry)
     if not is_dense(shape, lead_strides):  # then it is staged contiguously
-        lead_strides = lead._replace(strides=None).strides_of(entry)
+        lead_strides = contiguous_strides(shape)
     return any(size > 1 and a != b for size, a, b in zip(shape, meta.strides_of(index), lead_strides, strict=True))
 
 

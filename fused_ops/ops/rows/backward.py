@@ -93,9 +93,7 @@ def _plan(operator: RowOperator, metas: Sequence[Any], request: Request, site: S
         for index, meta in enumerate(metas[:_WITH_VIEWS])
     ]
     given = [index for index in range(_WITH_VIEWS) if metas[index] is not None]
-    full_size = [
-        slot for slot, (shape, _) in gradients.items() if slot <= BRANCH or at_rank_of(x_shape, shape)[-2] > 1
-    ]
+    full_size = [slot for slot, (shape, _) in gradients.items() if slot <= BRANCH or at_rank_of(x_shape, shape)[-2] > 1]
     variant = [describe(INPUTS[index], metas[index][2], views[index]) for index in given]
     variant += [
         f"d_{SLOTS[slot]}={dtype_name(dtype)}{'[]' * (slot in full_size)}" for slot, (_, dtype) in gradients.items()

@@ -64,7 +64,7 @@ def check_types(operator: RowOperator, operands: Sequence[Any]) -> None:
 def _check_modulation(name: str, shape: Sequence[int], x_shape: Sequence[int]) -> None:
     width = x_shape[-1]
     if len(shape) == len(x_shape):
-        fits = all(size == 1 or size == full for size, full in zip(shape, x_shape, strict=True))  # noqa: SIM109
+        fits = all(size == 1 or size == full for size, full in zip(shape, x_shape, strict=True))
     else:
         fits = len(shape) == 1 or list(shape[:-1]) == list(x_shape[:-2])
     if not (shape and fits and shape[-1] == width):

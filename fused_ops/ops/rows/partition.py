@@ -65,6 +65,7 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
         "chunks": chunks,
         "chunk_rows": chunk_rows,
         "units": units,
+        "origin": 0 if target.is_ascend_950 and block_h != width else None,
         "HEAD": head,
         "TAIL": block_h - head if is_norm and head < width else 0,
         "COLUMN_BLOCKS": column_blocks,

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# A built wheel and a git URL must each install, and pass `fused-ops check` outside the checkout.
+set -euo pipefail
+python=$1
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+git clone -q "$root" source
+"$python" -m pip wheel -q --no-deps -w dist ./source
+# As a plain path, so that its editable install of the checkout stays out of sight.
+dependencies=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+for origin in dist/*.whl "git+file://$root"; do
+  rm -rf env
+  "$python" -m venv --without-pip env
+  "$python" -m pip --python env/bin/python install -q --no-deps "$origin"
+  site=$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  echo "$dependencies" > "$site/dependencies.pth"
+  test -f "$site/fused_ops/py.typed" -a -f "$site/fused_ops/configs/interpreter.json"
+  env/bin/fused-ops check | tail -n 1
+done

@@ -1,0 +1,94 @@
+# Every target makes the environments that it needs, under .venvs/.
+PYTHON ?= python3
+DEV := .venvs/dev
+ASCEND := .venvs/ascend
+OLD_TRITON := .venvs/triton-3.6
+OLD_NPU_IR := .venvs/npu-ir-1.0.0
+OLD_BISHENGIR := $(abspath $(OLD_NPU_IR))/ascendnpuir/bin
+GPUS := sm_80 sm_90 sm_100 gfx942
+NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
+PYTEST := -m pytest -q -n 2
+# The stacks with another Triton leave out the tests that are about torch.compile.
+KERNEL_TESTS := tests/operators --deselect tests/operators/test_registration.py
+
+.PHONY: run test test-slow test-triton-3.6 test-ascend test-install lint bench audit audit-full tables ci
+
+run: $(DEV)/ready
+	$(DEV)/bin/fused-ops check
+	$(DEV)/bin/fused-ops bench --quick
+	$(DEV)/bin/python docs/examples/train_dit.py --steps 5 --sampling-steps 2 --out out/dit
+
+test: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST)
+
+test-slow: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) -m slow
+
+test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
+
+test-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
+	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) tests/ascend/*.py
+	BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
+
+test-install: $(DEV)/ready
+	.ci/test_install.sh $(abspath $(DEV))/bin/python
+
+lint: $(DEV)/ready
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	mkdir -p build/typed && ln -sfn ../../autotune build/typed/fused_ops_autotune
+	MYPYPATH=build/typed $(DEV)/bin/mypy -p fused_ops -p fused_ops_autotune
+
+bench: $(DEV)/ready
+	$(DEV)/bin/python -m pytest -q bench --benchmark-columns=median,rounds --benchmark-sort=name
+
+# Each target takes a different part, so each vendor's compilers see every launch once between them.
+audit: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
+	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); $(DEV)/bin/fused-ops audit --target $$target --part $$n/4; done
+	set -e; n=0; for target in $(NPUS); do n=$$((n + 1)); \
+	  $(ASCEND)/bin/fused-ops audit --target $$target --part $$n/6; \
+	  BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target --part $$((n + 3))/6; done
+	$(ASCEND)/bin/fused-ops audit --target Ascend950PR --part 1/12
+
+audit-full: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
+	set -e; for target in $(GPUS); do $(DEV)/bin/fused-ops audit --target $$target; done
+	set -e; for target in $(NPUS) Ascend950PR; do $(ASCEND)/bin/fused-ops audit --target $$target; done
+	set -e; for target in $(NPUS); do BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target; done
+
+# Any edit under fused_ops/kernels/ makes the shipped tables stale.
+tables: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
+	$(ASCEND)/bin/python -m fused_ops_autotune.fit Ascend910B2,Ascend910B4,Ascend910_9382 $(OLD_BISHENGIR) ""
+	$(ASCEND)/bin/python -m fused_ops_autotune.fit Ascend950PR ""
+	rm -rf fused_ops/configs/interpreter.json build/tuned
+	FUSED_OPS_BACKEND=interpreter FUSED_OPS_CONFIG_DIR=build/tuned $(DEV)/bin/fused-ops tune --workload dit-xl
+	cp build/tuned/interpreter.json fused_ops/configs/
+
+ci: lint test test-install bench test-triton-3.6 test-ascend audit
+
+$(DEV)/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/python -m pip install -q -r requirements-dev.txt
+	touch $@
+
+$(OLD_TRITON)/ready: | $(DEV)/ready
+	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
+	touch $@
+
+$(OLD_NPU_IR)/ready: | $(ASCEND)/ready
+	$(ASCEND)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_NPU_IR) ascendnpu-ir==1.0.0
+	touch $@
+
+# torch 2.7.1 without the Triton that its CUDA build brings: conda-forge's CPU build if micromamba is here.
+$(ASCEND)/ready: pyproject.toml
+	rm -rf $(ASCEND)
+	if command -v micromamba >/dev/null; then \
+	  micromamba create -q -y -p $(abspath $(ASCEND)) -c conda-forge python=3.11 'pytorch=2.7.1=cpu*' 'numpy<2' pip; \
+	else \
+	  $(PYTHON) -m venv $(ASCEND) && $(ASCEND)/bin/python -m pip install -q torch==2.7.1 && \
+	  $(ASCEND)/bin/python -m pip uninstall -q -y triton; \
+	fi
+	$(ASCEND)/bin/python -m pip install -q triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2' \
+	  filelock joblib rich typer hypothesis pytest pytest-xdist
+	$(ASCEND)/bin/python -m pip install -q --no-deps -e .
+	touch $@

@@ -1,0 +1,42 @@
+"""Every operator beside its peers, by wall clock. On a CPU: one workload, at reduced size, in the interpreter."""
+
+import itertools
+
+import pytest
+from fused_ops_autotune import machine
+from fused_ops_autotune.benchmark import peer_runs
+from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.timing import rotation
+
+ON_CPU = machine.device().type == "cpu"
+CASES = workloads.select()
+if ON_CPU:
+    chosen = [case for case in CASES if case.workload == ("ltx" if "rms" in case.op else "dit-xl")]
+    CASES = [workloads.scaled_down(case) for case in chosen]
+
+
+def contenders():
+    for case in CASES:
+        for name in ["fused_ops", *build(workloads.scaled_down(case), machine.device()).peers()]:
+            # Inductor needs several seconds for each on a CPU, where one shows that the peer works.
+            if not (ON_CPU and name == "compile" and case.op != "ada_layer_norm"):
+                yield pytest.param(case, name, id=f"{case}: {name}")
+
+
+@pytest.mark.parametrize(("case", "name"), list(contenders()))
+def test_operator(benchmark, clock, case, name):
+    trials = rotation(case, clock.device)
+    if name == "fused_ops":
+        assert all(verdict.passed for verdict in trials[0].verdicts())
+    runs = [trial.run for trial in trials] if name == "fused_ops" else peer_runs(trials, name)
+    turns = itertools.cycle(runs)
+
+    def call():
+        next(turns)()
+        clock.synchronize()
+
+    benchmark.group = f"{case}" + " (on a CPU, in the interpreter)" * ON_CPU
+    benchmark.name = name
+    benchmark.extra_info["bytes"] = trials[0].bytes_moved
+    benchmark.pedantic(call, rounds=3 if ON_CPU else 30, warmup_rounds=len(runs))

@@ -1,0 +1,54 @@
+"""A kernel with one deliberate fault at a time, to show that each of the audit's checks can fail."""
+
+import torch
+import triton
+import triton.language as tl
+from fused_ops_autotune.compilers import pool
+from fused_ops_autotune.compilers.jobs import Job, Pointer
+
+
+@triton.jit(do_not_specialize=["n"])
+def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+    for start in range(tl.program_id(0) * BLOCK, n, tl.num_programs(0) * BLOCK):
+        lanes = start + tl.arange(0, BLOCK)
+        if FAULT == "ragged":
+            value = tl.load(x + lanes, lanes < n)
+        elif FAULT == "odd mask":
+            value = tl.load(x + lanes, (lanes & 3) == 0)
+        elif FAULT == "gather":
+            value = tl.load(x + (lanes * lanes) % 77)
+        else:
+            value = tl.load(x + lanes)
+        if FAULT == "scalar mask":
+            value += tl.load(x, n > 5)
+        if FAULT == "float64":
+            value = tl.sqrt(value.to(tl.float64) + 0.1).to(tl.float32)
+        if FAULT == "round trip":
+            value -= value.to(tl.bfloat16).to(tl.float32)
+        if FAULT == "unsigned shift":
+            value = (value.to(tl.uint32, bitcast=True) >> 3).to(tl.float32, bitcast=True)
+        if FAULT == "integer division":
+            value = (value.to(tl.int32) // n).to(tl.float32)
+        if FAULT == "remainder":
+            value = (value.to(tl.int64) * n % 7).to(tl.float32)
+        if FAULT == "syntax":
+            value = tl.no_such_function(value)
+        if FAULT == "atomic":
+            tl.atomic_add(y + lanes, value)
+        elif FAULT == "ragged":
+            tl.store(y + lanes, value, lanes < n)
+        else:
+            tl.store(y + lanes, value - tl.sum(value, 0))
+
+
+class _FaultyJob(Job):
+    def bound(self):
+        return faulty, [pointer.stand_in() for pointer in self.pointers], dict(self.arguments + self.options)
+
+
+def findings(compilers: pool.Pool, target, fault, block):
+    options = (("multibuffer", True),) if target.backend == "ascend" else (("num_warps", 1),)
+    arguments = (("n", 3), ("FAULT", fault), ("BLOCK", block))
+    job = _FaultyJob("", (Pointer(torch.float32),) * 2, arguments, options, target, 4 * block, 4 * block)
+    outcome = compilers.submit(job).result()
+    return "; ".join(outcome.errors + outcome.slowdowns)

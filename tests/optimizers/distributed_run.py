@@ -1,0 +1,94 @@
+"""One rank of test_distributed.py: distributed_run.py FOLDER RANK WORLD_SIZE."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import fused_ops
+
+OPTIONS = {"lr": 0.05, "max_grad_norm": 0.1, "ema_decay": 0.5, "seed": 7}
+
+
+def make_model(dtype=torch.float32):
+    """Weights of [5, 8] and [1, 8]: over two ranks, uneven shards and an empty one."""
+    torch.manual_seed(0)
+    sizes = [(8, 5), (5, 8), (8, 1)]
+    return torch.nn.Sequential(*(torch.nn.Linear(*size, dtype=dtype) for size in sizes))
+
+
+def train(model, optimizer, steps, rank=0, ranks=1):
+    for step in steps:
+        batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(step)).chunk(ranks)[rank]
+        model(batch.to(next(model.parameters()).dtype)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def whole(value):
+    return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach()
+
+
+def summary(model, optimizer):
+    return [[*map(whole, model.parameters())], [*map(whole, optimizer.ema_parameters())], optimizer.grad_norm]
+
+
+def rounded_step(model):
+    optimizer = fused_ops.optim.AdamW(model.parameters(), lr=1e-3)
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    return [*map(whole, model.parameters())]
+
+
+def two_ranks(folder, rank):
+    results, mesh = {}, dist.init_device_mesh("cpu", (2,))
+    for dtype in (torch.float32, torch.bfloat16):
+        model = torch.nn.parallel.DistributedDataParallel(make_model(dtype), gradient_as_bucket_view=True)
+        optimizer = fused_ops.optim.AdamW(model.parameters(), **OPTIONS)
+        with fused_ops.use_config("adam_update", block=64 << rank):
+            train(model, optimizer, range(3), rank, 2)
+        results[f"ddp {dtype}"] = summary(model, optimizer)
+
+    # Half replicated, as with tensor parallelism: these gradients must count once.
+    params = [
+        dist.tensor.distribute_tensor(torch.ones(3), mesh, [p]) for p in (dist.tensor.Shard(0), dist.tensor.Replicate())
+    ]
+    params.append(torch.ones(3))
+    for param in params:
+        param.grad = torch.ones_like(param)
+    (optimizer := fused_ops.optim.AdamW(params, max_grad_norm=1.0)).step()
+    results["mixed norm"] = optimizer.grad_norm
+    results["rounded"] = rounded_step(fully_shard(make_model(torch.bfloat16), mesh=mesh))
+
+    model = fully_shard(make_model(), mesh=mesh)
+    optimizer = fused_ops.optim.AdamW(model.parameters(), **OPTIONS)
+    train(model, optimizer, range(3), rank, 2)
+    with optimizer.swap_ema():
+        results["swapped"] = [whole(param).clone() for param in model.parameters()]
+    results["fsdp"] = summary(model, optimizer)
+    results["shards"] = [list(optimizer.state[layer.weight]["exp_avg"].to_local().shape) for layer in model]
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder / "checkpoint")
+    return results
+
+
+def one_rank(folder, rank):
+    model = fully_shard(make_model(), mesh=dist.init_device_mesh("cpu", (1,)))
+    optimizer = fused_ops.optim.AdamW(model.parameters(), ema_decay=0.1, max_grad_norm=9.0)
+    state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder / "checkpoint")
+    set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    train(model, optimizer, range(3, 5))
+    return {"resumed": summary(model, optimizer), "seed": optimizer.param_groups[0]["seed"]}
+
+
+if __name__ == "__main__":
+    folder, rank, ranks = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
+    torch.save((two_ranks if ranks == 2 else one_rank)(folder, rank), folder / f"{rank}of{ranks}.pt")
+    dist.barrier()
+    dist.destroy_process_group()

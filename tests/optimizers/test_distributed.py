@@ -1,0 +1,37 @@
+"""Real gloo processes on loopback, against a single process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import distributed_run as run
+import torch
+from support import python
+
+import fused_ops
+
+
+def launch(folder, ranks):
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "FUSED_OPS_BACKEND": "interpreter", "CUDA_VISIBLE_DEVICES": ""}
+    with ThreadPoolExecutor(ranks) as threads:
+        list(threads.map(lambda rank: python(run.__file__, folder, rank, ranks, **environment), range(ranks)))
+    return [torch.load(folder / f"{rank}of{ranks}.pt") for rank in range(ranks)]
+
+
+def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
+    first, second = launch(tmp_path, 2)
+    assert first.pop("shards") == [[3, 8], [4, 5], [1, 8]]
+    assert second.pop("shards") == [[2, 8], [4, 5], [0, 8]]
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["mixed norm"] == 3
+    torch.testing.assert_close(first["rounded"], run.rounded_step(run.make_model(torch.bfloat16)), rtol=0, atol=0)
+
+    model = run.make_model()
+    optimizer = fused_ops.optim.AdamW(model.parameters(), **run.OPTIONS)
+    run.train(model, optimizer, range(3))
+    for name in ("ddp torch.float32", "fsdp"):
+        torch.testing.assert_close(first[name], run.summary(model, optimizer))
+    torch.testing.assert_close(first["swapped"], list(optimizer.ema_parameters()))
+
+    (resumed,) = launch(tmp_path, 1)
+    run.train(model, optimizer, range(3, 5))
+    torch.testing.assert_close(resumed["resumed"], run.summary(model, optimizer))
+    assert resumed["seed"] == 7

@@ -1,0 +1,176 @@
+"""Clipping, EMA, rounding and state dtypes."""
+
+import copy
+
+import pytest
+import torch
+from fused_ops_autotune.cases.catalog import adam_variants, build
+from support import DEVICE, FLOATS, assert_accurate, assert_near, exact, randn, tensor
+
+import fused_ops
+from fused_ops.optim import AdamW
+
+
+def with_gradient(value, grad=None):
+    value.grad = torch.randn_like(value) if grad is None else torch.full_like(value, grad)
+    return value
+
+
+def ones(size, grad=1.0):
+    return with_gradient(torch.ones(size, dtype=torch.bfloat16, device=DEVICE), grad)
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("case", adam_variants("small", [(3000,), (0,), (7, 3)]), ids=str)
+def test_accuracy_standard(case):
+    verdicts = build(case, DEVICE).verdicts()
+    assert all(verdict.passed for verdict in verdicts), verdicts
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("limit", [0.5, 1e4, float("inf")])
+def test_clipping_covers_all_groups_and_dtypes(limit):
+    params = [with_gradient(randn(size, dtype=dtype)) for size, dtype in zip((70000, 100, 33), FLOATS, strict=True)]
+    grads, wide = [param.grad.clone() for param in params], [exact(param) for param in params]
+    for twin, grad in zip(wide, grads, strict=True):
+        twin.grad = exact(grad)
+    optimizer = AdamW([{"params": [param]} for param in params], max_grad_norm=limit, state_dtype=torch.float32)
+    optimizer.step()
+    assert_accurate(optimizer.grad_norm, torch.nn.utils.clip_grad_norm_(wide, limit))
+    for param, twin, grad in zip(params, wide, grads, strict=True):
+        assert_accurate(optimizer.state[param]["exp_avg"], 0.1 * twin.grad)
+        assert torch.equal(param.grad, grad)
+    assert not optimizer.step_skipped
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_a_non_finite_norm_skips_the_whole_step(bad):
+    params = [with_gradient(randn(50, dtype=dtype)) for dtype in FLOATS]
+    optimizer = AdamW(params, max_grad_norm=1.0, ema_decay=0.5, rounding="kahan")
+    optimizer.step()
+    before, first_norm = copy.deepcopy((params, optimizer.state_dict()["state"])), optimizer.grad_norm
+    params[1].grad[7] = bad
+    optimizer.step()
+    torch.testing.assert_close((params, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    assert (optimizer.step_skipped.item(), optimizer.grad_norm.isfinite().item()) == (True, False)
+    assert first_norm.isfinite()
+
+
+def test_the_norm_is_not_tunable_and_has_one_limit():
+    with pytest.raises(fused_ops.ArgumentError, match="not a kernel with a block config"):
+        fused_ops.use_config("chunk_squares", block=64).__enter__()
+    with pytest.raises(fused_ops.ArgumentError, match="expected one value"):
+        AdamW([{"params": [ones(2)], "max_grad_norm": 1.0}, {"params": [ones(2)]}]).step()
+
+
+def test_groups_with_different_options_share_launches_and_keep_their_own():
+    options = [{"ema_decay": 0.5}, {"amsgrad": True, "rounding": "nearest"}, {"rounding": "kahan"}, {"seed": 4}]
+    params = [with_gradient(randn(500, dtype=torch.bfloat16)) for _ in options]
+    start = copy.deepcopy(params)
+    with fused_ops.record_launches() as launches:
+        AdamW([{"params": [p], **own} for p, own in zip(params, options, strict=True)], max_grad_norm=1e9).step()
+    assert [launch.kernel for launch in launches] == ["chunk_squares", "total_squares", "adam_update", "adam_advance"]
+    for index, own in enumerate(options):
+        alone = copy.deepcopy(start)
+        AdamW(alone, **own).step()
+        assert torch.equal(params[index], alone[index])
+
+
+def test_ema():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(DEVICE, torch.bfloat16)
+    groups = [{"params": model[0].parameters(), "ema_decay": 0.75}, {"params": model[1].parameters()}]
+    optimizer, average = AdamW(groups, lr=0.1), exact(model[0].weight)
+    assert all(a is b for a, b in zip(optimizer.ema_parameters(), model.parameters(), strict=True))
+    assert not optimizer.state
+    for decay in (0.75, 0.5, tensor(0.25)):
+        optimizer.param_groups[0]["ema_decay"] = decay
+        list(map(with_gradient, model.parameters()))
+        optimizer.step()
+        average = average.lerp(exact(model[0].weight), 1 - float(decay))
+    averages = list(optimizer.ema_parameters())
+    assert_accurate(averages[0], average)
+    assert averages[2] is model[1].weight
+
+    trained, sampler = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+    sampler.load_state_dict(optimizer.ema_state_dict(model))
+    assert not torch.equal(sampler[0].weight, model[0].weight)
+    with optimizer.swap_ema():
+        torch.testing.assert_close(model.state_dict(), sampler.state_dict(), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="inside swap_ema"), optimizer.swap_ema():
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), trained, rtol=0, atol=0)
+
+
+def test_bfloat16_training_does_not_stall():
+    """The rows of one optimizer: so that a thousand interpreted steps are paid for once."""
+    groups = {
+        "auto": {},
+        "kahan": {"rounding": "kahan"},
+        "nearest": {"rounding": "nearest"},
+        "tiny kahan": {"rounding": "kahan", "lr": 1e-6},
+    }
+    params = {name: ones(2048) for name in groups}
+    optimizer = AdamW([{"params": [params[name]], **own} for name, own in groups.items()], lr=1e-4, weight_decay=0)
+    for _ in range(1000):
+        optimizer.step()
+    means = {name: (p.float().mean(), optimizer.state[p]["exp_avg_sq"].float().mean()) for name, p in params.items()}
+    for name in ("auto", "kahan"):
+        assert_near(torch.stack(means[name]), [0.900, 0.632], 2e-3)
+    assert_near(torch.stack(means["nearest"]), [1.0, 0.25], 0)
+    tiny = params["tiny kahan"]
+    assert_near(1e3 * (1 - (exact(tiny) + exact(optimizer.state[tiny]["compensation"])).mean()), 1.0, 0.01)
+
+
+def test_bfloat16_second_moment_decays():
+    optimizer = AdamW([param := ones(8192, 0.1)], lr=0)
+    optimizer.step()
+    optimizer.state[param]["exp_avg_sq"].fill_(1)
+    for _ in range(100):
+        optimizer.step()
+    assert_near(optimizer.state[param]["exp_avg_sq"].float().mean(), 0.01 + 0.99 * 0.999**100, 1e-3)
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.5, 0.9])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rounding_is_unbiased(share, sign):
+    param = ones(2**16, sign).mul_(sign)
+    AdamW([param], lr=share / 256, weight_decay=0).step()
+    assert set((param * sign).tolist()) == {1, 1 - 1 / 256}
+    moved = (param.abs() < 1).double()
+    noise = (share * (1 - share) / 2**16) ** 0.5
+    assert abs(moved.mean() - share) < 4 * noise
+    assert abs(torch.corrcoef(torch.stack([moved[1:], moved[:-1]]))[0, 1]) < 4 / 256
+
+
+def test_random_bits_depend_on_seed_step_parameter_and_element_alone():
+    def stepped(seed=0, step=0, shift=0):
+        params = [with_gradient(ones(1000 + shift)[shift:], 1.0) for _ in range(2)]
+        optimizer = AdamW(params, lr=1 / 512, betas=(0.0, 0.0), weight_decay=0, seed=seed)
+        for param in params:
+            optimizer.state[param]["step"] = tensor(float(step))
+        generator = torch.get_rng_state()
+        optimizer.step()
+        assert torch.equal(generator, torch.get_rng_state())
+        return torch.stack(params)
+
+    usual = stepped()
+    torch.manual_seed(5)
+    with fused_ops.use_config("adam_update", block=256, blocks_per_program=3):
+        assert torch.equal(stepped(), usual)
+    with fused_ops.use_backend("torch"):
+        assert torch.equal(stepped(), usual)
+    assert torch.equal(stepped(shift=1), usual)
+    for other in (stepped(seed=1), stepped(seed=2**32), stepped(step=1), usual.flip(0)):
+        assert 0.45 < (other == usual).double().mean() < 0.55
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
+def test_rounding_keeps_nan_and_infinity(rounding):
+    param = with_gradient(tensor([float("nan"), float("inf"), -float("inf")] * 50, torch.bfloat16), 0.0)
+    before, optimizer = param.clone(), AdamW([param], rounding=rounding)
+    optimizer.step()
+    optimizer.step()
+    torch.testing.assert_close(param, before, equal_nan=True)

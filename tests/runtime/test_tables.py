@@ -1,0 +1,119 @@
+import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from fused_ops_autotune.chips import CHIPS
+
+import fused_ops
+from fused_ops.runtime import scope, tuned_tables
+from fused_ops.runtime.targets import INTERPRETER
+
+CONFIG = {"block_h": 64, "block_rows": 2, "rows_per_program": 2, "programs_per_core": 0, "hold_modulation": True}
+VARIANT = "x=float32[] scale=float32 shift=float32"
+
+
+def entry(shape=(2, 16, 64), **changes):
+    return {"kernel": "ada_layer_norm_forward", "variant": VARIANT, "shape": list(shape), "config": CONFIG | changes}
+
+
+def chosen(batch=2, seq=16, width=64):
+    with fused_ops.use_backend("interpreter"), fused_ops.record_launches(dry_run=True) as launches:
+        fused_ops.ada_layer_norm(torch.ones(batch, seq, width), torch.ones(width), torch.ones(width))
+    return launches[0].config_source, launches[0].config["block_rows"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    path = tmp_path / "configs/interpreter.json"
+    assert tuned_tables.merge(path, INTERPRETER, [entry()])
+    return path
+
+
+def test_look_up_order(table, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path / "shipped")
+    tuned_tables.merge(
+        tmp_path / "shipped/interpreter.json", INTERPRETER, [entry(block_rows=4), entry((2, 16, 512), block_h=512)]
+    )
+    with fused_ops.use_config("ada_layer_norm_forward", block_rows=8):
+        assert chosen() == ("override", 8)
+    assert [chosen(width=width)[0] for width in (64, 512, 4096)] == ["user", "shipped", "heuristic"]
+
+
+def test_nearest_valid_entry(table):
+    tuned_tables.merge(table, INTERPRETER, [entry((2, 4096, 64), block_rows=32)])
+    assert [chosen(3, 20), chosen(1, 3000), chosen(width=60)] == [("user", 2), ("user", 32), ("user", 2)]
+    assert chosen(width=72)[0] == "heuristic"  # the entry's tile would not hold the row
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_windows_editors(table, encoding):
+    table.write_bytes(table.read_text().replace("\n", "\r\n").encode(encoding))
+    assert chosen() == ("user", 2)
+
+
+def edited(**changes):
+    return lambda text: json.dumps(json.loads(text) | changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:50], "corrupt"),
+        (lambda text: "[]", "corrupt"),
+        (edited(entries={}), "corrupt"),
+        (edited(format_version=2), "newer"),
+        (edited(fingerprint="0"), "stale"),
+        (edited(triton="2.0.0"), "stale"),
+        (edited(device="other"), "for the device"),
+        (edited(entries=[entry(block_rows=3), 7]), "block_rows is 3"),
+        (edited(entries=[entry(block_rows=4096, block_h=2**20)]), "more than"),
+        (edited(entries=[entry(block_h="64")]), "block_h is '64'"),
+        (edited(entries=[entry() | {"config": {"block_h": 64}}]), "lacks"),
+        (edited(entries=[entry((0, 1, 64))]), "shape"),
+    ],
+)
+def test_a_bad_table_warns_once_and_the_next_source_is_used(table, damage, cause):
+    table.write_text(damage(table.read_text()))
+    with pytest.warns(UserWarning, match=cause) as caught:
+        sources = {chosen(seq=seq)[0] for seq in (16, 17)}
+    assert sources == {"heuristic"}
+    assert [str(table) in str(warning.message) for warning in caught] == [True]
+
+
+def test_writing_keeps_what_it_cannot_use(table):
+    newer = edited(format_version=2)(table.read_text())
+    table.write_text(newer)
+    with pytest.warns(UserWarning, match="newer"):
+        assert not tuned_tables.merge(table, INTERPRETER, [entry()])
+    assert table.read_text() == newer
+    table.write_text("broken")
+    assert tuned_tables.merge(table, INTERPRETER, [entry()])
+    assert table.with_suffix(".json.bak").read_text() == "broken"
+
+
+def test_a_read_only_table_is_read_but_not_written(table):
+    table.chmod(0o444)
+    with pytest.warns(UserWarning, match="read-only"):
+        assert not tuned_tables.merge(table, INTERPRETER, [entry(block_rows=8)])
+    assert chosen() == ("user", 2)
+
+
+def test_concurrent_writers_merge(table):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda seq: tuned_tables.merge(table, INTERPRETER, [entry((1, seq, 64))]), range(1, 21)))
+    assert len(tuned_tables.load(table, INTERPRETER)) == 21
+
+
+@pytest.mark.parametrize(
+    "target", [INTERPRETER, *(t for t in CHIPS.values() if t.backend == "ascend")], ids=lambda t: t.name
+)
+def test_shipped_tables_are_fresh(target):
+    """If this fails after a kernel was edited, run `make tables`."""
+    tuned_tables.load.cache_clear()
+    scope.forget_plans()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        entries = tuned_tables.load(tuned_tables.path_in(tuned_tables.SHIPPED_DIR, target), target)
+    assert {one["method"] for one in entries} == {"timed" if target is INTERPRETER else "fitted, not timed"}

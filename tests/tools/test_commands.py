@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import torch
+from fused_ops_autotune import accuracy
+from fused_ops_autotune.cli import app
+from support import ROOT, python
+from typer.testing import CliRunner
+
+from fused_ops import ArgumentError, reference
+
+SMALL = ["--op", "modulate", "--shape", "2x8x64", "--no-compile"]
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_info_names_the_backend_and_the_tables():
+    output = command("info").output
+    assert all(word in output for word in (torch.__version__, "why", "shipped", "usable entries"))
+
+
+def test_check_passes_and_can_fail(monkeypatch):
+    assert command("check", "--op", "foreach_addcmul").exit_code == 0
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "torch")
+    monkeypatch.setattr(reference, "addcmul", lambda x1, x2, x3, scalar: x1 + scalar * (x2 * x3))  # rounds three times
+    result = command("check", "--op", "foreach_addcmul")
+    assert (result.exit_code, result.output.count("MISS")) == (1, 2)
+
+
+@pytest.mark.parametrize(("backend", "code"), [("", 1), ("torch", 0)])
+def test_check_without_triton(backend, code):
+    program = "import sys; sys.modules['triton'] = None; from fused_ops_autotune.cli import main; main()"
+    done = python("-c", program, "check", "--op", "modulate", check=False, FUSED_OPS_BACKEND=backend)
+    assert (done.returncode, "pip install triton" in done.stdout) == (code, bool(code)), done.stderr
+
+
+def test_the_standard_rejects_truncation_bias_and_nan():
+    oracle = torch.randn(4096, dtype=torch.float64)
+    truncated = (oracle.float().view(torch.int32) & -0x10000).view(torch.float32).bfloat16()
+    assert accuracy.judge("", oracle.bfloat16(), oracle).passed
+    assert not accuracy.judge("", truncated, oracle).passed
+    assert not accuracy.judge_stochastic("", truncated, oracle).passed
+    assert not accuracy.judge("", oracle.float() * (1 + 2e-6), oracle).passed
+    assert not accuracy.judge("", oracle.float().index_fill(0, torch.tensor(0), float("nan")), oracle).passed
+
+
+def test_bench_saves_draws_and_compares(tmp_path):
+    first = command("bench", *SMALL, "--json", tmp_path / "old.json", "--plot", tmp_path / "plot.png")
+    document = json.loads((tmp_path / "old.json").read_text())
+    assert first.exit_code == 0
+    assert (document["backend"] == "interpreter") == ("say nothing about an accelerator" in first.output)
+    assert [(r["launches"], r["bytes"], list(r["peers"])) for r in document["results"]] == [
+        (1, 4608, ["eager"]),
+        (2, 6912, ["eager"]),
+    ]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert "2 -> 2" in command("bench", *SMALL, "--compare", ROOT / "tests/fixtures/results-1.json").output
+    with pytest.raises(ArgumentError, match="corrupt"):
+        command("bench", *SMALL, "--compare", tmp_path / "plot.png")
+
+
+def test_model_bench(tmp_path):
+    assert (
+        command("bench", "--model", "dit-xl", "--blocks", 1, "--no-compile", "--json", tmp_path / "m.json").exit_code
+        == 0
+    )
+    document = json.loads((tmp_path / "m.json").read_text())
+    assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
+    assert [result["launches"] for result in document["results"]] == [0, 0, 12, 4]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["tune", "--shape", "2x3"],
+        ["tune", "--op", "softmax"],
+        ["bench", "--workload", "sdxl"],
+        ["audit", "--target", "sm_1"],
+    ],
+    ids=" ".join,
+)
+def test_bad_options(arguments):
+    with pytest.raises(ArgumentError, match=f"'{arguments[-1]}'; expected"):
+        command(*arguments)
+
+
+def test_a_missing_compiler_is_not_a_pass():
+    done = python("-m", "fused_ops_autotune", "audit", "--target", "Ascend910B2", check=False)
+    assert (done.returncode, "pip install triton-ascend" in done.stderr, "Traceback" in done.stderr) == (2, True, False)

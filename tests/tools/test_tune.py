@@ -1,0 +1,160 @@
+import json
+import os
+from concurrent.futures import Future
+
+import pytest
+import torch
+from fused_ops_autotune import contest, tune
+from fused_ops_autotune.accuracy import Verdict
+from fused_ops_autotune.audit import jobs_of
+from fused_ops_autotune.cases import shape_files, workloads
+from fused_ops_autotune.cases.catalog import build, row_case
+from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers.jobs import Outcome
+from fused_ops_autotune.timing import Timing
+from support import DEVICE, ROOT, python, randn
+
+import fused_ops
+from fused_ops.runtime import scope, tuned_tables
+
+SMALL = {"op": "modulate", "shape": "2x16x64", "dtype": "float32"}
+
+
+def sources(run):
+    with fused_ops.record_launches() as launches:
+        run()
+    return {launch.config_source for launch in launches}
+
+
+def test_tunes_then_looks_up_and_resumes(monkeypatch):
+    def call():
+        fused_ops.modulate(randn(3, 21, 64), randn(64), randn(64))
+
+    assert "user" not in sources(call)
+    run = contest.Contest.run
+
+    def interrupted(self, *arguments):
+        if self.default.kernel != "modulate_forward":
+            raise KeyboardInterrupt
+        return run(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(contest.Contest, "run", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tune(**SMALL)
+    assert sources(call) == {"user"}
+    assert tune(**SMALL, budget=0) == []
+    assert [tuned.kernel for tuned in tune(**SMALL)] == ["modulate_backward", "column_sums"]
+    assert tune(**SMALL) == []
+
+
+def test_a_first_call_updates_exactly_once():
+    x = [torch.ones(1234, device=DEVICE)]
+    tune(op="foreach_addcmul_", shape="1x1x1234")
+    assert sources(lambda: fused_ops.foreach_addcmul_(x, x, x, [1])) == {"user"}
+    assert x[0].eq(2).all()
+
+
+@pytest.mark.parametrize("confirmed", [True, False])
+def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(confirmed, monkeypatch):
+    """block_rows stands for the candidate, to a scripted compiler and clock."""
+    faults = {1: Outcome(["does not compile: no"]), 2: Outcome(slowdowns=["spills 8 bytes"])}
+    monkeypatch.setattr(contest, "space", lambda *_: [[{"block_rows": rows} for rows in (1, 2, 4, 32, 64)]])
+    case, target, timed = row_case("modulate", "", (2, 16, 64), "float32"), scope.site_for(DEVICE).target, []
+
+    def rows():
+        return {name: value for _, name, value in scope.current().overrides}["block_rows"]
+
+    class Scripted:
+        def submit(self, job):
+            (future := Future()).set_result(faults.get(dict(job.arguments)["ROWS"], Outcome()))
+            return future
+
+        def time(self, runs, seconds):
+            timed.append(rows())
+            lucky = confirmed or timed.count(64) <= 2
+            return Timing({32: 9.0, 64: 0.5 if lucky else 1.0}.get(rows(), 1.0), None)
+
+    trial = build(case, DEVICE)
+    trial.verdicts = lambda: [Verdict("out", 0, 0, rows() != 4)]
+    with fused_ops.use_config("modulate_forward", block_rows=16):
+        match = contest.Contest(case, jobs_of(case, target)[0][0], target)
+    match.start_compiling(Scripted())
+    tuned = match.run([trial], Scripted(), None, float("inf"))
+    reasons = ["does not compile: no", "spills 8 bytes", "misses the accuracy standard in out", "is too slow"]
+    assert [reason for _, reason in tuned.dropped] == reasons + ["did not win when timed again"] * (not confirmed)
+    assert tuned.best["block_rows"] == (64 if confirmed else 16)
+    assert timed.count(32) == 1
+
+
+@pytest.mark.parametrize("name", ["sm_90", "gfx942", "Ascend910B2"])
+def test_every_kernel_has_a_search_space_of_possible_configs(name):
+    for case in workloads.select(workload="sana"):
+        for launch, _ in jobs_of(case, chip(name)):
+            if fused_ops.runtime.tiling.FAMILIES[launch.kernel] != "fixed":
+                groups = contest.Contest(case, launch, chip(name)).groups
+                configs = [launch.config | candidate.changes for group in groups for candidate in group]
+                assert any(fused_ops.runtime.tiling.config_fault(launch.kernel, c, chip(name)) is None for c in configs)
+
+
+TRAINING = """
+import os, torch, fused_ops
+width = 32 << int(os.environ["RANK"])
+weight = torch.ones(width, dtype=torch.bfloat16, requires_grad=True)
+optimizer = fused_ops.optim.AdamW([weight], ema_decay=0.9)
+with fused_ops.record_launches() as launches:
+    for seq in (7, 8):
+        x = torch.ones(2, width, seq, dtype=torch.bfloat16, requires_grad=True).mT
+        fused_ops.ada_rms_norm(x, torch.ones(2, seq, width, requires_grad=True), weight=weight).sum().backward()
+        optimizer.step()
+print("sources:", *{launch.config_source for launch in launches if launch.kernel != "adam_advance"})
+"""
+
+
+def test_records_under_torchrun_and_tunes_what_was_recorded(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
+    script, shapes = tmp_path / "train.py", tmp_path / "shapes.json"
+    script.write_text(TRAINING)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    python(*torchrun, script, FUSED_OPS_RECORD=str(shapes))
+    assert sorted(call["shape"] for call in json.loads(shapes.read_text())["calls"]) == [
+        [1, 32],
+        [1, 64],
+        [2, 7, 32],
+        [2, 7, 64],
+    ]
+    shapes.write_bytes(shapes.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    tune(shapes=shapes)
+    assert "sources: user\n" in python(script, RANK="1").stdout
+
+
+def test_released_files_still_open(tmp_path):
+    cases = shape_files.read(ROOT / "tests/fixtures/shapes-1.json")
+    assert [case.name for case in cases] == ["ada_rms_norm", "ada_rms_norm backward", "adam stochastic"]
+    table = json.loads((ROOT / "tests/fixtures/table-1.json").read_text())
+    path = tmp_path / "interpreter.json"
+    path.write_text(
+        json.dumps(table | {"fingerprint": tuned_tables.fingerprint(), "triton": tuned_tables.triton_version()})
+    )
+    assert tuned_tables.load(path, fused_ops.runtime.targets.INTERPRETER) == table["entries"]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ({"op": "modulate"}, "has no 'shape'"),
+        ({"op": "modulate", "shape": [1, 0, 2], "operands": {}}, "positive integers"),
+    ],
+)
+def test_bad_shapes_file(tmp_path, call, cause):
+    (path := tmp_path / "shapes.json").write_text(json.dumps({"format_version": 1, "calls": [call]}))
+    with pytest.raises(fused_ops.ArgumentError, match=f"shapes.json has a bad call, number 1: .*{cause}"):
+        tune(shapes=path)
+
+
+def test_recording_never_stops_training(tmp_path, monkeypatch):
+    (tmp_path / "notes.json").write_text("mine")
+    monkeypatch.setenv("FUSED_OPS_RECORD", os.fspath(tmp_path / "notes.json"))
+    with pytest.warns(UserWarning, match="not recorded"):
+        assert fused_ops.modulate(torch.ones(2, 8, device=DEVICE)).eq(1).all()
+    assert (tmp_path / "notes.json").read_text() == "mine"
