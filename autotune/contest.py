@@ -64,7 +64,7 @@ class Contest:
         except fused_ops.ArgumentError as error:
             candidate.dropped = f"is impossible: {error}"
         else:
-            candidate.compiled = compilers and compilers.submit(jobs[0])
+            candidate.compiled = None if compilers is None else compilers.submit(jobs[0])
 
     def start_compiling(self, compilers: Pool | None) -> None:
         for group in self.groups:

@@ -60,7 +60,9 @@ def main(names: str, *folders: str) -> None:
             if tiling.FAMILIES[launch.kernel] not in ("fixed", "sums"):
                 problems.setdefault(launch._problem, ([], launch))[0].append(case)
     with Pool() as compilers, ThreadPoolExecutor(8) as threads:
-        entries = list(threads.map(lambda found: _fit(*found, targets[0], compilers, [*folders]), problems.values()))
+        entries = list(
+            threads.map(lambda found: _fit(found[0], found[1], targets[0], compilers, [*folders]), problems.values())
+        )
     for path, target in zip(paths, targets, strict=True):
         tuned_tables.merge(path, target, entries)
         say(f"{len(entries)} entries in {path}")

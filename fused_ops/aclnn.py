@@ -1,6 +1,5 @@
 """The four aclnn operators as CANN specifies them: their argument order, their rules and their status codes."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,16 @@ from torch import Tensor
 
 from fused_ops.errors import INVALID_PARAMETER, TILING_ERROR, ArgumentError
 from fused_ops.ops import outputs
-from fused_ops.ops.checks import FLOATS, check_device, check_dtype, check_list, check_shape, check_tensor, check_tensors
+from fused_ops.ops.checks import (
+    FLOATS,
+    check_device,
+    check_dtype,
+    check_list,
+    check_shape,
+    check_tensor,
+    check_tensors,
+    is_number,
+)
 from fused_ops.ops.lists import foreach
 from fused_ops.ops.lists.adam import Lists
 from fused_ops.ops.lists.adam_groups import Group
@@ -45,7 +53,7 @@ def _check_like(name: str, tensor: Tensor | None, lead_name: str, lead: Tensor, 
 
 def _check_numbers(**values: Any) -> None:
     for name, value in values.items():
-        if not isinstance(value, (float, int, numbers.Real)):
+        if not is_number(value):
             raise ArgumentError(f"{name} is {value!r}; expected a number")
 
 

@@ -112,7 +112,7 @@ class AdamTrial(Trial):
 
     def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
         step = functools.partial(self._torch_step, self.lists, _STEP)
-        peers = {
+        peers: dict[str, Callable[[], Callable[[], Any]]] = {
             "eager": step,
             "compile": lambda: torch.compile(step(capturable=self.device.type != "cpu")),
             "native": lambda: step(fused=True),

@@ -15,7 +15,7 @@ _LAYOUTS = ("", "transposed", "per-token", "shared")
 
 def _adam_case(shapes: tuple[tuple[int, ...], ...], operands: dict[str, str], switches: list[str]) -> Case:
     """Through a door that gives the recorded variant. Only `adamw_step_` takes gradients of another dtype."""
-    options = [name for name in ("stochastic", "l2", "eps_in_root") if name in switches]
+    options: list[str] = [name for name in ("stochastic", "l2", "eps_in_root") if name in switches]
     if not options and not {"emas", "compensations"} & set(operands):
         options.append("functional")
     streams = {name: operands[name] for name in ("params", "grads", "exp_avgs", "exp_avg_sqs")}

@@ -41,9 +41,9 @@ class _StandIn:
 
 
 def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    # torch.compile cannot trace the pending norm, and fuses that one expression itself.
-    return type(model).forward(model if torch.compiler.is_compiling() else _StandIn(model), *args, **kwargs)
+    return type(model).forward(_StandIn(model), *args, **kwargs)
 
 
 def final_norm_rule(class_path: str, *digests: str) -> Rule:
-    return Rule(class_path, digests, model_forward, ("norm_out",))
+    # torch.compile cannot trace the pending norm, and fuses that one expression itself.
+    return Rule(class_path, digests, model_forward, ("norm_out",), eager_only=True)

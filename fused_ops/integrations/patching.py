@@ -33,10 +33,12 @@ class PatchReport:
         return "\n".join(lines + [f"  {name or '(the model)'}: {reason}" for name, reason in self.skipped.items()])
 
 
-def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: Any, original: Any, eager_only: bool, /, *args: Any, **kwargs: Any) -> Any:
     """A hook added after `patch` keeps its own reference to this, so `unpatch` switches it off as well."""
     fused = module.__dict__.get(_SWITCH)
-    return (fused or type(module).forward)(module, *args, **kwargs)
+    if fused is None or (eager_only and torch.compiler.is_compiling()):
+        return original(module, *args, **kwargs)
+    return fused(module, *args, **kwargs)
 
 
 def _has_own_forward(module: Module) -> bool:
@@ -94,7 +96,7 @@ def patch(model: Module) -> PatchReport:
                 report.skipped[name] = reason
                 continue
             # On the instance, since diffusers looks blocks up by their exact class.
-            forward: Any = functools.partial(_forward, module)
+            forward: Any = functools.partial(_forward, module, type(module).forward, rule.eager_only)
             forward.__signature__ = inspect.signature(type(module).forward.__get__(module))
             module.__dict__.update({"forward": forward, _SWITCH: rule.forward})
         report.patched.append(name)

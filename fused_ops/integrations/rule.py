@@ -15,6 +15,7 @@ class Rule(NamedTuple):
     forward: Callable[..., Any]
     norms: tuple[str, ...] = ()  # attributes that hold the norms it fuses
     obstacle: Callable[[Any], str | None] = lambda module: None  # why a given instance must be left alone
+    eager_only: bool = False
 
 
 def class_path(kind: type) -> str:

@@ -54,9 +54,13 @@ def check_device(name: str, device: torch.device, other_name: str, other: torch.
         raise ArgumentError(f"{name} is on {device}; expected {other}, where {other_name} is")
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, (float, int, numbers.Real))  # the first two are quick, and torch.compile knows them
+
+
 def check_number(name: str, value: Any, below: float = math.inf, up_to: float = math.inf) -> None:
     """A real number from zero on. NaN fails."""
-    if not isinstance(value, (float, int, numbers.Real)) or not (0 <= value < below and value <= up_to):
+    if not is_number(value) or not (0 <= value < below and value <= up_to):
         interval = f"[0, {up_to}]" if up_to < below else f"[0, {below})"
         raise ArgumentError(f"{name} is {value!r}; expected a number in {interval}")
 

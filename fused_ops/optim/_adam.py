@@ -80,7 +80,7 @@ class Adam(FusedOptimizer, EmaAccess):
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
     def _init_group(self) -> None:
-        """Fills in missing state. torch.compile runs a method of this name eagerly, so step 1 needs no graph of its own."""
+        """Fills in missing state. torch.compile runs a method of this name eagerly, so one graph serves all steps."""
         for group in self.param_groups:
             for index, param in enumerate(group["params"]):
                 if param.grad is not None:

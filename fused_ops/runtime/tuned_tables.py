@@ -79,9 +79,9 @@ def load(path: Path, target: Target) -> list[Entry]:
     except FileFault as fault:
         warn_once(f"the tuned table {path} {fault}. It is not used.")
         return []
-    faults = {index: fault for index, entry in enumerate(entries) if (fault := _entry_fault(entry, target))}
+    faults = {index: cause for index, entry in enumerate(entries) if (cause := _entry_fault(entry, target))}
     if faults:
-        causes = "; ".join(f"entry {index + 1}: {fault}" for index, fault in list(faults.items())[:3])
+        causes = "; ".join(f"entry {index + 1}: {cause}" for index, cause in list(faults.items())[:3])
         warn_once(f"the tuned table {path} has {len(faults)} impossible entries, which are not used ({causes}).")
     return [entry for index, entry in enumerate(entries) if index not in faults]
 

@@ -1,7 +1,6 @@
 """foreach_addcmul, and the gradient accumulation of AccumulatingAdam."""
 
 import itertools
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from fused_ops import reference
 from fused_ops.errors import NULL_POINTER, ArgumentError
-from fused_ops.ops.checks import FLOATS, check_list, check_storage, check_tensor, check_tensors
+from fused_ops.ops.checks import FLOATS, check_list, check_storage, check_tensor, check_tensors, is_number
 from fused_ops.ops.lists import engine
 from fused_ops.ops.lists.batch import Batch, Walk
 from fused_ops.ops.lists.layout import Role, check_metas
@@ -67,8 +66,8 @@ def addcmul_into(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Tensor, out: Te
             if batch.has_kernels:
                 batch.run(walk, (tuple(range(len(x1))),), factor)
             elif announce_torch(batch.site, walk.kernel):
-                for entry, tensors in batch.entries():
-                    tensors[0 if out is None else 3].copy_(reference.addcmul(*tensors[:3], factor[entry]))
+                for entry, (a, b, c, *result) in batch.entries():
+                    (result[0] if result else a).copy_(reference.addcmul(a, b, c, factor[entry]))
 
 
 def _addcmul(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Tensor) -> list[Tensor]:
@@ -105,7 +104,7 @@ def prepare(x1: Any, x2: Any, x3: Any, scalars: Any) -> Tensor:
         if not hasattr(scalars, "__len__"):
             raise ArgumentError(f"scalars is {scalars!r}; expected a sequence of numbers or a tensor")
         for index, scalar in enumerate(scalars):
-            if not isinstance(scalar, (float, int, numbers.Real)):
+            if not is_number(scalar):
                 raise ArgumentError(f"scalars[{index}] is {scalar!r}; expected a real number")
         scalars = torch.tensor(scalars, dtype=torch.float64, device="cpu")
     check_tensor("scalars", scalars)

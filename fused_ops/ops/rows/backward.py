@@ -73,7 +73,7 @@ def gradient_types(
 
     branch = None if request.branch_dtype is None else (shape, (), request.branch_dtype, device)
     shift = None if request.shift_shape is None else (request.shift_shape, (), request.shift_dtype, device)
-    operands = (lead, branch, inputs["gate"], inputs["scale"], shift, inputs["weight"], inputs["bias"])
+    operands: Any = (lead, branch, inputs["gate"], inputs["scale"], shift, inputs["weight"], inputs["bias"])
     check_metas(operator, operands)
     wanted = [slot for slot, flag in enumerate(request.wanted) if flag]
     if any(operands[slot] is None or slot not in operator.slots for slot in wanted):
