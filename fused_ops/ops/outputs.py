@@ -37,7 +37,7 @@ def _is_plain(out: Tensor) -> bool:
 
 
 def _copy(out: Tensor, result: Tensor) -> Tensor:
-    return out if not torch.compiler.is_compiling() and scope.current().dry_run else out.copy_(result)
+    return out if scope.is_dry_run() else out.copy_(result)
 
 
 def rows_into(operator: RowOperator, operands: Operands, eps: float, outs: Mapping[str, Tensor | None]) -> list[Tensor]:

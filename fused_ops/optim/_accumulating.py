@@ -14,6 +14,7 @@ from fused_ops.ops.lists.adam_groups import Group, check_ranges
 from fused_ops.ops.lists.foreach import accumulate_
 from fused_ops.optim import _shards
 from fused_ops.optim._base import FusedOptimizer, ParamGroup, check_parameter, split_betas, state_like
+from fused_ops.runtime.scope import is_dry_run
 
 _ROWS = ("all", "upper", "lower")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -95,6 +96,8 @@ class AccumulatingAdam(FusedOptimizer):
         ]
         if taken:
             accumulate_([_shards.local(total) for total in sums], [self._pending(*pair) for pair in taken], held)
+        if is_dry_run():
+            return
         for (_, param), total in zip(taken, sums, strict=True):
             self.state[param]["grad_sum"] = total
             param.grad = None
@@ -122,7 +125,9 @@ class AccumulatingAdam(FusedOptimizer):
             control = Control(eps_in_root=True, grad_scale=getattr(self, "grad_scale", None))
             groups = [_settings(group) for group in self.param_groups]
             adam_step_(lists, Entries(owners, zeros, zeros), groups, control, Report())
-            counter.add_(1)
+            counter.add_(not is_dry_run())
+        if is_dry_run():
+            return
         self.reset()
         for _, _, param in self._members():
             param.grad = None

@@ -53,7 +53,7 @@ class Adam(FusedOptimizer, EmaAccess):
     ) -> None:
         defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
         _adam_state.checked_settings(defaults)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | {"ema_started": True})
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
 
@@ -144,6 +144,8 @@ class Adam(FusedOptimizer, EmaAccess):
     def _update(self) -> None:
         groups = [_adam_state.checked_settings(group) for group in self.param_groups]
         max_norm = self._max_grad_norm()
+        for group in self.param_groups:
+            _adam_state.mark_ema_start(group, not torch.compiler.is_compiling() and not self.state)
         lists, entries = self._gather()
         if not lists.params:
             self._last_step.update(dict.fromkeys(Report._fields))

@@ -53,6 +53,17 @@ def is_compensated(param: Tensor, group: ParamGroup) -> bool:
     return group["rounding"] == "kahan" and param.dtype != torch.float32
 
 
+def mark_ema_start(group: ParamGroup, is_first_step: bool) -> None:
+    """Distributed checkpointing makes state with a first step at lr 0, before it loads the weights.
+
+    The averages then copy the wrong weights, so `loaded_state` drops them unless the checkpoint has replaced this mark.
+    """
+    lr = group["lr"]
+    started = not (is_first_step and (not isinstance(lr, Tensor) or lr.is_cpu) and lr == 0)
+    if group["ema_started"] != started:
+        group["ema_started"] = started
+
+
 def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
     """Create whatever the state lacks."""
     check_parameter("a parameter", param)
@@ -81,4 +92,6 @@ def loaded_state(param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dic
             # Moments saved in float32 stay so unless the group says otherwise.
             wide = name in _MOMENTS and value.dtype == torch.float32 and group["state_dtype"] is None
             state[name] = state_like(f"the saved {name}", value, param, torch.float32 if wide else dtypes[name])
+    if not group["ema_started"]:
+        state.pop("ema", None)
     return state

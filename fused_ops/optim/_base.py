@@ -42,7 +42,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         try:
             self._check_group(param_group)
             for index, param in enumerate(param_group["params"]):
-                check_parameter(f"params[{index}]", param)
+                # A quantised model has frozen integer parameters, which no step will touch.
+                if param.is_floating_point() or param.is_complex():
+                    check_parameter(f"params[{index}]", param)
             if len(set(param_group["params"])) != len(param_group["params"]):
                 raise ArgumentError("a parameter appears twice in one group; expected each once")
         except ArgumentError:
@@ -54,6 +56,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         state: dict[Any, Any] = {}
 
         def take_state(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
+            if not {"state", "param_groups"} <= loaded.keys():
+                raise ArgumentError(f"the checkpoint has the keys {list(loaded)}; expected state and param_groups")
             saved_groups = loaded["param_groups"]
             sizes, own_sizes = ([len(group["params"]) for group in g] for g in (saved_groups, self.param_groups))
             if sizes != own_sizes:

@@ -7,6 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.optim import _shards
+
+
+@torch.no_grad()
+def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Set the parameters, and drop the copies of them that FSDP and autocast would go on using."""
+    if any(_shards.is_distributed(param) for param, _ in pairs):
+        _shards.reshard_modules()
+    for param, value in pairs:
+        param.copy_(value)
+    torch.clear_autocast_cache()
+
 
 class EmaAccess:
     state: Any
@@ -39,12 +51,8 @@ class EmaAccess:
         saved = [(param, ema, param.detach().clone()) for param, ema in self._averages() if ema is not None]
         self._swapped = True
         try:
-            with torch.no_grad():
-                for param, ema, _ in saved:
-                    param.copy_(ema)
+            _overwrite([(param, ema) for param, ema, _ in saved])
             yield
         finally:
-            with torch.no_grad():
-                for param, _, weights in saved:
-                    param.copy_(weights)
+            _overwrite([(param, weights) for param, _, weights in saved])
             self._swapped = False

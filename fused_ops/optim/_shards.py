@@ -29,6 +29,17 @@ def placed_like(grad: Any, param: Any) -> Tensor:
     return grad
 
 
+def reshard_modules() -> None:
+    """Make FSDP2 gather its parameters afresh. After a forward with no backward, it keeps the root's gathered."""
+    # An optimizer is not told its model, and only this private registry lists the sharded modules.
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in list(_module_state_mapping):
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def _sharded_dims(tensor: Any) -> tuple[int, ...]:
     return tuple(dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate())
 

@@ -43,6 +43,10 @@ _scope = contextvars.ContextVar("fused_ops_scope", default=Scope())  # noqa: B03
 current = _scope.get
 
 
+def is_dry_run() -> bool:
+    return not torch.compiler.is_compiling() and current().dry_run
+
+
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
     token = _scope.set(dataclasses.replace(current(), **changes))

@@ -8,6 +8,8 @@ import threading
 
 import torch
 
+from fused_ops.errors import ArgumentError
+
 _RESERVE_BYTES = 2**20
 
 
@@ -50,6 +52,12 @@ def _on_host(content: bytes, dtype: torch.dtype) -> torch.Tensor:
 def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream: object) -> torch.Tensor:
     host = _on_host(content, dtype)
     return host.to(device) if stream is None else host.pin_memory().to(device, non_blocking=True)
+
+
+def refuse_capture(name: str, device: torch.device) -> None:
+    """For a CPU tensor that is about to be read: every replay of a graph would see the value that it has now."""
+    if device.type in ("cuda", "npu") and torch.get_device_module(device).is_current_stream_capturing():
+        raise ArgumentError(f"{name} is on the CPU while a graph is being captured; expected a tensor on {device}")
 
 
 def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

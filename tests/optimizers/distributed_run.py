@@ -37,6 +37,15 @@ def summary(model, optimizer):
     return [[*map(whole, model.parameters())], [*map(whole, optimizer.ema_parameters())], optimizer.grad_norm]
 
 
+@torch.no_grad()
+def outputs_around_swap(model, optimizer):
+    x = torch.ones(8)
+    before = model(x)
+    with optimizer.swap_ema():
+        inside = model(x)
+    return [before, inside, model(x)]
+
+
 def rounded_step(model):
     optimizer = fused_ops.optim.AdamW(model.parameters(), lr=1e-3)
     for param in model.parameters():
@@ -68,8 +77,8 @@ def two_ranks(folder, rank):
     model = fully_shard(make_model(), mesh=mesh)
     optimizer = fused_ops.optim.AdamW(model.parameters(), **OPTIONS)
     train(model, optimizer, range(3), rank, 2)
-    with optimizer.swap_ema():
-        results["swapped"] = [whole(param).clone() for param in model.parameters()]
+    results["outputs"] = outputs_around_swap(model, optimizer)
+    model.reshard()
     results["fsdp"] = summary(model, optimizer)
     results["shards"] = [list(optimizer.state[layer.weight]["exp_avg"].to_local().shape) for layer in model]
     dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder / "checkpoint")
@@ -83,7 +92,19 @@ def one_rank(folder, rank):
     dcp.load(state, checkpoint_id=folder / "checkpoint")
     set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
     train(model, optimizer, range(3, 5))
-    return {"resumed": summary(model, optimizer), "seed": optimizer.param_groups[0]["seed"]}
+    results = {"resumed": summary(model, optimizer), "seed": optimizer.param_groups[0]["seed"]}
+
+    # From a checkpoint of torch's, which has no average: it must start from the loaded weights.
+    torch.nn.init.constant_((model := torch.nn.Linear(1, 1)).weight, 5.0)
+    saved = get_state_dict(model, torch.optim.AdamW(model.parameters()))
+    dcp.save(dict(zip("mo", saved, strict=True)), checkpoint_id=folder / "torch")
+    optimizer = fused_ops.optim.AdamW((model := torch.nn.Linear(1, 1)).parameters(), ema_decay=0.999)
+    state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder / "torch", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    return results | {"average": next(optimizer.ema_parameters()).item()}
 
 
 if __name__ == "__main__":

@@ -107,3 +107,15 @@ def test_compiles():
 def test_bad_rows(shape, rows):
     with pytest.raises(fused_ops.ArgumentError, match="rows is"):
         AccumulatingAdam([{"params": [randn(*shape)], "rows": rows}])
+
+
+def test_a_dry_run_keeps_gradients_sums_and_the_counter():
+    optimizer = AccumulatingAdam([param := tensor([0.0])])
+    param.grad = tensor([2.0])
+    optimizer.accumulate()
+    param.grad = tensor([1.0])
+    with fused_ops.record_launches(dry_run=True):
+        optimizer.step()
+    optimizer.step()
+    assert_near(optimizer.state[param]["exp_avg"], [0.3])
+    assert optimizer.param_groups[0]["step"] == 1

@@ -29,9 +29,10 @@ def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
     run.train(model, optimizer, range(3))
     for name in ("ddp torch.float32", "fsdp"):
         torch.testing.assert_close(first[name], run.summary(model, optimizer))
-    torch.testing.assert_close(first["swapped"], list(optimizer.ema_parameters()))
+    torch.testing.assert_close(first["outputs"], run.outputs_around_swap(model, optimizer))
 
     (resumed,) = launch(tmp_path, 1)
     run.train(model, optimizer, range(3, 5))
     torch.testing.assert_close(resumed["resumed"], run.summary(model, optimizer))
     assert resumed["seed"] == 7
+    assert abs(resumed["average"] - 5) < 1e-4

@@ -304,3 +304,12 @@ def test_sparse_and_complex_are_refused():
     table(torch.tensor([1])).sum().backward()
     with pytest.raises(ArgumentError, match="sparse"):
         AdamW(table.parameters()).step()
+
+
+def test_frozen_integer_parameters_are_passed_over():
+    mine, other = twins((3,))
+    quantised = torch.nn.Parameter(tensor([7], torch.uint8), requires_grad=False)
+    give_gradients(0, mine, other)
+    AdamW([quantised, *mine]).step()
+    torch.optim.AdamW(other).step()
+    assert_near(mine[0], other[0])

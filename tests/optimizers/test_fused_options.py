@@ -174,3 +174,23 @@ def test_rounding_keeps_nan_and_infinity(rounding):
     optimizer.step()
     optimizer.step()
     torch.testing.assert_close(param, before, equal_nan=True)
+
+
+def test_swap_inside_autocast_leaves_no_cached_weights():
+    model, x = torch.nn.Linear(1, 1, bias=False, device=DEVICE), tensor([1.0])
+    torch.nn.init.ones_(model.weight)
+    optimizer = AdamW([with_gradient(model.weight, 1.0)], lr=0.5, weight_decay=0, ema_decay=0.5)
+    optimizer.step()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        before = model(x).item()
+        with optimizer.swap_ema():
+            inside = model(x).item()
+        assert [before, inside, model(x).item()] == [0.5, 0.75, 0.5]
+
+
+def test_an_average_survives_a_warm_up_from_zero_and_a_reload():
+    optimizer = AdamW([param := with_gradient(tensor([1.0]), 1.0)], lr=0.0, weight_decay=0, ema_decay=0.5)
+    for optimizer.param_groups[0]["lr"] in (0.0, 0.5):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_near(optimizer.state[param]["ema"], [0.75])

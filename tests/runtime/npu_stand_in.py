@@ -10,6 +10,7 @@ import sys
 import types
 import warnings
 
+import pytest
 import torch
 import triton
 from triton.runtime.jit import JITFunction
@@ -159,8 +160,10 @@ def main():
     assert host(values[0]).eq(6).all()
 
     # Step counts and a learning rate on the CPU, and an offloaded parameter in the same call.
-    state.capturing = False
     lists = [[torch.full((3,), value).to("npu"), torch.full((3,), value)] for value in (1.0, 1.0, 0.0, 0.0)]
+    with pytest.raises(fused_ops.ArgumentError, match="being captured"):
+        fused_ops.adamw_step_(*lists, [torch.tensor(1)] * 2, lr=0.5)
+    state.capturing = False
     with fused_ops.record_launches() as launches:
         fused_ops.adamw_step_(*lists, [torch.tensor(1)] * 2, lr=torch.tensor(0.5), weight_decay=0.5)
     assert [launch.backend for launch in launches] == ["ascend", "torch"]

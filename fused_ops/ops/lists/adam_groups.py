@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.checks import check_number, check_shape, check_storage, check_tensor
 from fused_ops.runtime.table_format import Setting
-from fused_ops.runtime.upload import upload
+from fused_ops.runtime.upload import refuse_capture, upload
 
 Scheduled = float | Tensor
 _SCHEDULED, _FLOATS, _INTEGERS = 4, 6, 4  # the first fields may be tensors, the first six are floats, then integers
@@ -82,6 +82,7 @@ def for_device(group: Group, device: torch.device) -> Group:
         check_shape(name, [tensor.numel()], [1])
         check_storage(name, tensor)
         if tensor.is_cpu and (device.type != "cpu" or tensor.dtype != torch.float32):
+            refuse_capture(name, device)
             moved[name] = tensor.item()
         else:
             moved[name] = tensor.detach().to(device, torch.float32).reshape(())

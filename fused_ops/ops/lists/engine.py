@@ -114,7 +114,7 @@ def batches(
             for position, (bucket, table) in enumerate(zip(layout.buckets, addresses, strict=True))
         ]
         for column, index, _ in strays:
-            if roles[column].written and not scope.current().dry_run:
+            if roles[column].written and not scope.is_dry_run():
                 lists[column][index].copy_(staged[column][index])
     for role, tensors in zip(roles, lists, strict=True):
         if role.written:

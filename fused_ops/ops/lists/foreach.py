@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,7 +102,7 @@ def prepare(x1: Any, x2: Any, x3: Any, scalars: Any) -> Tensor:
     if scalars is None:
         raise ArgumentError("scalars is None; expected a sequence of numbers or a tensor", NULL_POINTER)
     if not isinstance(scalars, Tensor):
-        if not hasattr(scalars, "__len__"):
+        if not isinstance(scalars, (Sequence, np.ndarray)):
             raise ArgumentError(f"scalars is {scalars!r}; expected a sequence of numbers or a tensor")
         for index, scalar in enumerate(scalars):
             if not is_number(scalar):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.checks import check_dtype, check_tensor
-from fused_ops.runtime.upload import upload
+from fused_ops.runtime.upload import refuse_capture, upload
 
 STEP_DTYPES = (torch.float32, torch.int64)
 
@@ -38,6 +38,7 @@ def steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Tens
             else:
                 placed[index] = step.to(param.device, torch.float32)
     for device, values in to_upload.items():
+        refuse_capture(f"steps[{next(iter(values))}]", device)
         table = upload(np.array(list(values.values()), np.float32).tobytes(), torch.float32, device)
         for index, step in zip(values, table.unbind(), strict=True):
             placed[index] = step
