@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fused_ops
+from fused_ops.runtime.lookup import look_up
 
 
 def ratio(ours, theirs, number, rounds=15):
@@ -58,6 +59,15 @@ def test_ada_layer_norm(report):
         ratio(lambda: fused_ops.ada_layer_norm(x, scale, shift), eager, 500),
         "at most 1",
     )
+
+
+def test_config_look_up(report):
+    with fused_ops.use_backend("interpreter"), fused_ops.record_launches(dry_run=True) as launches:
+        fused_ops.modulate(torch.ones(2, 8))
+    problem, site = launches[0]._problem, launches[0]._site
+    assert look_up(problem, site)[0] == launches[0].config
+    seconds = statistics.median(timeit.repeat(lambda: look_up(problem, site), number=1000)) / 1000
+    report("microseconds for a config look-up", 1e6 * seconds, "about 1")
 
 
 def test_import(report):

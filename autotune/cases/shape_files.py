@@ -10,12 +10,15 @@ from fused_ops import ArgumentError
 from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime import json_files, shape_log
 
+_SWITCHES = ("stochastic", "l2", "eps_in_root")
 _LAYOUTS = ("", "transposed", "per-token", "shared")
 
 
 def _adam_case(shapes: tuple[tuple[int, ...], ...], operands: dict[str, str], switches: list[str]) -> Case:
     """Through a door that gives the recorded variant. Only `adamw_step_` takes gradients of another dtype."""
-    options: list[str] = [name for name in ("stochastic", "l2", "eps_in_root") if name in switches]
+    if not set(switches) <= set(_SWITCHES):
+        raise ValueError(f"options is {switches!r}; expected some of {', '.join(_SWITCHES)}")
+    options: list[str] = [name for name in _SWITCHES if name in switches]
     if not options and not {"emas", "compensations"} & set(operands):
         options.append("functional")
     streams = {name: operands[name] for name in ("params", "grads", "exp_avgs", "exp_avg_sqs")}

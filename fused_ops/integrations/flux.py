@@ -6,17 +6,11 @@ import torch
 from torch import Tensor
 
 from fused_ops.integrations.rule import Rule
-from fused_ops.integrations.sites import gated_add, gated_add_norm
+from fused_ops.integrations.sites import finish_stream, gated_add
 
 
 def _kept_finite(x: Tensor) -> Tensor:
     return x.clip(-65504, 65504) if x.dtype == torch.float16 else x
-
-
-def _finish_stream(norm: Any, layer: Any, x: Tensor, update: Tensor, chunks: list[Tensor]) -> Tensor:
-    gate, shift, scale, ff_gate = (chunk[:, None] for chunk in chunks)
-    normed, x = gated_add_norm(norm, x, update, gate, scale, shift)
-    return gated_add(x, layer(normed), ff_gate)
 
 
 def double_forward(
@@ -31,10 +25,10 @@ def double_forward(
     normed_text, *text_chunks = self.norm1_context(encoder_hidden_states, emb=temb)
     extra = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
     update, text_update, *ip_adapter = self.attn(hidden_states=normed, encoder_hidden_states=normed_text, **extra)
-    image = _finish_stream(self.norm2, self.ff, hidden_states, update, chunks)
+    image = finish_stream(self.norm2, self.ff, hidden_states, update, chunks)
     if ip_adapter:
         image = image + ip_adapter[0]
-    text = _finish_stream(self.norm2_context, self.ff_context, encoder_hidden_states, text_update, text_chunks)
+    text = finish_stream(self.norm2_context, self.ff_context, encoder_hidden_states, text_update, text_chunks)
     return _kept_finite(text), image
 
 

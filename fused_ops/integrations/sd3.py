@@ -1,17 +1,12 @@
 """Stable Diffusion 3 and 3.5. Their first and final norms are shared AdaLN modules."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fused_ops.integrations.rule import Rule
-from fused_ops.integrations.sites import feed_forward, gated_add, gated_add_norm
-
-
-def _finish_stream(block: Any, norm: Any, layer: Any, x: Tensor, update: Tensor, chunks: list[Tensor]) -> Tensor:
-    gate, shift, scale, ff_gate = (chunk[:, None] for chunk in chunks)
-    normed, x = gated_add_norm(norm, x, update, gate, scale, shift)
-    return gated_add(x, feed_forward(block, layer, normed), ff_gate)
+from fused_ops.integrations.sites import feed_forward, finish_stream, gated_add
 
 
 def block_forward(
@@ -32,10 +27,12 @@ def block_forward(
         first_gate, *chunks, second_normed, second_gate = chunks
         image = gated_add(image, update, first_gate[:, None])
         update, chunks = self.attn2(hidden_states=second_normed, **extra), [second_gate, *chunks]
-    image = _finish_stream(self, self.norm2, self.ff, image, update, chunks)
+    image = finish_stream(self.norm2, partial(feed_forward, self, self.ff), image, update, chunks)
     if self.context_pre_only:
         return None, image
-    return _finish_stream(self, self.norm2_context, self.ff_context, text, text_update, text_chunks), image
+    return finish_stream(
+        self.norm2_context, partial(feed_forward, self, self.ff_context), text, text_update, text_chunks
+    ), image
 
 
 RULES = [Rule("attention.JointTransformerBlock", ("0605fe1320ed",), block_forward, ("norm2", "norm2_context"))]

@@ -5,6 +5,7 @@ subclass, a hooked or unknown norm module) runs as that expression. This is deci
 added after patching still fires.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -102,6 +103,15 @@ def gated_add_norm(
     if scale is None or shift is None:
         return norm(total.float()).type_as(total) if keep_dtype else norm(total), total
     return ada_norm(norm, total, scale, shift, keep_dtype), total
+
+
+def finish_stream(
+    norm: Any, layer: Callable[[Tensor], Tensor], x: Tensor, update: Tensor, chunks: list[Tensor]
+) -> Tensor:
+    """A joint block's stream, from its attention output on. `chunks` are what AdaLayerNormZero returns after x."""
+    gate, shift, scale, ff_gate = (chunk[:, None] for chunk in chunks)
+    normed, x = gated_add_norm(norm, x, update, gate, scale, shift)
+    return gated_add(x, layer(normed), ff_gate)
 
 
 def feed_forward(block: Any, layer: Module, x: Tensor) -> Tensor:

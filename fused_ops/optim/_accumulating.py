@@ -1,6 +1,6 @@
 """onert-micro's Adam, which sums gradients over several backward passes before it updates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -103,6 +103,7 @@ class AccumulatingAdam(FusedOptimizer):
             param.grad = None
 
     def _update(self) -> None:
+        """Takes any pending `.grad` too, and drops the sums."""
         self._init_group()
         found_inf = getattr(self, "found_inf", None)
         if self._holds_sums():
@@ -131,16 +132,6 @@ class AccumulatingAdam(FusedOptimizer):
         self.reset()
         for _, _, param in self._members():
             param.grad = None
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take any pending `.grad` too, update, and drop the sums."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            self._update()
-        return loss
 
     def reset(self) -> None:
         """Drop the held sums."""

@@ -1,6 +1,5 @@
 """Adam and AdamW."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -142,6 +141,9 @@ class Adam(FusedOptimizer, EmaAccess):
         return limits[0]
 
     def _update(self) -> None:
+        """The gradients are left as they are."""
+        if self._swapped:
+            raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
         groups = [_adam_state.checked_settings(group) for group in self.param_groups]
         max_norm = self._max_grad_norm()
         for group in self.param_groups:
@@ -169,18 +171,6 @@ class Adam(FusedOptimizer, EmaAccess):
         if wrappers and not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version(wrappers)
         self._last_step["skipped"], self._last_step["grad_norm"] = report
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. The gradients are left as they are."""
-        if self._swapped:
-            raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            self._update()
-        return loss
 
 
 class AdamW(Adam):

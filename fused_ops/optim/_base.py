@@ -1,5 +1,6 @@
-"""What the optimizers share: checked groups, and loading that does not cast the state."""
+"""What the optimizers share: the closure, checked groups, and loading that does not cast the state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,19 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _update(self) -> None:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update()
+        return loss
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)

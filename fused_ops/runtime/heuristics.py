@@ -55,7 +55,8 @@ def _gpu_rows(problem: Problem, target: Target) -> dict[str, int]:
     }
     if backward and not looping:
         # Every program writes a row of partial sums, so there are few of them, and they prefetch instead.
-        resident = 512 // threads if is_norm else 4
+        fits_128_registers = problem.vectors <= 3 and problem.reads <= 12
+        resident = max(1, (512 if fits_128_registers else 256) // threads) if is_norm else 3
         config["rows_per_program"] = max(rows, 8)
         config["programs_per_core"] = _clamp(batch * seq // (16 * target.cores), 1, resident) if is_norm else resident
         config["hold_modulation"] = True

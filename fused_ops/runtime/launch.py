@@ -77,8 +77,9 @@ def plan_launch(
         contract = tiling.FAMILIES[problem.kernel] in ("norm", "pointwise")
         options = {"num_warps": config["num_warps"], "num_stages": 1, "enable_fp_fusion": contract}
         if not site.target.is_amd:
-            # The hardware's limit. Given none, ptxas spills a few registers to reach the next level of occupancy.
-            options["maxnreg"] = min(255, 2048 // config["num_warps"])
+            # What lets a core hold all its programs at once. Given no limit, ptxas guesses one, and spills to meet it.
+            resident_warps = config["num_warps"] * max(1, config["programs_per_core"])
+            options["maxnreg"] = max(64, min(255, 2048 // resident_warps))
     elif backend == "ascend":
         options = {"multibuffer": bool(config["multibuffer"])}
     grid = (tiling.grid_size(units, config, site.target),)

@@ -144,6 +144,7 @@ def test_released_files_still_open(tmp_path):
     [
         ({"op": "modulate"}, "has no 'shape'"),
         ({"op": "modulate", "shape": [1, 0, 2], "operands": {}}, "positive integers"),
+        ({"op": "adam", "shape": [1, 8], "operands": {}, "options": ["Stochastic"]}, "options is"),
     ],
 )
 def test_bad_shapes_file(tmp_path, call, cause):
