@@ -97,13 +97,9 @@ class AdamTrial(Trial):
         return step
 
     def _npu_step(self) -> None:
-        import torch_npu
-
-        for param, grad, m, v in zip(
-            *(self.lists[name] for name in ("params", "grads", *list(_STATE)[:2])), strict=True
-        ):
-            powers = [beta**_STEP for beta in _BETAS]
-            torch_npu.npu_apply_adam_w(*powers, _LR, _DECAY, *_BETAS, _EPS, grad, None, False, False, out=(param, m, v))
+        scalars = *(beta**_STEP for beta in _BETAS), _LR, _DECAY, *_BETAS, _EPS
+        for param, grad, m, v in zip(*self.lists.values(), strict=True):
+            torch.ops.npu.npu_apply_adam_w.out(*scalars, grad, None, False, False, var=param, m=m, v=v)
 
     def _optimi_step(self) -> Callable[[], Any]:
         import optimi

@@ -52,7 +52,8 @@ def _liger(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -
     from liger_kernel.transformers import functional
 
     if op == "ada_rms_norm":
-        return {"out": functional.liger_modulated_rms_norm(x, affine.get("weight"), scale[:, 0], shift[:, 0])}
+        operands = x, affine.get("weight"), scale[:, 0], shift[:, 0]
+        return {"out": functional.liger_modulated_rms_norm(*operands, in_place=False)}
     return {"out": functional.liger_layer_norm(x, scale[0, 0].to(x.dtype), shift[0, 0].to(x.dtype), 1e-5)}
 
 
