@@ -14,7 +14,7 @@ from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import Job, Outcome, record_jobs
 from fused_ops_autotune.terminal import print_table, progress, say
 
-from fused_ops import ArgumentError
+from fused_ops import ArgumentError, backends
 from fused_ops.runtime import json_files
 from fused_ops.runtime.launch import Launch
 from fused_ops.runtime.targets import Target
@@ -32,7 +32,8 @@ class Item:
     is_workload: bool  # and so held to the speed checks too
 
     def misses(self, outcome: Outcome) -> list[str]:
-        too_large = [f"has a grid of {self.launch.grid[0]}"] * (self.launch.grid[0] > self.job.target.max_grid)
+        max_grid = backends.of(self.job.target).max_grid(self.job.target)
+        too_large = [f"has a grid of {self.launch.grid[0]}"] * (self.launch.grid[0] > max_grid)
         return [*too_large, *outcome.errors, *(outcome.slowdowns if self.is_workload else ())]
 
 

@@ -16,8 +16,8 @@ from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say
 
 import fused_ops
+from fused_ops.backends.ascend import ASCEND
 from fused_ops.runtime import tiling, tuned_tables
-from fused_ops.runtime.heuristics import cover
 from fused_ops.runtime.launch import Launch
 from fused_ops.runtime.targets import Target
 
@@ -30,7 +30,7 @@ def _candidates(launch: Launch) -> list[dict[str, int]]:
     width, rows = problem.shape[2], config["block_rows"]
     if tiling.FAMILIES[launch.kernel] == "pointwise" or config["block_h"] >= width:
         return [{"block_rows": rows * factor} for factor in (4, 2, 1) if rows * factor <= 64]
-    on_chip = [{"block_h": cover(width), "block_rows": 1, "hold_modulation": hold} for hold in (True, False)]
+    on_chip = [{"block_h": tiling.cover(width), "block_rows": 1, "hold_modulation": hold} for hold in (True, False)]
     return [*on_chip, *({"block_h": config["block_h"] * factor} for factor in (2, 1))]
 
 
@@ -38,7 +38,7 @@ def _fit(cases: list[Case], launch: Launch, target: Target, compilers: Pool, fol
     problem = launch._problem
     for changes in _candidates(launch):
         config = launch.config | changes
-        if tiling.config_fault(launch.kernel, config, target) or tiling.buffer_fault(problem, config, target):
+        if ASCEND.config_fault(launch.kernel, config, target) or ASCEND.buffer_fault(problem, config, target):
             continue
         with fused_ops.use_config(launch.kernel, **config):
             jobs = [job for case in cases for one, job in jobs_of(case, target) if one._problem == problem]

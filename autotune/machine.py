@@ -8,7 +8,8 @@ import torch
 from fused_ops_autotune.terminal import print_table
 
 import fused_ops
-from fused_ops.runtime import backends, lookup, scope, tuned_tables
+from fused_ops import backends
+from fused_ops.runtime import lookup, scope, tuned_tables
 
 
 def _requested() -> str | None:
@@ -16,19 +17,21 @@ def _requested() -> str | None:
 
 
 def device() -> torch.device:
-    """Where the commands work: on the accelerator, unless the interpreter was asked for."""
-    accelerator = backends.accelerator()
-    return torch.device("cpu") if accelerator is None or _requested() == "interpreter" else accelerator
+    """Where the commands work: on the accelerator, unless a backend for CPU tensors was asked for."""
+    requested = _requested()
+    if requested and backends.named(requested, "FUSED_OPS_BACKEND").device_type == "cpu":
+        return torch.device("cpu")
+    return backends.accelerator() or torch.device("cpu")
 
 
 def missing_kernels() -> str | None:
     """Why no kernel can run here, unless that is what was asked for."""
-    backend, reason = backends.choose(device(), _requested())
-    return reason if backend == "torch" and not _requested() else None
+    choice = backends.choose(device(), _requested())
+    return None if choice.backend.has_kernels or _requested() else choice.reason
 
 
 def device_name(where: torch.device) -> str:
-    if where.type in ("cuda", "npu"):
+    if backends.has_streams(where):
         return torch.get_device_module(where).get_device_name(where.index)
     return f"{platform.machine()} CPU, {os.cpu_count()} cores" if where.type == "cpu" else where.type
 
@@ -51,11 +54,12 @@ def print_info() -> None:
     rows, tables = [], {}
     for where in devices:
         try:
-            backend, reason = backends.choose(where, _requested())
+            choice = backends.choose(where, _requested())
         except (fused_ops.ArgumentError, RuntimeError) as error:
-            backend, reason = "none", str(error)
-        rows.append((where, device_name(where), backend, reason))
-        if backend not in ("torch", "none"):
+            rows.append((where, device_name(where), "none", str(error)))
+            continue
+        rows.append((where, device_name(where), choice.backend.name, choice.reason))
+        if choice.backend.has_kernels:
             site = scope.site_for(where)
             for source, path in lookup.table_paths(site).items():
                 entries = len(tuned_tables.load(path, site.target))

@@ -55,7 +55,7 @@ def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
 
 
 def _compilers(target: Target) -> contextlib.AbstractContextManager[pool.Pool | None]:
-    if target.backend != "interpreter":
+    if target.backend in pool.COMPILERS:
         try:
             pool.require(target)
             return pool.Pool()
@@ -100,7 +100,7 @@ def tune(
     dtype = None if dtype is None else str(dtype).removeprefix("torch.")
     cases = _cases(op, shape, dtype, workload, None if shapes is None else Path(shapes))
     site = scope.site_for(machine.device())
-    if site.target.backend == "torch":
+    if not site.backend.has_kernels:
         raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
     path = lookup.table_paths(site)["user"]
     tuned_tables.load.cache_clear()

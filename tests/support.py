@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from fused_ops_autotune.accuracy import judge
 
 import fused_ops
-from fused_ops.runtime import backends
+from fused_ops import backends
 from fused_ops.runtime.overlap import span
 
 DEVICE = backends.accelerator() or torch.device("cpu")
+INTERPRETER = backends.INTERPRETER.describe(torch.device("cpu"))
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ROW_OPS = {

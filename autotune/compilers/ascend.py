@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
 
-from fused_ops.runtime.ascend import has_triton_ascend
+from fused_ops.backends.ascend import has_triton_ascend, is_950
 from fused_ops.runtime.targets import Target
 
 _INSTALL = "in an environment without triton: pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11"
@@ -49,7 +49,7 @@ def require(target: Target) -> str:
     if not has_triton_ascend():
         raise MissingCompiler(f"{target.arch} needs Triton-Ascend. Run, {_INSTALL}")
     release = _release(compiler_path())
-    if target.is_ascend_950 and release in ("1.0.0", "1.1.0"):
+    if is_950(target) and release in ("1.0.0", "1.1.0"):
         raise MissingCompiler(f"{target.arch} needs a newer ascendnpu-ir than {release}. Run, {_INSTALL}")
     return f"ascendnpu-ir {release}"
 
@@ -65,7 +65,7 @@ def _front_end(job: Job) -> tuple[str, str]:
     def capture(source: Any, target: Any, options: Any) -> None:
         raise _Captured(source, target, options)
 
-    use_stand_in_driver(job.target)
+    use_stand_in_driver("npu", job.target.arch, 0)
     kernel, pointers, keywords = job.bound()
     from triton.runtime import driver
 
@@ -76,9 +76,7 @@ def _front_end(job: Job) -> tuple[str, str]:
         kernel[(1,)](*pointers, **keywords)
     except _Captured as captured:
         source, target, given = captured.args
-    options = backend.parse_options(
-        {"multibuffer": given["multibuffer"], "compile_on_910_95": job.target.is_ascend_950}
-    )
+    options = backend.parse_options({"multibuffer": given["multibuffer"], "compile_on_910_95": is_950(job.target)})
     context, stages = ir.context(), dict[str, Any]()
     ir.load_dialects(context)
     backend.add_stages(stages, options)
@@ -93,7 +91,7 @@ def _front_end(job: Job) -> tuple[str, str]:
 
 def lower(job: Job) -> Lowered:
     ttir, linalg = _front_end(job)
-    compiler, is_950 = compiler_path(), job.target.is_ascend_950
+    compiler, on_950 = compiler_path(), is_950(job.target)
     dumps = {
         "1.0.0": "--bishengir-print-ir-after=hivm-inject-sync",
         "1.1.0": "--mlir-print-ir-after=convert-hivm-to-std",
@@ -101,10 +99,10 @@ def lower(job: Job) -> Lowered:
     flags = [
         f"--target={job.target.arch}",
         f"--enable-auto-multi-buffer={dict(job.options)['multibuffer']}",
-        f"--enable-auto-bind-sub-block={not is_950}",
+        f"--enable-auto-bind-sub-block={not on_950}",
         "--enable-hfusion-compile=true",
         "--enable-triton-kernel-compile=true",
-        "--disable-ffts" if is_950 else "--enable-hivm-compile=true",
+        "--disable-ffts" if on_950 else "--enable-hivm-compile=true",
         dumps.get(_release(compiler), "--save-temps=stages"),
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,8 @@ import re
 from fused_ops_autotune.compilers.ascend import lower
 from fused_ops_autotune.compilers.jobs import Job, Outcome
 
+from fused_ops.backends.ascend import ASCEND
+
 _Definitions = dict[str, tuple[str, list[str], str]]  # value -> operation, operands, the rest of its line
 _RESHAPES = ("tt.broadcast", "tt.expand_dims")
 _PER_ROW_VALUES = 64  # a loop this short is over a tile's rows, not its data
@@ -104,7 +106,7 @@ def compile_job(job: Job) -> Outcome:
     lowered = lower(job)
     used, doubled = buffer_bytes(lowered.hivm), is_double_buffered(lowered.hivm)
     outcome = Outcome(hazards(lowered.ttir), figures={"buffer_bytes": used, "double_buffered": doubled})
-    if used > job.target.buffer_bytes:
+    if used > ASCEND.buffer_bytes(job.target):
         outcome.errors.append(f"needs {used} bytes of the unified buffer")
     if job.read_bytes and dict(job.options)["multibuffer"] and not doubled:
         outcome.slowdowns.append("lost its double buffering")

@@ -9,7 +9,8 @@ from typing import Any
 
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use_stand_in_driver
 
-from fused_ops.runtime.ascend import has_triton_ascend
+from fused_ops.backends.ascend import has_triton_ascend
+from fused_ops.backends.gpu import GPU, is_amd, warp_size
 from fused_ops.runtime.targets import Target
 
 # What to look for: 128-bit loads, 128-bit stores, float64, floating-point atomics
@@ -59,17 +60,17 @@ def _nvidia_usage(cubin: bytes) -> tuple[int, int]:
 
 def inspect(job: Job, compiled: Any) -> Outcome:
     target = job.target
-    if target.is_amd:
+    if is_amd(target):
         code, patterns = compiled.asm["amdgcn"], _AMD
         registers, spilled = _number(r"\.vgpr_count:\s+(\d+)", code), 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", code)
     else:
         code, patterns = compiled.asm["ptx"], _NVIDIA
         registers, spilled = _nvidia_usage(compiled.asm["cubin"])
     loads, stores, float64, atomics = (len(re.findall(pattern, code)) for pattern in patterns)
-    threads, shared = compiled.metadata.num_warps * target.warp_size, compiled.metadata.shared
+    threads, shared = compiled.metadata.num_warps * warp_size(target), compiled.metadata.shared
     figures = {"registers": registers, "threads": threads, "shared_bytes": shared, "spilled_bytes": spilled}
     outcome = Outcome(figures=figures | {"vector_loads": loads, "vector_stores": stores, "binary": compiled.hash})
-    if shared > target.buffer_bytes:
+    if shared > GPU.buffer_bytes(target):
         outcome.errors.append(f"needs {shared} bytes of shared memory")
     if atomics:
         outcome.errors.append("has floating-point atomics")
@@ -84,7 +85,10 @@ def inspect(job: Job, compiled: Any) -> Outcome:
 
 
 def compile_job(job: Job) -> Outcome:
-    use_stand_in_driver(job.target)
+    if is_amd(job.target):
+        use_stand_in_driver("hip", job.target.arch, warp_size(job.target))
+    else:
+        use_stand_in_driver("cuda", int(job.target.arch.removeprefix("sm_")), 32)
     kernel, pointers, keywords = job.bound()
     # Not `warmup`, which would treat every pointer as aligned.
     return inspect(job, kernel.run(*pointers, **keywords, grid=(1,), warmup=True))

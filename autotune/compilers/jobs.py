@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_ops import record_launches
+from fused_ops.backends.gpu import is_amd
 from fused_ops.runtime import scope
 from fused_ops.runtime.launch import Launch, bind
 from fused_ops.runtime.targets import Target
@@ -76,7 +77,7 @@ def job_of(launch: Launch, pointers: Sequence[torch.Tensor | None], target: Targ
         None
         if tensor is None
         else Pointer(
-            tensor.dtype, tensor.data_ptr() % 16 == 0, target.is_amd and tensor.untyped_storage().nbytes() >= 2**31
+            tensor.dtype, tensor.data_ptr() % 16 == 0, is_amd(target) and tensor.untyped_storage().nbytes() >= 2**31
         )
         for tensor in pointers
     )
@@ -104,20 +105,14 @@ def record_jobs(run: Callable[[], Any], target: Target) -> list[tuple[Launch, Jo
     return found
 
 
-def use_stand_in_driver(target: Target) -> None:
+def use_stand_in_driver(triton_backend: str, arch: str | int, warp_size: int) -> None:
     """Enough of a driver for Triton's front end. For compiler processes only: the real one is not put back."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    if target.backend == "ascend":
-        described = GPUTarget("npu", target.arch, 0)
-    elif target.is_amd:
-        described = GPUTarget("hip", target.arch, target.warp_size)
-    else:
-        described = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), 32)
     driver = types.SimpleNamespace(
-        get_current_device=lambda: target.arch,  # Triton keeps a cache for each device
+        get_current_device=lambda: arch,  # Triton keeps a cache for each device
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: described,
+        get_current_target=lambda: GPUTarget(triton_backend, arch, warp_size),
     )
     triton.runtime.driver.set_active(driver)

@@ -1,8 +1,9 @@
 """Compiles jobs in parallel, in other processes: their stand-in driver and their crashes stay there."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from fused_ops_autotune.compilers import ascend, ascend_checks, gpu
 from fused_ops_autotune.compilers.jobs import Job, Outcome
@@ -12,16 +13,27 @@ from joblib.externals.loky import ProcessPoolExecutor
 from fused_ops.runtime.targets import Target
 
 
+class Compiler(NamedTuple):
+    require: Callable[[Target], str]
+    compile_job: Callable[[Job], Outcome]
+
+
+COMPILERS = {  # by backend
+    "ascend": Compiler(ascend.require, ascend_checks.compile_job),
+    "gpu": Compiler(gpu.require, gpu.compile_job),
+}
+
+
 def require(target: Target) -> str:
     """The compiler's name and version. Raises MissingCompiler."""
-    return (ascend if target.backend == "ascend" else gpu).require(target)
+    return COMPILERS[target.backend].require(target)
 
 
 def _compile(job: Job, bishengir: str | None) -> Outcome:
     if bishengir is not None:
         os.environ["BISHENGIR_BIN"] = bishengir
     try:
-        return (ascend_checks if job.target.backend == "ascend" else gpu).compile_job(job)
+        return COMPILERS[job.target.backend].compile_job(job)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

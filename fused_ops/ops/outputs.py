@@ -13,7 +13,7 @@ from fused_ops.ops.registration import is_unobserved
 from fused_ops.ops.rows.dispatch import call, needs_gradient
 from fused_ops.ops.rows.forward import forward
 from fused_ops.ops.rows.operators import Operands, RowOperator
-from fused_ops.runtime import ascend, scope
+from fused_ops.runtime import scope
 from fused_ops.runtime.overlap import Region, overlap, overlaps_itself
 
 
@@ -31,9 +31,7 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_plain(out: Tensor) -> bool:
-    return (
-        out.is_contiguous() and not out.is_neg() and not (out.device.type == "npu" and ascend.has_private_format(out))
-    )
+    return out.is_contiguous() and not out.is_neg() and not scope.site_for(out.device).runner.has_private_format(out)
 
 
 def _copy(out: Tensor, result: Tensor) -> Tensor:

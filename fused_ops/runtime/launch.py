@@ -3,19 +3,15 @@
 import dataclasses
 import functools
 import importlib
-import math
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from fused_ops.errors import warn_once
-from fused_ops.runtime import scope, tiling
+from fused_ops.runtime import scope
 from fused_ops.runtime.scope import Site
 from fused_ops.runtime.tiling import Config, Problem
-
-_LARGE_FOR_INTERPRETER = 2**24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,22 +66,21 @@ def plan_launch(
 ) -> Launch:
     """`choice` is what `look_up` gave. `units` is the number of pieces of work that the programs share."""
     config, source = choice
-    backend = site.target.backend
-    options: dict[str, Any] = {}
-    if backend == "gpu":
-        # Without contraction, optimizer results cannot depend on the block config, so replicas stay identical.
-        contract = tiling.FAMILIES[problem.kernel] in ("norm", "pointwise")
-        options = {"num_warps": config["num_warps"], "num_stages": 1, "enable_fp_fusion": contract}
-        if not site.target.is_amd:
-            # What lets a core hold all its programs at once. Given no limit, ptxas guesses one, and spills to meet it.
-            resident_warps = config["num_warps"] * max(1, config["programs_per_core"])
-            options["maxnreg"] = max(64, min(255, 2048 // resident_warps))
-    elif backend == "ascend":
-        options = {"multibuffer": bool(config["multibuffer"])}
-    grid = (tiling.grid_size(units, config, site.target),)
-    frozen = types.MappingProxyType(dict(arguments))
+    backend, target = site.backend, site.target
+    # Kernels loop over their units of work, so any grid is right. `programs_per_core` 0 means one program a unit.
+    programs = min(units, config["programs_per_core"] * target.cores or units, backend.max_grid(target))
     return Launch(
-        problem.kernel, backend, grid, dict(config), source, workspace_bytes, site, problem, function, frozen, options
+        kernel=problem.kernel,
+        backend=backend.name,
+        grid=(max(1, programs),),
+        config=dict(config),
+        config_source=source,
+        workspace_bytes=workspace_bytes,
+        _site=site,
+        _problem=problem,
+        _function=function,
+        _arguments=types.MappingProxyType(dict(arguments)),
+        _options=backend.compiler_options(problem, config, target),
     )
 
 
@@ -98,24 +93,8 @@ def _announce(plan: Launch, pointers: Sequence[torch.Tensor | None]) -> bool:
 
 
 def launch(plan: Launch, *pointers: torch.Tensor | None) -> None:
-    if not _announce(plan, pointers):
-        return
-    kernel, arguments = plan._bound
-    device = plan._site.device
-    if device.type == "cpu":
-        from fused_ops.runtime import interpreter
-
-        shape = plan._problem.shape
-        if (math.prod(shape) if len(shape) == 3 else shape[-1]) > _LARGE_FOR_INTERPRETER:
-            warn_once(
-                "large work is running in Triton's interpreter, which is for checking and is slow. "
-                'For speed on a CPU, set FUSED_OPS_BACKEND=torch or use fused_ops.use_backend("torch").'
-            )
-        interpreter.run(kernel, plan.grid, pointers, arguments)
-    else:
-        # Triton launches on the current device, and on that device's current stream.
-        with torch.get_device_module(device).device(device.index):
-            kernel[plan.grid](*pointers, **arguments, **plan._options)
+    if _announce(plan, pointers):
+        plan._site.runner.run(plan, pointers)
 
 
 def announce_torch(site: Site, kernel: str) -> bool:

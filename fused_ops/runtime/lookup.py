@@ -6,7 +6,6 @@ from pathlib import Path
 
 from fused_ops.errors import ArgumentError, warn_once
 from fused_ops.runtime import tiling, tuned_tables
-from fused_ops.runtime.heuristics import heuristic
 from fused_ops.runtime.scope import Site
 from fused_ops.runtime.tiling import Config, Problem
 from fused_ops.runtime.tuned_tables import Entry
@@ -24,8 +23,7 @@ def _suits(entry: Entry, problem: Problem, site: Site) -> bool:
     if family == "list":
         return True
     width, tuned_width, block_h = problem.shape[2], entry["shape"][2], entry["config"]["block_h"]
-    # H is compiled in, and moves Ascend's buffer use: a tile that only just fits is proven for its own H alone.
-    if site.target.backend == "ascend" and family != "sums":
+    if not site.backend.tiles_suit_nearby_widths and family != "sums":
         return width == tuned_width
     stays_on_chip = (block_h >= width) == (block_h >= tuned_width)
     return tuned_width / 2 < width < tuned_width * 2 and (family != "norm" or stays_on_chip)
@@ -42,11 +40,11 @@ def _stored(problem: Problem, site: Site) -> tuple[Config, str]:
         for source, path in table_paths(site).items():
             entries = [entry for entry in tuned_tables.load(path, site.target) if _suits(entry, problem, site)]
             for entry in sorted(entries, key=lambda entry: _distance(entry, problem)):
-                fault = tiling.buffer_fault(problem, entry["config"], site.target)
+                fault = site.backend.buffer_fault(problem, entry["config"], site.target)
                 if fault is None:
-                    return tiling.for_backend(entry["config"], site.target.backend), source
+                    return tiling.for_backend(entry["config"], site.backend.own_parameters), source
                 warn_once(f"the tuned table {path} has an impossible config for {problem.kernel}: {fault}.")
-    return heuristic(problem, site.target), "heuristic"
+    return site.backend.heuristic(problem, site.target), "heuristic"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,8 +54,8 @@ def look_up(problem: Problem, site: Site) -> tuple[Config, str]:
     overrides = {name: value for kernel, name, value in site.overrides if kernel == problem.kernel}
     if not overrides:
         return config, source
-    config = tiling.for_backend({**config, **overrides}, site.target.backend)
-    fault = tiling.config_fault(problem.kernel, config, site.target)
-    if fault := fault or tiling.buffer_fault(problem, config, site.target):
+    config = tiling.for_backend({**config, **overrides}, site.backend.own_parameters)
+    fault = site.backend.config_fault(problem.kernel, config, site.target)
+    if fault := fault or site.backend.buffer_fault(problem, config, site.target):
         raise ArgumentError(f"use_config({problem.kernel!r}) gives an impossible config: {fault}")
     return config, "override"

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fused_ops.runtime import backends, tiling
+from fused_ops import backends
+from fused_ops.backends.base import Backend
+from fused_ops.errors import warn_once
+from fused_ops.runtime import tiling
 from fused_ops.runtime.targets import Target
 
 if TYPE_CHECKING:
@@ -35,6 +38,8 @@ class Site:
 
     device: torch.device
     target: Target
+    backend: Backend  # plans the launches
+    runner: Backend  # runs them: the same, unless the plans are for a chip that is not there
     overrides: Overrides
     config_dir: str | None
 
@@ -60,8 +65,8 @@ def changed(**changes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run on "ascend", "gpu", "interpreter" or "torch", whatever FUSED_OPS_BACKEND says."""
-    backends.check_name(name, "the backend")
+    """Run on "ascend", "gpu", "cpu", "interpreter" or "torch", whatever FUSED_OPS_BACKEND says."""
+    backends.named(name, "the backend")
     with changed(backend=name):
         yield
 
@@ -93,7 +98,14 @@ def planning_for(target: Target) -> contextlib.AbstractContextManager[None]:
 def _site(
     device: torch.device, backend: str | None, target: Target | None, overrides: Overrides, config_dir: str | None
 ) -> Site:
-    return Site(device, target or backends.target_for(device, backend), overrides, config_dir)
+    if target is not None:
+        planner = backends.of(target)
+        runner = planner if planner.device_type == device.type else backends.INTERPRETER
+        return Site(device, target, planner, runner, overrides, config_dir)
+    choice = backends.choose(device, backend)
+    if choice.is_slower:
+        warn_once(f"{device.type} tensors get the slower {choice.backend.name} backend: {choice.reason}.")
+    return Site(device, choice.backend.describe(device), choice.backend, choice.backend, overrides, config_dir)
 
 
 def site_for(device: torch.device) -> Site:

@@ -1,10 +1,10 @@
 """Block configs: the kernels that have one, its parameters, and the values that are possible."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from fused_ops.errors import ArgumentError
-from fused_ops.runtime.targets import Target
 
 Config = Mapping[str, int]
 
@@ -19,6 +19,10 @@ class Problem(NamedTuple):
     writes: int = 0
     vectors: int = 0  # float32 values held per column: modulation and column sums
     transposed: bool = False
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape) if len(self.shape) == 3 else self.shape[-1]
 
 
 NORM_OPS = ("ada_layer_norm", "ada_rms_norm", "gated_residual_ada_layer_norm", "gated_residual_ada_rms_norm")
@@ -45,16 +49,16 @@ _PARAMETERS = {
     "sums": {"block_h", "block_rows"} | _COMMON,
     "list": {"block", "blocks_per_program", "evict_first"} | _COMMON,
 }
-_ONLY_ON = {"num_warps": "gpu", "num_stages": "gpu", "evict_first": "gpu", "multibuffer": "ascend"}
+_ON_SOME_BACKENDS = {"num_warps", "num_stages", "evict_first", "multibuffer"}
 _SWITCHES = ("hold_modulation", "evict_first", "multibuffer")
-_MAX_TILE = 2**20  # Triton's limit
+MAX_TILE = 2**20  # Triton's limit
 # Parameter -> (least, greatest, most set bits)
 _RANGES = {
-    "block_h": (8, _MAX_TILE, 2),
+    "block_h": (8, MAX_TILE, 2),
     "block_rows": (1, 4096, 1),
     "rows_per_program": (1, 2**20, 20),
     "programs_per_core": (0, 1024, 10),
-    "block": (8, _MAX_TILE, 1),
+    "block": (8, MAX_TILE, 1),
     "blocks_per_program": (1, 1024, 10),
     "num_warps": (1, 32, 1),
     "num_stages": (1, 8, 3),
@@ -73,12 +77,38 @@ def power_of_two_below(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
 
 
+def clamp(value: int, least: int, greatest: int) -> int:
+    return max(least, min(value, greatest))
+
+
+def cover(width: int) -> int:
+    """The narrowest tile of one or two power-of-two pieces that holds a row."""
+    if width <= 256:
+        return max(16, power_of_two_above(width))
+    head = power_of_two_below(width)
+    return head if head == width else head + max(64, power_of_two_above(width - head))
+
+
+def column_block(width: int, widest: int) -> int:
+    """The widest block that wastes at most a twentieth of its lanes."""
+    block = min(widest, max(16, power_of_two_above(width)))
+    while block > 64 and -width % block > width / 20:
+        block //= 2
+    return block
+
+
+def may_contract(problem: Problem) -> bool:
+    """Whether a * b + c may be rounded once. Optimizer results would then depend on the config, and replicas drift."""
+    return FAMILIES[problem.kernel] in ("norm", "pointwise")
+
+
 def tile_elements(config: Config) -> int:
     return config["block"] if "block" in config else config["block_h"] * config["block_rows"]
 
 
-def for_backend(values: Config, backend: str) -> dict[str, int]:
-    return {name: value for name, value in values.items() if _ONLY_ON.get(name, backend) == backend}
+def for_backend(values: Config, own_parameters: Set[str]) -> dict[str, int]:
+    """Without the parameters of other backends."""
+    return {name: value for name, value in values.items() if name in own_parameters or name not in _ON_SOME_BACKENDS}
 
 
 def _value_fault(family: str, name: str, value: object) -> str | None:
@@ -106,42 +136,14 @@ def check_override(kernel: str, values: Mapping[str, object]) -> None:
             raise ArgumentError(f"{kernel}: {fault}")
 
 
-def config_fault(kernel: str, config: Config, target: Target) -> str | None:
-    """Why this complete config cannot run on the target, if it cannot."""
+def parameter_fault(kernel: str, config: Config, own_parameters: Set[str]) -> str | None:
+    """Why this is not a complete config of the kernel, for a backend with those parameters of its own."""
     family = FAMILIES.get(kernel, "fixed")
     if family == "fixed":
         return "no kernel of that name has a block config"
     for name, value in config.items():
         if fault := _value_fault(family, name, value):
             return fault
-    if missing := set(for_backend(dict.fromkeys(_PARAMETERS[family], 0), target.backend)) - set(config):
+    if missing := _PARAMETERS[family] - (_ON_SOME_BACKENDS - own_parameters) - set(config):
         return f"it lacks {', '.join(sorted(missing))}"
-    limit = _MAX_TILE
-    if target.backend == "gpu":
-        threads = config["num_warps"] * target.warp_size
-        if threads > 1024:
-            return f"{threads} threads are more than a program can have"
-        limit = threads * 256
-    elif target.backend == "ascend":
-        limit = target.buffer_bytes // 8
-    if tile_elements(config) > limit:
-        return f"a tile of {tile_elements(config)} elements is more than the {limit} that can fit"
     return None
-
-
-def buffer_fault(problem: Problem, config: Config, target: Target) -> str | None:
-    """Why the problem's tiles cannot be buffered under this config, if they cannot."""
-    if target.backend == "gpu":
-        needed = (config.get("num_stages", 1) - 1) * tile_elements(config) * problem.reads
-    elif target.backend == "ascend":
-        needed = tile_elements(config) * (problem.reads + problem.writes) * (1 + config["multibuffer"])
-    else:
-        return None
-    if needed > target.buffer_bytes:
-        return f"its tiles need {needed} bytes on chip, and there are {target.buffer_bytes}"
-    return None
-
-
-def grid_size(units: int, config: Config, target: Target) -> int:
-    """Kernels loop over their units of work, so any grid is right. `programs_per_core` 0 means one program a unit."""
-    return max(1, min(units, config["programs_per_core"] * target.cores or units, target.max_grid))

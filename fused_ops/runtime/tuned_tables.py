@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fused_ops import backends
 from fused_ops.errors import warn_once
 from fused_ops.runtime import json_files, tiling
 from fused_ops.runtime.json_files import FileFault, NewerFormat
@@ -66,7 +67,7 @@ def _entry_fault(entry: Any, target: Target) -> str | None:
     rank = 2 if tiling.FAMILIES.get(entry["kernel"]) == "list" else 3
     if len(entry["shape"]) != rank or not all(type(size) is int and 0 < size < 2**63 for size in entry["shape"]):
         return f"its shape is {entry['shape']}; expected {rank} positive integers"
-    return tiling.config_fault(entry["kernel"], entry["config"], target)
+    return backends.of(target).config_fault(entry["kernel"], entry["config"], target)
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,6 +8,7 @@ import threading
 
 import torch
 
+from fused_ops.backends import has_streams
 from fused_ops.errors import ArgumentError
 
 _RESERVE_BYTES = 2**20
@@ -56,12 +57,12 @@ def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream: ob
 
 def refuse_capture(name: str, device: torch.device) -> None:
     """For a CPU tensor that is about to be read: every replay of a graph would see the value that it has now."""
-    if device.type in ("cuda", "npu") and torch.get_device_module(device).is_current_stream_capturing():
+    if has_streams(device) and torch.get_device_module(device).is_current_stream_capturing():
         raise ArgumentError(f"{name} is on the CPU while a graph is being captured; expected a tensor on {device}")
 
 
 def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if device.type not in ("cuda", "npu"):
+    if not has_streams(device):
         return _cached(content, dtype, device, None)
     module = torch.get_device_module(device)
     with module.device(device.index):

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.ascend.driver import NPUDriver, NPUUtils
 
-from fused_ops.runtime import ascend
+from fused_ops.backends import ascend
 from fused_ops.runtime.targets import Target
 
 
@@ -18,4 +18,4 @@ def test_describe(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "active", driver)
     monkeypatch.setattr(torch, "get_device_module", lambda _: types.SimpleNamespace(device=contextlib.nullcontext))
     assert ascend.has_triton_ascend()
-    assert ascend.describe(types.SimpleNamespace(index=0)) == Target("ascend", "Ascend910B4", "Ascend910B4", 40)
+    assert ascend.ASCEND.describe(types.SimpleNamespace(index=0)) == Target("ascend", "Ascend910B4", "Ascend910B4", 40)

@@ -16,7 +16,7 @@ import triton
 from triton.runtime.jit import JITFunction
 
 import fused_ops
-from fused_ops.runtime import interpreter
+from fused_ops.backends import interpreting
 
 state = types.SimpleNamespace(device=0, stream="default", capturing=False, private=set(), launches=[], pinned=0)
 _allocations = []
@@ -98,7 +98,7 @@ def _run(kernel, *pointers, grid, warmup, multibuffer, **arguments):
         pointer is not None and (pointer.is_cpu or pointer.data_ptr() in state.private) for pointer in pointers
     )
     state.launches.append(types.SimpleNamespace(device=state.device, grid=grid, pointers=pointers))
-    interpreter.run(kernel, grid, [host(pointer) for pointer in pointers], arguments)
+    interpreting.run(kernel, grid, [host(pointer) for pointer in pointers], arguments)
 
 
 def _add_module(name, **members):

@@ -9,9 +9,10 @@ import torch
 from support import DEVICE, python, randn
 
 import fused_ops
-from fused_ops import ArgumentError, record_launches, use_backend, use_config
+from fused_ops import ArgumentError, backends, record_launches, use_backend, use_config
+from fused_ops.backends import interpreter
 from fused_ops.errors import warn_once
-from fused_ops.runtime import backends, launch
+from fused_ops.runtime import scope
 
 CPU = torch.device("cpu")
 
@@ -38,17 +39,17 @@ def test_context_beats_environment_and_is_undone(monkeypatch):
 @pytest.mark.parametrize(("has_accelerator", "expected"), [(False, "interpreter"), (True, "torch")])
 def test_cpu_tensors(monkeypatch, has_accelerator, expected):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_accelerator)
-    assert backends.choose(CPU, None)[0] == expected
+    assert backends.choose(CPU, None).backend.name == expected
 
 
 def test_other_devices_warn_once():
-    with pytest.warns(UserWarning, match="mps tensors run in plain PyTorch") as caught:
-        names = [backends.target_for(torch.device("mps"), None).backend for _ in range(2)]
+    with pytest.warns(UserWarning, match="mps tensors get the slower torch backend") as caught:
+        names = [scope.site_for(torch.device("mps", index)).backend.name for index in range(2)]
     assert (names, len(caught)) == (["torch"] * 2, 1)
 
 
 def test_large_interpreted_work_warns_once(monkeypatch):
-    monkeypatch.setattr(launch, "_LARGE_FOR_INTERPRETER", 10)
+    monkeypatch.setattr(interpreter, "_LARGE_WORK", 10)
     warn_once.cache_clear()
     with pytest.warns(UserWarning, match="FUSED_OPS_BACKEND=torch") as caught, use_backend("interpreter"):
         [fused_ops.modulate(torch.ones(size, 8)) for size in (2, 3)]

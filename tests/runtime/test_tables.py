@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from fused_ops_autotune.chips import CHIPS
+from support import INTERPRETER
 
 import fused_ops
 from fused_ops.runtime import scope, tuned_tables
-from fused_ops.runtime.targets import INTERPRETER
 
 CONFIG = {"block_h": 64, "block_rows": 2, "rows_per_program": 2, "programs_per_core": 0, "hold_modulation": True}
 VARIANT = "x=float32[] scale=float32 shift=float32"

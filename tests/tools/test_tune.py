@@ -12,7 +12,7 @@ from fused_ops_autotune.cases.catalog import build, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.timing import Timing
-from support import DEVICE, ROOT, python, randn
+from support import DEVICE, INTERPRETER, ROOT, python, randn
 
 import fused_ops
 from fused_ops.runtime import scope, tuned_tables
@@ -94,7 +94,7 @@ def test_every_kernel_has_a_search_space_of_possible_configs(name):
             if fused_ops.runtime.tiling.FAMILIES[launch.kernel] != "fixed":
                 groups = contest.Contest(case, launch, chip(name)).groups
                 configs = [launch.config | candidate.changes for group in groups for candidate in group]
-                assert any(fused_ops.runtime.tiling.config_fault(launch.kernel, c, chip(name)) is None for c in configs)
+                assert any(launch._site.backend.config_fault(launch.kernel, c, chip(name)) is None for c in configs)
 
 
 TRAINING = """
@@ -136,7 +136,7 @@ def test_released_files_still_open(tmp_path):
     path.write_text(
         json.dumps(table | {"fingerprint": tuned_tables.fingerprint(), "triton": tuned_tables.triton_version()})
     )
-    assert tuned_tables.load(path, fused_ops.runtime.targets.INTERPRETER) == table["entries"]
+    assert tuned_tables.load(path, INTERPRETER) == table["entries"]
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, stage
         "LISTS": len(roles),
         "CHUNK": chunk,
         "BLOCK": config["block"],
-        "PATHS": 1 if site.target.backend == "ascend" else 2,
+        "PATHS": site.backend.list_paths,
         "EVICT": eviction_policy(config),
         **dict(walk.options),
     }
@@ -106,7 +106,7 @@ class Batch:
 
     @property
     def has_kernels(self) -> bool:
-        return self.site.target.backend != "torch"
+        return self.site.backend.has_kernels
 
     def plan(self, walk: Walk) -> Planned:
         return _plan(self.roles, self.bucket, walk, self.site, self.staged_bytes)

@@ -13,7 +13,7 @@ from fused_ops.errors import ArgumentError
 from fused_ops.ops.lists.batch import Batch
 from fused_ops.ops.lists.layout import Layout, Owners, Role, layout_of
 from fused_ops.ops.lists.snapshots import Snapshot, snapshot
-from fused_ops.runtime import ascend, scope
+from fused_ops.runtime import scope
 from fused_ops.runtime.overlap import Region, crossing_spans, is_dense, overlap, span
 
 Lists = Sequence[Sequence[Tensor]]
@@ -78,14 +78,17 @@ def _stage(lists: Lists, strays: Sequence[tuple[int, int, int]]) -> list[list[Te
 
 
 def _in_private_formats(lists: Lists, layout: Layout) -> list[tuple[int, int, int]]:
-    return [
-        (column, index, entry)
-        for bucket in layout.buckets
-        if bucket.device.type == "npu"
-        for entry, row in zip(bucket.entries.tolist(), bucket.places.tolist(), strict=True)
-        for column, index in enumerate(row)
-        if index >= 0 and ascend.has_private_format(lists[column][index])
-    ]
+    found = []
+    for bucket in layout.buckets:
+        runner = scope.site_for(bucket.device).runner
+        if runner.has_private_formats:
+            found += [
+                (column, index, entry)
+                for entry, row in zip(bucket.entries.tolist(), bucket.places.tolist(), strict=True)
+                for column, index in enumerate(row)
+                if index >= 0 and runner.has_private_format(lists[column][index])
+            ]
+    return found
 
 
 @contextlib.contextmanager

@@ -16,7 +16,6 @@ from fused_ops.ops.lists.batch import Batch, Walk
 from fused_ops.ops.lists.layout import Role, check_metas
 from fused_ops.ops.lists.snapshots import meta_of
 from fused_ops.ops.registration import is_unobserved, refuse_forward_mode, register
-from fused_ops.runtime import ascend
 from fused_ops.runtime.launch import announce_torch, dtype_name
 from fused_ops.runtime.upload import upload
 
@@ -40,7 +39,7 @@ def _scalars_for(batch: Batch, scalars: Tensor) -> Tensor:
     device, exact = batch.site.device, batch.bucket.dtypes[0] == torch.int32
     dtype = torch.int32 if exact else torch.float32
     if scalars.device == device and scalars.dtype in ((torch.int32,) if exact else FLOATS):
-        return (ascend.in_plain_format(scalars) if device.type == "npu" else scalars).contiguous()
+        return batch.site.runner.in_plain_format(scalars).contiguous()
     if not scalars.is_cpu:
         if exact and scalars.is_floating_point():
             raise ArgumentError(f"scalars has dtype {dtype_name(scalars.dtype)}; expected integers for int32 tensors")

@@ -85,11 +85,11 @@ def gradient_types(
 def _plan(operator: RowOperator, metas: Sequence[Any], request: Request, site: Site) -> _Plan:
     gradients = gradient_types(operator, metas, request)
     x_shape = (metas[0] or metas[1])[0]
-    if 0 in x_shape or site.target.backend == "torch":
+    if 0 in x_shape or not site.backend.has_kernels:
         return _Plan(gradients)
 
     views = [
-        view_of(meta, x_shape, site.target, index < _STREAMS, INPUTS[index] == "x")
+        view_of(meta, x_shape, site.backend, index < _STREAMS, INPUTS[index] == "x")
         for index, meta in enumerate(metas[:_WITH_VIEWS])
     ]
     given = [index for index in range(_WITH_VIEWS) if metas[index] is not None]
@@ -109,7 +109,7 @@ def _plan(operator: RowOperator, metas: Sequence[Any], request: Request, site: S
         transposed=views[INPUTS.index("x")].col_stride != 1,
     )
     choice = look_up(problem, site)
-    tiles = partition(problem, choice[0], site.target, dict(zip(INPUTS[:_STRIDED], views, strict=False)))
+    tiles = partition(problem, choice[0], site, dict(zip(INPUTS[:_STRIDED], views, strict=False)))
 
     reductions = {
         slot: reduction_for(shape, dtype, x_shape, tiles.chunks) if slot > BRANCH else Reduction(None, x_shape, dtype)

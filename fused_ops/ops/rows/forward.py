@@ -26,7 +26,7 @@ from fused_ops.ops.rows.operators import (
 )
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.views import View, view_of
-from fused_ops.runtime import ascend, shape_log
+from fused_ops.runtime import shape_log
 from fused_ops.runtime.launch import Launch, announce_torch, dtype_name, launch, plan_launch
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.scope import Site, site_for
@@ -66,10 +66,10 @@ def _plan(operator: RowOperator, metas: Sequence[Any], eps: float, site: Site) -
     x_shape, _, x_dtype, _ = metas[X]
     if 0 in x_shape:
         return _Plan(None, ())
-    views = [view_of(meta, x_shape, site.target, slot <= BRANCH, slot == X) for slot, meta in enumerate(metas)]
+    views = [view_of(meta, x_shape, site.backend, slot <= BRANCH, slot == X) for slot, meta in enumerate(metas)]
     if shape_log.is_on():
         _note_call(operator, metas, views)
-    if site.target.backend == "torch":
+    if not site.backend.has_kernels:
         return _Plan(None, ())
 
     given = [slot for slot, meta in enumerate(metas) if meta is not None]
@@ -83,7 +83,7 @@ def _plan(operator: RowOperator, metas: Sequence[Any], eps: float, site: Site) -
         transposed=views[X].col_stride != 1,
     )
     choice = look_up(problem, site)
-    tiles = partition(problem, choice[0], site.target, dict(zip(SLOTS[:WEIGHT], views, strict=False)))
+    tiles = partition(problem, choice[0], site, dict(zip(SLOTS[:WEIGHT], views, strict=False)))
     arguments = tiles.arguments | {"eps": float(eps), "NORM": operator.norm}
     workspace = sum(view.copy_bytes for view in views)
     function = f"rows_forward.{tiles.kernel}_forward"
@@ -112,8 +112,8 @@ def readable(names: Sequence[str], tensors: Operands, site: Site) -> list[Tensor
             check_storage(names[index], tensor)
             if tensor.is_neg():
                 plain[index] = tensor.resolve_neg()
-            elif site.target.backend == "ascend" and site.device.type == "npu":
-                plain[index] = ascend.in_plain_format(tensor)
+            elif site.runner.has_private_formats:
+                plain[index] = site.runner.in_plain_format(tensor)
     return plain
 
 

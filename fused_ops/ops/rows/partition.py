@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.rows.views import ABSENT, INT32_LIMIT, View
 from fused_ops.runtime.launch import eviction_policy
-from fused_ops.runtime.targets import Target
+from fused_ops.runtime.scope import Site
 from fused_ops.runtime.tiling import FAMILIES, Config, Problem, ceil_div, power_of_two_below
 
 
@@ -30,7 +30,7 @@ def _balanced_chunks(lanes: int, programs: int) -> int:
     return chunks
 
 
-def partition(problem: Problem, config: Config, target: Target, views: Mapping[str, View]) -> Partition:
+def partition(problem: Problem, config: Config, site: Site, views: Mapping[str, View]) -> Partition:
     batch, seq, width = problem.shape
     if width > INT32_LIMIT // 2:
         raise ArgumentError(f"H is {width}; expected at most 2^30")
@@ -42,8 +42,7 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
     looping = problem.transposed or (is_norm and block_h < width)
     per_token = any(views[name].row_stride is not None for name in ("scale", "shift") if name in views)
     hold = bool(config["hold_modulation"]) and not per_token and not looping
-    # Broadcasting one loaded row over a tile makes a GPU pass the tile through shared memory. Rereading it is cheaper.
-    reread = target.backend == "gpu" and rows > 1 and problem.kernel.endswith("forward")
+    reread = site.backend.rereads_broadcast_rows and rows > 1 and problem.kernel.endswith("forward")
     for name, view in views.items():
         as_tile = reread and view.row_stride is None and view is not ABSENT and (name == "gate" or not hold)
         arguments |= {f"{name}_batch": view.batch_stride, f"{name}_row": 0 if as_tile else view.row_stride}
@@ -55,7 +54,7 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
 
     column_blocks = 1 if is_norm else ceil_div(width, head)
     chunk_rows = config["rows_per_program"]
-    if programs := config["programs_per_core"] * target.cores:
+    if programs := config["programs_per_core"] * site.target.cores:
         even_share = ceil_div(seq, _balanced_chunks(batch * column_blocks, programs))
         chunk_rows = max(chunk_rows, min(even_share, 2**20))
     chunk_rows = ceil_div(chunk_rows, rows) * rows
@@ -65,7 +64,7 @@ def partition(problem: Problem, config: Config, target: Target, views: Mapping[s
         "chunks": chunks,
         "chunk_rows": chunk_rows,
         "units": units,
-        "origin": 0 if target.is_ascend_950 and block_h != width else None,
+        "origin": 0 if site.backend.needs_run_time_origin(site.target) and block_h != width else None,
         "HEAD": head,
         "TAIL": block_h - head if is_norm and head < width else 0,
         "COLUMN_BLOCKS": column_blocks,

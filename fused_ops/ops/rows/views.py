@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops.backends.base import Backend
 from fused_ops.ops.rows.operators import Meta, at_rank_of
-from fused_ops.runtime.targets import Target
 
 INT32_LIMIT = 2**31
 
@@ -40,8 +40,8 @@ def _batch_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
     return walk[-1][1] if walk else 0
 
 
-def view_of(meta: Meta | None, x_shape: Sequence[int], target: Target, is_stream: bool, may_transpose: bool) -> View:
-    """A stream has x's shape. Only x may be transposed, and only off Ascend, whose block copies need plain rows."""
+def view_of(meta: Meta | None, x_shape: Sequence[int], backend: Backend, is_stream: bool, may_transpose: bool) -> View:
+    """A stream has x's shape. Only x may be transposed."""
     if meta is None:
         return ABSENT
     shape = at_rank_of(x_shape, meta[0])
@@ -52,10 +52,10 @@ def view_of(meta: Meta | None, x_shape: Sequence[int], target: Target, is_stream
     batch = _batch_stride(x_shape[:-2], batch_strides)
     has_rows = is_stream or seq > 1
 
-    if target.backend == "ascend":
-        readable = col == 1 and row >= width
-    else:
+    if backend.reads_any_rows:
         readable = col == 1 or (may_transpose and row == 1 and col > 0 and width * col + seq < INT32_LIMIT)
+    else:
+        readable = col == 1 and row >= width
     if readable and batch is not None:
         return View(batch, row if has_rows else None, col)
     shared = math.prod(shape[:-2]) == 1

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from fused_ops.backends.language_lock import LANGUAGE_LOCK
 from fused_ops.kernels import rounding
-
-# The interpreter keeps the program id, and its patches to triton.language, in globals.
-_lock = threading.Lock()
 
 
 @functools.cache
@@ -68,7 +65,7 @@ def run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: 
     patched = [tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, interpreter, builder]
     if hasattr(tl.core, "tensor_descriptor_base"):
         patched.append(tl.core.tensor_descriptor_base)
-    with _lock, _restoring(*patched), np.errstate(all="ignore"):
+    with LANGUAGE_LOCK, _restoring(*patched), np.errstate(all="ignore"):
         _allow_helper_calls()
         _allow_runtime_loop_bounds()
         # Its overflow checks take a third of the time, and report only in debug mode.

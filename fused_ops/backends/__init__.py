@@ -1,0 +1,75 @@
+"""The backends, and which of them serves a device."""
+
+from typing import NamedTuple
+
+import torch
+
+from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.base import Accelerator, Backend
+from fused_ops.backends.gpu import GPU
+from fused_ops.backends.interpreter import INTERPRETER
+from fused_ops.backends.plain_torch import TORCH
+from fused_ops.errors import ArgumentError
+from fused_ops.runtime.targets import Target
+
+BACKENDS = {backend.name: backend for backend in (ASCEND, GPU, INTERPRETER, TORCH)}
+_ACCELERATORS = {backend.device_type: backend for backend in BACKENDS.values() if isinstance(backend, Accelerator)}
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+    is_slower: bool = False  # than the user would expect, so that it deserves a warning
+
+
+def of(target: Target) -> Backend:
+    return BACKENDS[target.backend]
+
+
+def named(name: str, source: str) -> Backend:
+    if name not in BACKENDS:
+        raise ArgumentError(f"{source} is {name!r}; expected one of {', '.join(BACKENDS)}")
+    return BACKENDS[name]
+
+
+def accelerator() -> torch.device | None:
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return None if found is None else torch.device(found.type, torch.accelerator.current_device_index())
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type in _ACCELERATORS
+
+
+def _requested(device: torch.device, name: str) -> Choice:
+    backend = named(name, "FUSED_OPS_BACKEND")
+    if device.type == "meta":
+        return Choice(TORCH, "meta tensors have no values")
+    if backend.device_type not in (None, device.type):
+        raise ArgumentError(f"the {name} backend was asked for, but it cannot run tensors on {device}")
+    if obstacle := backend.obstacle():
+        raise RuntimeError(f"the {name} backend was asked for, but {obstacle}")
+    return Choice(backend, "it was asked for")
+
+
+def _for_cpu_tensors() -> Choice:
+    if obstacle := INTERPRETER.obstacle():
+        return Choice(TORCH, obstacle)
+    if torch.accelerator.is_available():
+        return Choice(
+            TORCH, "CPU tensors beside an accelerator are offloaded work, for which the interpreter is too slow"
+        )
+    return Choice(INTERPRETER, "this machine has no accelerator")
+
+
+def choose(device: torch.device, requested: str | None) -> Choice:
+    if requested:
+        return _requested(device, requested)
+    if device.type == "cpu":
+        return _for_cpu_tensors()
+    if device.type not in _ACCELERATORS:
+        return Choice(TORCH, f"there are no kernels for {device.type} tensors", is_slower=device.type != "meta")
+    backend = _ACCELERATORS[device.type]
+    if obstacle := backend.obstacle():
+        return Choice(TORCH, obstacle, is_slower=True)
+    return Choice(backend, f"the tensors are on {device.type}")

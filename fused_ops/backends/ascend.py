@@ -1,0 +1,107 @@
+"""Ascend NPUs. Every call into torch_npu and Triton-Ascend is here, apart from what `torch.npu` shares with CUDA."""
+
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops.backends.base import Accelerator
+from fused_ops.runtime import tiling
+from fused_ops.runtime.targets import Target
+from fused_ops.runtime.tiling import FAMILIES, Config, Problem, column_block, cover, power_of_two_below
+
+_INSTALL_HELP = (
+    "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend==3.2.0`, "
+    "with CANN 8.5.0 and torch_npu 2.7.1"
+)
+_NCHW, _ND = 0, 2
+
+
+def has_triton_ascend() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("triton", "triton.backends.ascend"))
+
+
+def is_950(target: Target) -> bool:
+    return target.arch.startswith("Ascend950")
+
+
+class Ascend(Accelerator):
+    name = "ascend"
+    device_type = "npu"
+    has_private_formats = True
+    own_parameters = frozenset({"multibuffer"})
+    reads_any_rows = False  # its block copies need plain rows
+    list_paths = 1
+    # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.
+    tiles_suit_nearby_widths = False
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() if has_triton_ascend() else _INSTALL_HELP
+
+    def describe(self, device: torch.device) -> Target:
+        from triton.runtime import driver
+
+        with torch.get_device_module("npu").device(device):
+            arch = driver.active.get_current_target().arch
+            cores = driver.active.utils.get_device_properties(device.index)["num_vectorcore"]
+        return Target(self.name, arch, arch, cores)
+
+    def has_private_format(self, tensor: Tensor) -> bool:
+        """Formats such as FRACTAL_NZ reorder memory behind ordinary-looking strides."""
+        import torch_npu
+
+        return int(torch_npu.get_npu_format(tensor)) not in (_NCHW, _ND)
+
+    def in_plain_format(self, tensor: Tensor) -> Tensor:
+        import torch_npu
+
+        return torch_npu.npu_format_cast(tensor, _ND) if self.has_private_format(tensor) else tensor
+
+    def _room(self, problem: Problem, target: Target) -> int:
+        """Tile elements that fit the unified buffer. The costs are estimates, which `fused-ops audit` tests."""
+        streamed = 2 * (problem.reads + problem.writes)  # double buffered
+        return self.buffer_bytes(target) // (streamed + 8 * problem.vectors + 32)
+
+    def row_config(self, problem: Problem, target: Target) -> dict[str, int]:
+        width, room = problem.shape[2], self._room(problem, target)
+        tile = power_of_two_below(room)
+        if FAMILIES[problem.kernel] == "pointwise":
+            block_h = column_block(width, min(512, tile))
+        elif cover(width) <= room:
+            block_h = cover(width)
+        else:
+            block_h = tile // 32 if problem.kernel.endswith("backward") else tile // 8
+        # Per-row values pad to 32 bytes each, which `room` does not count.
+        rows = min(32, power_of_two_below(room // block_h))
+        return {"block_h": block_h, "block_rows": rows, "rows_per_program": rows, "hold_modulation": True}
+
+    def sums_config(self, problem: Problem, target: Target) -> dict[str, int]:
+        return {"block_rows": 16, "block_h": 128}
+
+    def list_config(self, problem: Problem, target: Target) -> dict[str, int]:
+        return {"block": power_of_two_below(self._room(problem, target)), "blocks_per_program": 16}
+
+    def shared_config(self, target: Target) -> dict[str, int]:
+        return {"programs_per_core": 1, "multibuffer": not is_950(target)}  # as in Triton-Ascend
+
+    def max_grid(self, target: Target) -> int:
+        return 65535
+
+    def max_tile(self, config: Config, target: Target) -> int:
+        return self.buffer_bytes(target) // 8
+
+    def buffer_bytes(self, target: Target) -> int:
+        return (248 if is_950(target) else 192) * 1024
+
+    def buffered_bytes(self, problem: Problem, config: Config) -> int:
+        return tiling.tile_elements(config) * (problem.reads + problem.writes) * (1 + config["multibuffer"])
+
+    def needs_run_time_origin(self, target: Target) -> bool:
+        return is_950(target)
+
+    def compiler_options(self, problem: Problem, config: Config, target: Target) -> dict[str, Any]:
+        return {"multibuffer": bool(config["multibuffer"])}
+
+
+ASCEND = Ascend()
