@@ -67,6 +67,8 @@ def _row(result: dict[str, Any]) -> list[Any]:
     tile = f"{config['block_rows']}x{config['block_h']}" if "block_h" in config else config.get("block")
     if "buffer_bytes" in result:
         usage = f"{result['buffer_bytes'] / 1024:.0f} KB" + ", double buffered" * result["double_buffered"]
+    elif "vector_loops" in result:
+        usage = f"{result['vector_loops']} vector loops"
     else:
         usage = f"{result['registers']} registers x {result['threads']}" if "registers" in result else "-"
     more = f" (+{len(cases) - 1})" * (len(cases) > 1)

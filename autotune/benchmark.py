@@ -6,23 +6,28 @@ from typing import Any
 
 import torch
 from fused_ops_autotune.cases.base import Case, Trial
-from fused_ops_autotune.cases.workloads import scaled_down
 from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
 
 import fused_ops
 from fused_ops.ops.rows.operators import OPERATORS
 
-_QUICK = {"dit-xl": None, "flux1": "ada_layer_norm"}  # workload -> its one op, or all
+_QUICK = {  # workload -> the names of its cases
+    "flux1": [*OPERATORS, *(f"{op} backward" for op in OPERATORS)],
+    "dit-xl": [
+        "ada_layer_norm",
+        "ada_layer_norm backward",
+        "foreach_addcmul_",
+        "adam",
+        "adam stochastic",
+        "adam clip ema",
+    ],
+}
 
 
 def quick_subset(cases: Sequence[Case]) -> list[Case]:
-    """The first dtype and options of each operator and direction."""
-    chosen: dict[tuple[str, str, bool], Case] = {}
-    for case in cases:
-        if case.workload in _QUICK and _QUICK[case.workload] in (None, case.op):
-            chosen.setdefault((case.op, case.workload, "backward" in case.options), case)
-    return list(chosen.values()) or list(cases)
+    """FLUX.1's row operators, DiT-XL's AdaLN, and the common steps on DiT-XL's parameters."""
+    return [case for case in cases if case.name in _QUICK.get(case.workload, ())] or list(cases)
 
 
 def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], Any]]:
@@ -40,14 +45,17 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> di
     accurate = all(verdict.passed for verdict in trials[0].verdicts())
     with fused_ops.record_launches() as launches:
         trials[0].run()
-    ours = clock.time([trial.run for trial in trials], seconds)
-    peers, unavailable = {}, {}
+    contenders, unavailable = {"ours": [trial.run for trial in trials]}, {}
     for name in trials[0].peers():
         if name != "compile" or with_compile:
             try:
-                peers[name] = _figures(clock.time(peer_runs(trials, name), seconds))
+                runs = peer_runs(trials, name)
+                runs[0]()
+                contenders[name] = runs
             except Exception as error:  # another library's fault must not cost the rest of the run
                 unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    timings = clock.time_in_turns(contenders, seconds)
+    ours = timings.pop("ours")
     if with_compile:
         torch.compiler.reset()
     return {
@@ -60,7 +68,7 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> di
         "bytes": trials[0].bytes_moved,
         **_figures(ours),
         "share_of_copy": trials[0].bytes_moved / ours.seconds / clock.copy_bandwidth,
-        "peers": peers,
+        "peers": {name: _figures(timing) for name, timing in timings.items()},
         "unavailable_peers": unavailable,
     }
 
@@ -68,13 +76,12 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> di
 def measure(
     cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float
 ) -> Iterator[dict[str, Any]]:
-    """A quick run compiles only AdaLN's peer. No case starts after `budget` seconds."""
+    """A quick run compiles only the norms' peers. No case starts after `budget` seconds."""
     deadline = time.monotonic() + budget
     with progress() as bar:
         for done, case in enumerate(bar.track(cases, description="timing")):
             if time.monotonic() > deadline:
                 say(f"The budget is spent; {len(cases) - done} cases were not timed.")
                 return
-            compiles = with_compile and (not quick or (case.op, case.workload) == ("ada_layer_norm", "flux1"))
-            sized = scaled_down(case) if clock.device.type == "cpu" else case
-            yield _measure(sized, clock, 0.02 if quick else 0.05, compiles)
+            compiles = with_compile and (not quick or case.op.endswith("norm"))
+            yield _measure(case, clock, 0.02 if quick else 0.05, compiles)

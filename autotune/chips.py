@@ -1,6 +1,9 @@
 """The chips that can be planned and compiled for without being there."""
 
+import torch
+
 from fused_ops import ArgumentError
+from fused_ops.backends import CPU
 from fused_ops.runtime.targets import Target
 
 CHIPS = {
@@ -12,6 +15,8 @@ CHIPS = {
     "Ascend910B4": Target("ascend", "Ascend910B4", "Ascend910B4", 40),
     "Ascend910_9382": Target("ascend", "Ascend910_9382", "Ascend910_9382", 48),
     "Ascend950PR": Target("ascend", "Ascend950PR_9579", "Ascend950PR_9579", 56),
+    "cpu": CPU.describe(torch.device("cpu")),
+    **{f"cpu-{name}": Target("cpu", name, name) for name in ("avx512-bf16", "avx512", "avx2", "x86_64", "aarch64")},
 }
 
 

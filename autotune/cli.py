@@ -53,7 +53,9 @@ def bench(
     dtype: Dtype = None,
     shape: Shape = None,
     kind: Annotated[str | None, typer.Option(metavar="rows|lists", help="Only the operators of this kind.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="A few cases, with one torch.compile peer.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="A few cases. Only the norms get a torch.compile peer.")
+    ] = False,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile", help="Time torch.compile too.")] = True,
     budget: Budget = None,
     json_path: Json = None,
@@ -77,6 +79,8 @@ def bench(
     clock = Clock(machine.device())
     document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
     cases = benchmark.quick_subset(cases) if quick else cases
+    if shape is None or machine.cpu_work() is machine.CpuWork.TINY:
+        cases = workloads.sized_for_machine(cases)
     for result in benchmark.measure(cases, clock, quick, with_compile, float("inf") if budget is None else budget):
         document["results"].append(result)
         if json_path is not None:  # each time, so that an interrupted run keeps its results

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.workloads import scaled_down
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.search_spaces import space
@@ -21,6 +23,7 @@ from fused_ops.runtime.tuned_tables import Entry
 
 _GLANCE_SECONDS, _TIMING_SECONDS = 0.001, 0.01
 _TOO_SLOW = 1.25  # times the best so far, at a glance
+_LARGE_FOR_A_CPU_ORACLE = 2**20  # elements. Above it, only the winner is checked at full size
 _MARGIN = 0.99  # a winner must be this much of the default, or less
 
 
@@ -53,6 +56,7 @@ class Contest:
         problem = default._problem
         self.entry: Entry = {"kernel": problem.kernel, "variant": problem.variant, "shape": list(problem.shape)}
         self.groups = [[Candidate(changes) for changes in group] for group in space(problem, target, default.config)]
+        self._quick_trial: Trial | None = None
 
     def _using(self, changes: dict[str, int]) -> contextlib.AbstractContextManager[None]:
         return fused_ops.use_config(self.default.kernel, **self.default.config | changes)
@@ -75,23 +79,28 @@ class Contest:
         with self._using(changes):
             return clock.time([trial.run for trial in trials], seconds).seconds
 
+    def _inaccuracy(self, candidate: Candidate, trial: Trial) -> str | None:
+        try:
+            with self._using(candidate.changes):
+                missed = [verdict.name for verdict in trial.verdicts() if not verdict.passed]
+        except Exception as error:  # the device's compiler has limits that the offline one does not know
+            return f"does not compile or launch: {str(error).strip().splitlines()[-1:]}"
+        return f"misses the accuracy standard in {', '.join(missed)}" if missed else None
+
     def _objection(self, candidate: Candidate, trials: Sequence[Trial], clock: Clock, best: float) -> str | None:
         if candidate.compiled is not None:
             outcome = candidate.compiled.result()
             if faults := outcome.errors + [fault for fault in outcome.slowdowns if fault.startswith("spills")]:
                 return faults[0]
-        try:
-            with self._using(candidate.changes):
-                missed = [verdict.name for verdict in trials[0].verdicts() if not verdict.passed]
-        except Exception as error:  # the device's compiler has limits that the offline one does not know
-            return f"does not compile or launch: {str(error).strip().splitlines()[-1:]}"
-        if missed:
-            return f"misses the accuracy standard in {', '.join(missed)}"
+        if inaccuracy := self._inaccuracy(candidate, self._quick_trial or trials[0]):
+            return inaccuracy
         if self._time(candidate.changes, trials, clock, _GLANCE_SECONDS) > _TOO_SLOW * best:
             return "is too slow"
         return None
 
     def run(self, trials: Sequence[Trial], clock: Clock, compilers: Pool | None, deadline: float) -> Tuned:
+        if trials[0].device.type == "cpu" and self.case.elements > _LARGE_FOR_A_CPU_ORACLE:
+            self._quick_trial = build(scaled_down(self.case), trials[0].device)
         default = Candidate({}, seconds=self._time({}, trials, clock, _TIMING_SECONDS))
         tried = [default]
 
@@ -123,6 +132,8 @@ class Contest:
             before, after = map(statistics.median, zip(*rounds, strict=True))
             if after > _MARGIN * before:
                 winner.dropped, winner, after = "did not win when timed again", default, before
+            elif self._quick_trial and (inaccuracy := self._inaccuracy(winner, trials[0])):
+                winner.dropped, winner, after = inaccuracy, default, before
         dropped = [(candidate.changes, candidate.dropped) for candidate in tried if candidate.dropped]
         config = self.default.config
         return Tuned(self.default.kernel, str(self.case), config, config | winner.changes, before, after, dropped)

@@ -1,5 +1,6 @@
 """This machine: its device, its backend and its versions. `fused-ops info` prints them."""
 
+import enum
 import importlib.metadata
 import os
 import platform
@@ -9,7 +10,13 @@ from fused_ops_autotune.terminal import print_table
 
 import fused_ops
 from fused_ops import backends
+from fused_ops.backends.cpu.toolchain import processor_name
 from fused_ops.runtime import lookup, scope, tuned_tables
+
+
+class CpuWork(enum.Enum):
+    TINY = enum.auto()  # for the interpreter and the torch backend
+    REAL = enum.auto()
 
 
 def _requested() -> str | None:
@@ -24,6 +31,14 @@ def device() -> torch.device:
     return backends.accelerator() or torch.device("cpu")
 
 
+def cpu_work() -> CpuWork | None:
+    """How large the commands' work may be. None on an accelerator, which takes the workloads whole."""
+    site = scope.site_for(device())
+    if site.device.type != "cpu":
+        return None
+    return CpuWork.REAL if site.backend is backends.CPU else CpuWork.TINY
+
+
 def missing_kernels() -> str | None:
     """Why no kernel can run here, unless that is what was asked for."""
     choice = backends.choose(device(), _requested())
@@ -33,7 +48,7 @@ def missing_kernels() -> str | None:
 def device_name(where: torch.device) -> str:
     if backends.has_streams(where):
         return torch.get_device_module(where).get_device_name(where.index)
-    return f"{platform.machine()} CPU, {os.cpu_count()} cores" if where.type == "cpu" else where.type
+    return f"{processor_name()}, {os.cpu_count()} cores" if where.type == "cpu" else where.type
 
 
 def versions() -> dict[str, str]:

@@ -68,7 +68,7 @@ def _print(document: results.Document) -> None:
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
     """Both sides use torch's fused AdamW, so that only the patch is compared."""
-    model, inputs = build_model(name, blocks, machine.device())
+    model, inputs = build_model(name, blocks, machine.device(), machine.cpu_work())
     clock = Clock(machine.device())
     document = results.new_document(clock.device, blocks=blocks, saved_bytes={})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)

@@ -4,14 +4,17 @@ import importlib.util
 from typing import Any
 
 import torch
+from fused_ops_autotune.machine import CpuWork
 
 from fused_ops import ArgumentError
 
 NAMES = ("dit-xl", "flux1", "wan-1.3b")
 
 
-def build_model(name: str, blocks: int, device: torch.device) -> tuple[torch.nn.Module, dict[str, Any]]:
-    """In bfloat16. On a CPU the batch and sequence are tiny; elsewhere they are the model's usual ones."""
+def build_model(
+    name: str, blocks: int, device: torch.device, work: CpuWork | None
+) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """In bfloat16. On an accelerator the batch and sequence are the model's usual ones, and on a CPU smaller."""
     if name not in NAMES:
         raise ArgumentError(f"model is {name!r}; expected one of {', '.join(NAMES)}")
     if importlib.util.find_spec("diffusers") is None:
@@ -21,22 +24,22 @@ def build_model(name: str, blocks: int, device: torch.device) -> tuple[torch.nn.
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16)
 
-    small = device.type == "cpu"
     torch.manual_seed(0)
     with device:
         if name == "dit-xl":
-            batch, side = (2, 8) if small else (32, 32)
+            batch, side = {None: (32, 32), CpuWork.REAL: (4, 32), CpuWork.TINY: (2, 8)}[work]
             model = diffusers.DiTTransformer2DModel(num_layers=blocks, sample_size=side)
             labels = torch.randint(1000, (2, batch))
             inputs = {"hidden_states": noise(batch, 4, side, side), "timestep": labels[0], "class_labels": labels[1]}
         elif name == "flux1":  # FLUX.1 has two single-stream blocks for each double one
-            image, text = (16, 8) if small else (4096, 512)
+            image, text = {None: (4096, 512), CpuWork.REAL: (256, 64), CpuWork.TINY: (16, 8)}[work]
             model = diffusers.FluxTransformer2DModel(num_layers=-(-blocks // 3), num_single_layers=blocks * 2 // 3)
             inputs = {"hidden_states": noise(1, image, 64), "encoder_hidden_states": noise(1, text, 4096)}
             inputs |= {"pooled_projections": noise(1, 768), "timestep": torch.rand(1)}
             inputs |= {"img_ids": torch.rand(image, 3), "txt_ids": torch.zeros(text, 3)}
         else:
-            video, text = ((2, 4, 8), 8) if small else ((21, 60, 104), 512)
+            video = {None: (21, 60, 104), CpuWork.REAL: (2, 32, 64), CpuWork.TINY: (2, 4, 8)}[work]
+            text = 8 if work is CpuWork.TINY else 512
             model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=blocks)
             inputs = {"hidden_states": noise(1, 16, *video), "encoder_hidden_states": noise(1, text, 4096)}
             inputs |= {"timestep": torch.randint(1000, (1,))}

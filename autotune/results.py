@@ -9,6 +9,7 @@ from fused_ops_autotune import machine
 from fused_ops_autotune.terminal import print_table, say
 
 from fused_ops import ArgumentError
+from fused_ops.backends import CPU
 from fused_ops.runtime import json_files, scope
 
 FORMAT_VERSION = 1
@@ -18,7 +19,9 @@ _STANDARD_PEERS = ("eager", "compile", "native")
 
 def new_document(device: torch.device, **figures: Any) -> Document:
     backend = scope.site_for(device).target.backend
-    described = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
+    described: Document = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
+    if machine.cpu_work() is machine.CpuWork.REAL:
+        described |= {"compiler": CPU.compiler(), "threads": torch.get_num_threads()}
     return {"format_version": FORMAT_VERSION, **described, **figures, "results": []}
 
 
@@ -77,6 +80,19 @@ def _training_ratios(results: list[dict[str, Any]], peer: str) -> list[float]:
     return [sum(seconds_of(one["peers"][peer]) for one in pair) / sum(map(seconds_of, pair)) for pair in pairs]
 
 
+def _print_summary(results: list[dict[str, Any]], peer: str) -> None:
+    norms = [result for result in results if result["name"].split()[0].endswith("norm")]
+    forward = [ratio for result in norms if "backward" not in result["name"] and (ratio := speedup(result, peer))]
+    for label, ratios in [
+        ("Norms, forward", forward),
+        ("Norms, forward + backward", _training_ratios(norms, peer)),
+        ("All row operators, forward + backward", _training_ratios(results, peer)),
+    ]:
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            say(f"{label}: {mean:.3g} x {peer} as a geometric mean of {len(ratios)}, and at worst {min(ratios):.3g}")
+
+
 def print_results(document: Document) -> None:
     results = document["results"]
     peers = list(dict.fromkeys([*_STANDARD_PEERS, *(peer for result in results for peer in result["peers"])]))
@@ -98,8 +114,7 @@ def print_results(document: Document) -> None:
     say(f"Copy bandwidth: {document['copy_bandwidth'] / 1e9:.4g} GB/s. native is torch's fused or foreach operator.")
     say("A ratio above 1 means that fused_ops is faster. On an accelerator it is by device time (by wall clock).")
     for peer in peers:
-        if ratios := _training_ratios(results, peer):
-            say(f"Forward + backward against {peer}, geometric mean: {statistics.geometric_mean(ratios):.3g}")
+        _print_summary(results, peer)
     for peer, cause in {pair for result in results for pair in result["unavailable_peers"].items()}:
         say(f"{peer} could not be timed: {cause}")
 

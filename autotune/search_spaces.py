@@ -77,6 +77,15 @@ def _ascend_lists(problem: Problem, target: Target, default: Config) -> list[Gro
     return [*_list_blocks(problem, target, default), chunks, buffering, _grid(programs_per_core=[1, 2])]
 
 
+def _cpu_rows(problem: Problem, target: Target, default: Config) -> list[Group]:
+    shares = _grid(rows_per_program=_around(default["rows_per_program"]))
+    return [_tiles(problem, default), _grid(hold_modulation=[False, True]), shares]
+
+
+def _cpu_lists(problem: Problem, target: Target, default: Config) -> list[Group]:
+    return [*_list_blocks(problem, target, default), _grid(blocks_per_program=[4, 16, 64])]
+
+
 def _interpreter_rows(problem: Problem, target: Target, default: Config) -> list[Group]:
     return [_grid(block_rows=_around(default["block_rows"])), _grid(rows_per_program=[4 * default["block_rows"]])]
 
@@ -97,6 +106,7 @@ class _Spaces(NamedTuple):
 
 _BY_BACKEND = {
     "ascend": _Spaces(_ascend_rows, _ascend_sums, _ascend_lists),
+    "cpu": _Spaces(_cpu_rows, _sum_widths, _cpu_lists),
     "gpu": _Spaces(_gpu_rows, _gpu_sums, _gpu_lists),
     "interpreter": _Spaces(_interpreter_rows, _sum_widths, _list_blocks),
 }

@@ -4,15 +4,18 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.machine import CpuWork, cpu_work
 
 _COLD_BYTES = 512 * 2**20  # more than twice the largest L2 cache
+_COLD_BYTES_ON_A_CPU = 64 * 2**20
 _MOST_COPIES = 32
+_ROUNDS_ON_A_CPU = 3
 
 
 class Timing(NamedTuple):
@@ -27,14 +30,15 @@ class Timing(NamedTuple):
 def rotation(case: Case, device: torch.device) -> list[Trial]:
     """Enough trials that each one's tensors have left the cache before its next turn."""
     first = build(case, device)
-    copies = 1 if device.type == "cpu" else min(_MOST_COPIES, math.ceil(_COLD_BYTES / first.bytes_moved))
+    cold_bytes = {None: _COLD_BYTES, CpuWork.REAL: _COLD_BYTES_ON_A_CPU, CpuWork.TINY: 1}[cpu_work()]
+    copies = min(_MOST_COPIES, math.ceil(cold_bytes / first.bytes_moved))
     return [first, *(build(case, device) for _ in range(copies - 1))]
 
 
 class Clock:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._source = torch.randn((2**26 if device.type == "cpu" else 2**30) // 4, device=device)
+        self._source = torch.randn((2**27 if device.type == "cpu" else 2**30) // 4, device=device)
         self._destination = torch.empty_like(self._source)
         self.held_bytes = 2 * self._source.nbytes
         self._copy_seconds = math.inf
@@ -78,3 +82,12 @@ class Clock:
             return Timing(statistics.median(self._wall([call]) for call in calls), None)
         wall = self._wall(calls)
         return Timing(wall, self._between_events(calls, wall))
+
+    def time_in_turns(self, contenders: Mapping[str, Sequence[Callable[[], Any]]], seconds: float) -> dict[str, Timing]:
+        """A CPU's speed drifts with its neighbours' load, so there each is timed several times, and gets its median."""
+        rounds = _ROUNDS_ON_A_CPU if cpu_work() is CpuWork.REAL else 1
+        timed = [{name: self.time(runs, seconds) for name, runs in contenders.items()} for _ in range(rounds)]
+        by_speed = {
+            name: sorted((one[name] for one in timed), key=lambda timing: timing.seconds) for name in contenders
+        }
+        return {name: timings[rounds // 2] for name, timings in by_speed.items()}

@@ -32,8 +32,7 @@ def _cases(
 ) -> list[Case]:
     if shapes is None:
         cases = workloads.select(op, workload, dtype, shape)
-        on_cpu = machine.device().type == "cpu" and shape is None
-        return [workloads.scaled_down(case) if on_cpu else case for case in cases]
+        return workloads.sized_for_machine(cases) if shape is None else cases
     if shape is not None or workload is not None:
         raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
     cases = [case for case in workloads.only_op(shape_files.read(shapes), op) if dtype in (None, case.dtype)]
@@ -54,10 +53,10 @@ def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
     return sorted(contests.values(), key=lambda contest: contest.default.kernel == "column_sums")
 
 
-def _compilers(target: Target) -> contextlib.AbstractContextManager[pool.Pool | None]:
-    if target.backend in pool.COMPILERS:
+def _compilers(site: scope.Site) -> contextlib.AbstractContextManager[pool.Pool | None]:
+    if site.device.type != "cpu":  # where compilers would take the cores that are being timed
         try:
-            pool.require(target)
+            pool.require(site.target)
             return pool.Pool()
         except MissingCompiler as missing:
             say(f"Candidates will compile one at a time: {missing}")
@@ -113,7 +112,7 @@ def tune(
 
     finished: list[Tuned] = []
     try:
-        with _compilers(site.target) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
+        with _compilers(site) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
             clock, waiting = Clock(site.device), collections.deque(pending)
             for index, contest in enumerate(bar.track(pending, description="tuning")):
                 while waiting and len(pending) - len(waiting) <= index + _COMPILE_AHEAD * bool(compilers):

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import math
+import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fused_ops_autotune import machine
 from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import OPS, Shapes, adam_case, list_case, row_case, with_backward
 
@@ -31,6 +33,8 @@ _MODULATION = {"wan-1.3b": "float32", "wan-5b": "float32 per-token"}
 # Name -> [count, shape] of each kind of parameter
 _PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
 PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)] for name, kinds in _PARAMETERS.items()}
+_CPU_ROW_ELEMENTS = 2**25  # 64 MiB in 16 bits
+_CPU_LIST_BYTES = 200e6
 _ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam"}
 
 
@@ -120,6 +124,27 @@ def select(
     if not (cases := only_op(cases, op)):
         raise ArgumentError("no case has that op, workload and dtype together")
     return cases
+
+
+def cut_for_cpu(case: Case) -> Case:
+    """Far larger than the caches, but such that its float64 oracle fits in memory and takes seconds."""
+    if case.op in OPERATORS:
+        batch, seq, width = case.shapes[0]
+        return dataclasses.replace(case, shapes=((batch, min(seq, _CPU_ROW_ELEMENTS // (batch * width)), width),))
+    # Tensors are listed kind by kind, so a shuffle keeps the mix.
+    shuffled = random.Random(0).sample(case.shapes, len(case.shapes))
+    kept, wanted = [], _CPU_LIST_BYTES / DTYPES[case.dtype].itemsize
+    while shuffled and wanted > 0:
+        kept.append(shuffled.pop())
+        wanted -= math.prod(kept[-1])
+    return dataclasses.replace(case, shapes=tuple(kept))
+
+
+def sized_for_machine(cases: Sequence[Case]) -> list[Case]:
+    work = machine.cpu_work()
+    if work is None:
+        return list(cases)
+    return list(map(cut_for_cpu if work is machine.CpuWork.REAL else scaled_down, cases))
 
 
 def scaled_down(case: Case) -> Case:

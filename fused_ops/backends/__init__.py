@@ -5,14 +5,15 @@ from typing import NamedTuple
 import torch
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Accelerator, Backend
+from fused_ops.backends.base import Accelerator, Backend, triton_obstacle
+from fused_ops.backends.cpu import CPU
 from fused_ops.backends.gpu import GPU
 from fused_ops.backends.interpreter import INTERPRETER
 from fused_ops.backends.plain_torch import TORCH
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.targets import Target
 
-BACKENDS = {backend.name: backend for backend in (ASCEND, GPU, INTERPRETER, TORCH)}
+BACKENDS = {backend.name: backend for backend in (ASCEND, GPU, CPU, INTERPRETER, TORCH)}
 _ACCELERATORS = {backend.device_type: backend for backend in BACKENDS.values() if isinstance(backend, Accelerator)}
 
 
@@ -53,13 +54,13 @@ def _requested(device: torch.device, name: str) -> Choice:
 
 
 def _for_cpu_tensors() -> Choice:
-    if obstacle := INTERPRETER.obstacle():
-        return Choice(TORCH, obstacle)
-    if torch.accelerator.is_available():
-        return Choice(
-            TORCH, "CPU tensors beside an accelerator are offloaded work, for which the interpreter is too slow"
-        )
-    return Choice(INTERPRETER, "this machine has no accelerator")
+    obstacle = CPU.obstacle()
+    if obstacle is None:
+        return Choice(CPU, f"the kernels are compiled by {CPU.compiler()}")
+    # Beside an accelerator, CPU tensors are offloaded work, for which the interpreter is too slow.
+    interprets = INTERPRETER.obstacle() is None and not torch.accelerator.is_available()
+    lacks_only_a_compiler = triton_obstacle(compiles=True) is None
+    return Choice(INTERPRETER if interprets else TORCH, obstacle, is_slower=lacks_only_a_compiler)
 
 
 def choose(device: torch.device, requested: str | None) -> Choice:

@@ -47,7 +47,10 @@ class Backend:
     def run(self, plan: "Launch", pointers: Pointers) -> None:
         raise NotImplementedError
 
-    # Formats
+    # Memory
+
+    def prepare_output(self, tensor: Tensor) -> None:
+        """Called on a newly allocated tensor that a kernel is about to fill."""
 
     def has_private_format(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory is in another order than its strides say."""

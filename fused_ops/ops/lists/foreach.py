@@ -17,6 +17,7 @@ from fused_ops.ops.lists.layout import Role, check_metas
 from fused_ops.ops.lists.snapshots import meta_of
 from fused_ops.ops.registration import is_unobserved, refuse_forward_mode, register
 from fused_ops.runtime.launch import announce_torch, dtype_name
+from fused_ops.runtime.scope import site_for
 from fused_ops.runtime.upload import upload
 
 Tensors = Sequence[Tensor]
@@ -72,6 +73,9 @@ def addcmul_into(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Tensor, out: Te
 
 def _addcmul(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Tensor) -> list[Tensor]:
     out = list(map(torch.empty_like, x1))
+    runners = {device: site_for(device).runner for device in {tensor.device for tensor in out}}
+    for tensor in out:
+        runners[tensor.device].prepare_output(tensor)
     addcmul_into(x1, x2, x3, scalars, out)
     return out
 

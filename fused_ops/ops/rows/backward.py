@@ -137,6 +137,7 @@ def _run_kernels(plan: _Plan, main: Launch, inputs: list[Any], lead: Tensor) -> 
     totals, summed = [], []
     for slot, reduction in plan.reductions:
         destinations[slot] = total = lead.new_empty(reduction.total_shape, dtype=reduction.total_dtype)
+        main._site.runner.prepare_output(total)
         totals.append(total)
         if reduction.partials:
             destinations[slot] = lead.new_empty(reduction.partials, dtype=torch.float32)

@@ -136,6 +136,9 @@ def forward(operator: RowOperator, operands: Any, eps: float, with_stats: bool, 
     if plan.launch is not None:
         for slot, view in plan.copies:
             operands[slot] = view.apply(operands[slot])
+        for result in results[:2]:
+            if result is not None and result is not out:
+                site.runner.prepare_output(result)
         launch(plan.launch, *operands, *results)
     elif x.numel() == 0:
         for statistic in results[2:]:

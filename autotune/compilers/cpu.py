@@ -1,0 +1,118 @@
+"""CPUs: translate to C, compile and assemble it, then read the assembly of the loops over lanes."""
+
+import collections
+import functools
+import platform
+import re
+import shutil
+from typing import NamedTuple
+
+from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome
+
+from fused_ops.backends.cpu import CPU, working_launcher
+from fused_ops.backends.cpu.toolchain import Toolchain
+from fused_ops.runtime.targets import Target
+
+
+class _Dialect(NamedTuple):
+    """Patterns for instructions."""
+
+    vector: str  # at the full width
+    single_lane: str
+    branch: str  # its last group is the label
+    no_fall_through: str
+
+
+def _x86(register: str) -> _Dialect:
+    single_lane = r"^(call|(?!v?(broadcast|mov|p))\w+s[sdh]\s|v?cvt\w*s[sdh]2|v?(pinsr|pextr|insertps|extractps))"
+    return _Dialect(f"%{register}", single_lane, r"^j\w+\s+(\.L\w+)", r"^(jmp|ret)")
+
+
+_DIALECTS = {
+    "avx512-bf16": _x86("zmm"),
+    "avx512": _x86("zmm"),
+    "avx2": _x86("ymm"),
+    "x86_64": _x86("xmm"),
+    "aarch64": _Dialect(
+        vector=r"\bv\d+\.4s|\bq\d+",
+        single_lane=r"^(bl\s|(f|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
+        branch=r"^(?:b|b\.?[a-z]{2}|[ct]bn?z)\s.*?(\.L\w+)$",
+        no_fall_through=r"^(b|ret)\b(?!\.)",
+    ),
+}
+
+
+@functools.cache
+def _toolchain(instruction_set: str) -> Toolchain:
+    architecture = "aarch64" if instruction_set == "aarch64" else "x86_64"
+    command = working_launcher().toolchain.command
+    if architecture == platform.machine():
+        return Toolchain.of(command, instruction_set)
+    triple = f"{architecture}-linux-gnu"
+    if "clang" in working_launcher().toolchain.version:
+        return Toolchain.of([*command, f"--target={triple}"], instruction_set)
+    if shutil.which(f"{triple}-gcc"):
+        return Toolchain.of([f"{triple}-gcc"], instruction_set)
+    raise MissingCompiler(f"{instruction_set} needs a cross-compiler here: install {triple}-gcc, or set CC=clang")
+
+
+def require(target: Target) -> str:
+    """The compiler's version."""
+    if obstacle := CPU.obstacle():
+        raise MissingCompiler(f"the cpu target cannot be compiled for: {obstacle}")
+    if target.arch not in _DIALECTS:
+        raise MissingCompiler(f"the audit cannot read {target.arch} assembly; it knows {', '.join(_DIALECTS)}")
+    return _toolchain(target.arch).version
+
+
+def _loop_through(start: int, lines: list[str], dialect: _Dialect) -> list[str]:
+    """The shortest way from a line back to itself. Compilers do not keep a loop's blocks together."""
+    labels = {line.partition(":")[0]: number for number, line in enumerate(lines) if re.match(r"\.\w+:", line)}
+    came_from: dict[int, int] = {}
+    waiting = collections.deque([start])
+    while waiting and start not in came_from:
+        number = waiting.popleft()
+        following = [] if re.search(dialect.no_fall_through, lines[number]) else [number + 1]
+        if branch := re.search(dialect.branch, lines[number]):
+            following.append(labels[branch[1]])
+        for successor in following:
+            if successor < len(lines) and successor not in came_from:
+                came_from[successor] = number
+                waiting.append(successor)
+    path, number = [], came_from.get(start, start)
+    while number != start:
+        path.append(lines[number])
+        number = came_from[number]
+    return [line for line in reversed(path) if re.match(r"[a-z]", line)]
+
+
+def inspect(job: Job, assembly: str) -> Outcome:
+    from fused_ops.backends.cpu.emit_loop import LOOP_MARK, STRIP
+
+    dialect = _DIALECTS[job.target.arch]
+    lines = [
+        line.strip() if LOOP_MARK in line else re.split(r"\s(?:# |//)", line)[0].strip()
+        for line in assembly.split("\n")
+    ]
+    marks = {
+        number: int(found[1]) for number, line in enumerate(lines) if (found := re.search(rf"{LOOP_MARK} (\d+)", line))
+    }
+    # Anything narrower may be a single turn, with no loop around it.
+    loops = [_loop_through(number, lines, dialect) for number, width in marks.items() if width >= 4 * STRIP]
+    vectors = [sum(bool(re.search(dialect.vector, line)) for line in loop) for loop in loops]
+    single_lanes = [line.split()[0] for loop in loops for line in loop if re.search(dialect.single_lane, line)]
+    outcome = Outcome(figures={"vector_loops": sum(map(bool, vectors)), "vector_instructions": sum(vectors)})
+    if single_lanes:
+        outcome.slowdowns.append(f"is not vectorised: a main loop has {single_lanes[0]}")
+    elif job.read_bytes and not (vectors and all(vectors)):
+        outcome.slowdowns.append("is not vectorised: it has no main loop of full-width vectors")
+    return outcome
+
+
+def compile_job(job: Job) -> Outcome:
+    from fused_ops.backends.cpu.compiled import translate
+    from fused_ops.backends.cpu.trace import variant_of
+
+    kernel, _, keywords = job.bound()
+    variant = variant_of(kernel, [pointer and pointer.dtype for pointer in job.pointers], keywords)
+    return inspect(job, _toolchain(job.target.arch).assembly(translate(variant), keywords["contract"]))

@@ -1,0 +1,128 @@
+"""The C for each operation that works lane by lane, on scalars and on vectors. `vectors.h` has the helpers.
+
+A true mask is 1 as a scalar, and all ones in a vector. 16-bit floats are held as their bits.
+"""
+
+import struct
+
+import torch
+
+from fused_ops.backends.cpu.parse import ASSIGN, CARRY, COPY, Function, Operation, UnsupportedKernel, walk
+
+_HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
+_ANY_LANES = {
+    COPY: "{0}",
+    "arith.addf": "{0} + {1}",
+    "arith.addi": "{0} + {1}",
+    "arith.subf": "{0} - {1}",
+    "arith.subi": "{0} - {1}",
+    "arith.mulf": "{0} * {1}",
+    "arith.muli": "{0} * {1}",
+    "arith.divf": "{0} / {1}",
+    "tt.precise_divf": "{0} / {1}",
+    "arith.negf": "-{0}",
+    "arith.andi": "{0} & {1}",
+    "arith.ori": "{0} | {1}",
+    "arith.xori": "{0} ^ {1}",
+    "arith.shli": "{0} << {1}",
+    "arith.shrsi": "{0} >> {1}",
+}
+_CASTS = ("arith.extsi", "arith.trunci", "arith.sitofp", "arith.fptosi")
+_SCALAR = _ANY_LANES | {
+    **dict.fromkeys(_CASTS, "({type}){0}"),
+    "arith.divsi": "{0} / {1}",
+    "arith.remsi": "{0} % {1}",
+    "arith.select": "{0} ? {1} : {2}",
+    "arith.extf": "widen_{source}(splat_{source}({0}))[0]",
+    "arith.truncf": "narrow_{type}(splat_f32({0}))[0]",
+    "math.absf": "__builtin_fabsf({0})",
+    "math.sqrt": "__builtin_sqrtf({0})",
+    "tt.precise_sqrt": "__builtin_sqrtf({0})",
+    "math.rsqrt": "1 / __builtin_sqrtf({0})",
+    "math.exp": "__builtin_expf({0})",
+    "math.log": "__builtin_logf({0})",
+    "tt.addptr": "{0} + {1}",
+    "tt.int_to_ptr": "({type}){0}",
+    "tt.bitcast": "(union {{ {source} from; {type} to; }}){{{0}}}.to",
+    "tt.get_program_id": "program",
+    "tt.get_num_programs": "programs",
+}
+_VECTOR = _ANY_LANES | {
+    **dict.fromkeys(_CASTS, "CONVERT({0}, v{type})"),
+    "arith.select": "where_{type}({0}, {1}, {2})",
+    "arith.extf": "widen_{source}({0})",
+    "arith.truncf": "narrow_{type}({0})",
+    "math.absf": "(vf32)((vi32){0} & 0x7FFFFFFF)",
+    "math.sqrt": "square_root({0})",
+    "tt.precise_sqrt": "square_root({0})",
+    "math.rsqrt": "1 / square_root({0})",
+    "math.exp": "EACH_LANE(__builtin_expf, {0})",
+    "math.log": "EACH_LANE(__builtin_logf, {0})",
+    "tt.bitcast": "(v{type}){0}",
+}
+# When each of these gives its first operand, and not its second.
+_FIRST_WINS = {
+    "arith.minsi": "{0} < {1}",
+    "arith.maxsi": "{0} > {1}",
+    "arith.minnumf": "({0} < {1}) | ({1} != {1})",
+    "arith.maxnumf": "({0} > {1}) | ({1} != {1})",
+    "arith.minimumf": "({0} < {1}) | ({0} != {0})",
+    "arith.maximumf": "({0} > {1}) | ({0} != {0})",
+}
+_PREDICATES = {
+    "arith.cmpi": {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="},
+    "arith.cmpf": {"oeq": "==", "une": "!=", "olt": "<", "ole": "<=", "ogt": ">", "oge": ">="},
+}
+_ON_MASKS = (COPY, "arith.select", "arith.andi", "arith.ori", "arith.xori", "arith.extui", "arith.uitofp")
+_ON_HALVES = (COPY, "arith.select", "arith.extf", "arith.truncf", "tt.bitcast")
+_STRUCTURAL = ("arith.constant", "tt.make_range", "tt.splat", "tt.broadcast", "tt.load", "tt.store", "tt.reduce")
+_CONTROL = ("scf.for", "scf.if", ASSIGN, CARRY)
+_KNOWN = {*_SCALAR, *_FIRST_WINS, *_PREDICATES, *_ON_MASKS, *_STRUCTURAL, *_CONTROL}
+
+
+def check_known(function: Function) -> None:
+    """Before planning, which would drop an operation whose result is unused, whatever else it does."""
+    for operation in walk(function.body):
+        if operation.name not in _KNOWN:
+            raise UnsupportedKernel(operation.name)
+
+
+def constant(operation: Operation) -> str:
+    """As a scalar."""
+    element, text = operation.result.element, operation.literal
+    if element in _HALVES:
+        return text if "x" in text else str(torch.tensor(float(text), dtype=_HALVES[element]).view(torch.uint16).item())
+    if element == "f32":
+        bits = int(text, 16) if "x" in text else int.from_bytes(struct.pack("<f", float(text)), "little")
+        return f"float_of({bits:#x}u /* {text} */)"
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def _template(operation: Operation, on_vectors: bool) -> str | None:
+    name = operation.name
+    elements = {value.element for value in (*operation.operands, operation.result)}
+    if name not in _ON_HALVES and elements & _HALVES.keys():
+        return None
+    if name in _PREDICATES and operation.operands[0].element != "i1":
+        sign = _PREDICATES[name].get(operation.literal)
+        return sign and (f"CONVERT({{0}} {sign} {{1}}, vi1)" if on_vectors else f"{{0}} {sign} {{1}}")
+    if name not in _ON_MASKS and "i1" in elements:
+        return None
+    if name in ("arith.extui", "arith.uitofp") and "i1" in elements:
+        return "CONVERT(-{0}, v{type})" if on_vectors else "{0}"
+    if name in _FIRST_WINS:
+        condition = _FIRST_WINS[name]
+        return (
+            f"where_{{type}}(CONVERT({condition}, vi1), {{0}}, {{1}})" if on_vectors else f"{condition} ? {{0}} : {{1}}"
+        )
+    return (_VECTOR if on_vectors else _SCALAR).get(name)
+
+
+def formula(operation: Operation, operands: list[str]) -> str:
+    """`operands` are the names of C variables."""
+    result = operation.result
+    source = operation.operands[-1].element if operation.operands else result.element
+    template = _template(operation, on_vectors=bool(result.shape))
+    if template is None:
+        raise UnsupportedKernel(f"{operation.name} {operation.literal}".strip(), f"on {source}")
+    return template.format(*operands, type=result.element, source=source)

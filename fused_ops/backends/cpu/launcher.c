@@ -1,0 +1,44 @@
+/* Shares a kernel's programs out among threads. Building it also shows that the compiler works. */
+
+#include <stdlib.h>
+
+#include "vectors.h"
+
+typedef void RunProgram(const void *arguments, void *scratch, i32 program, i32 programs);
+/* GOMP_parallel, from the OpenMP runtime that torch has loaded. A second pool would fight its threads for the cores. */
+typedef void InParallel(void (*work)(void *), void *launch, unsigned threads, unsigned flags);
+
+typedef struct {
+  RunProgram *run_program;
+  const void *arguments;
+  char *scratch;
+  i64 scratch_bytes;
+  i32 programs, threads;
+  i32 started_threads;
+  i64 taken_programs;
+} Launch;
+
+static void work(void *shared) {
+  Launch *launch = shared;
+  char *scratch = launch->scratch + launch->scratch_bytes * __atomic_fetch_add(&launch->started_threads, 1, __ATOMIC_RELAXED);
+  for (;;) {
+    /* Long runs first, which stream through memory, and short ones last, so that the threads end together. */
+    i64 left = launch->programs - __atomic_load_n(&launch->taken_programs, __ATOMIC_RELAXED);
+    i64 share = 1 + clamped(left, left) / (2 * launch->threads);
+    if (left <= 0) return;
+    i64 first = __atomic_fetch_add(&launch->taken_programs, share, __ATOMIC_RELAXED);
+    for (i64 program = first; program < least(first + share, launch->programs); program++)
+      launch->run_program(launch->arguments, scratch, program, launch->programs);
+  }
+}
+
+/* Returns 0, having run nothing, if there is no memory for the threads' arrays. */
+i32 launch_programs(RunProgram *run_program, const void *arguments, i64 scratch_bytes, i32 programs, i32 threads,
+                    InParallel *in_parallel) {
+  Launch launch = {run_program, arguments, aligned_alloc(64, threads * scratch_bytes + 64), scratch_bytes, programs, threads};
+  if (!launch.scratch) return 0;
+  if (threads > 1) in_parallel(work, &launch, threads, 0);
+  else work(&launch);
+  free(launch.scratch);
+  return 1;
+}

@@ -1,0 +1,172 @@
+"""Kernels that each try one thing that the translator must get right. Every one reads x and fills y."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fused_ops.backends import interpreting
+
+
+@triton.jit
+def arithmetic(x, y, n, W: tl.constexpr):
+    lanes = tl.program_id(0) * W + tl.arange(0, W)
+    a = tl.load(x + lanes, lanes < n, other=0.0)
+    b = tl.div_rn(-a * 3.0, tl.sqrt_rn(tl.abs(a) + 1.0)) - tl.minimum(a, 0.5) + tl.maximum(a, -2.0)
+    bits = ((a.to(tl.int32) << 3) >> 1) ^ (lanes * 0x7FEB352D & 255) | (a > 1.0).to(tl.int32)
+    tl.store(y + lanes, tl.where((a != 2.0) & (bits >= 7), b, tl.minimum(bits, 99).to(tl.float32)), lanes < n)
+
+
+@triton.jit
+def not_a_number(x, y, n, W: tl.constexpr):
+    lanes = tl.arange(0, W)
+    a = tl.load(x + lanes)
+    a = tl.where(a < 0, float("nan"), a)
+    tl.store(y + lanes, tl.maximum(a, 1.0, propagate_nan=tl.PropagateNan.ALL))
+    tl.store(y + W + lanes, tl.minimum(1.0, a, propagate_nan=tl.PropagateNan.ALL))
+
+
+@triton.jit
+def sums(x, y, n, W: tl.constexpr):
+    """Along each axis, with masks on both, and with padding that is not zero by the time that it is summed."""
+    rows, lanes = tl.arange(0, 4), tl.arange(0, W)
+    tile = tl.load(x + rows[:, None] * W + lanes[None, :], (rows[:, None] < 3) & (lanes[None, :] < n), other=0.0) + 1.0
+    by_row, by_lane = tl.sum(tile, 1), tl.sum(tile, 0)
+    tl.store(y + rows[:, None] * W + lanes[None, :], tile * by_row[:, None] - by_lane[None, :] + tl.sum(by_row, 0))
+
+
+@triton.jit
+def float_mask(x, y, n, W: tl.constexpr):
+    lanes = tl.arange(0, W)
+    tl.store(y + lanes, tl.where(lanes.to(tl.float32) < tl.cast(n, tl.float32) - 0.5, tl.load(x + lanes), -1.0))
+    tl.store(y + W + lanes, tl.where(lanes.to(tl.float32) < 5.0, 1.0, -1.0), n > 1)
+
+
+@triton.jit
+def strided(x, y, n, W: tl.constexpr):
+    rows, lanes = tl.arange(0, 16), tl.arange(0, W)
+    inside = (rows[:, None] < 11) & (lanes[None, :] < n)
+    transposed = tl.load(x + rows[:, None] + lanes[None, :] * 16, inside, other=0.0)
+    tl.store(y + rows[:, None] * W + lanes[None, :], transposed + tl.load(x + 3 * lanes)[None, :])
+
+
+@triton.jit
+def carried(x, y, n, W: tl.constexpr):
+    """Variables that swap, that accumulate, and whose old value is needed after a sum."""
+    lanes = tl.arange(0, W)
+    a, b, total, lagging = tl.load(x + lanes), tl.load(x + W + lanes), tl.zeros((W,), tl.float32), lanes
+    first, second = 1, 2
+    for turn in range(n % 4 + 1):
+        a, b = b, a
+        lagging = lanes + first
+        first, second = second, first + second
+        total += tl.load(x + turn * W + lanes)
+        grown = a + 1.0
+        tl.store(y + (3 + turn) * W + lanes, a * tl.sum(grown, 0))
+        a = grown
+    tl.store(y + lanes, a - 2.0 * b)
+    tl.store(y + W + lanes, total + lagging.to(tl.float32) + second)
+
+
+@triton.jit
+def branches(x, y, n, W: tl.constexpr):
+    lanes = tl.arange(0, W)
+    tile, factor = tl.load(x + lanes), 1.0
+    if tl.program_id(0) == 1:
+        tile, factor = tile + 2.0, tl.load(x + 1, n > 1, other=7.0)
+    elif tl.program_id(0) + 1 == tl.num_programs(0):
+        tile = -tile
+    tl.store(y + tl.program_id(0) * W + lanes, tile * factor)
+
+
+@triton.jit
+def own_writes(x, y, n, W: tl.constexpr):
+    """Loads that must see, or must not see, the kernel's stores at other lanes."""
+    lanes = tl.arange(0, W)
+    tl.store(y + lanes, tl.load(x + lanes))
+    before = tl.load(y + 1 + lanes)
+    tl.store(y + 2 + lanes, before * 2.0)
+    tl.store(y + 4, tl.load(y + 3) + 1.0)
+    tl.store(y + 2 * W + lanes, before + tl.load(y + lanes) * tl.sum(before, 0))
+
+
+@triton.jit
+def convert(x, y, W: tl.constexpr):
+    lanes = tl.program_id(0) * W + tl.arange(0, W)
+    tl.store(y + lanes, tl.load(x + lanes).to(y.dtype.element_ty))
+
+
+@triton.jit
+def untranslatable(x, y, n, FAULT: tl.constexpr):
+    lanes = tl.arange(0, 16)
+    value = tl.load(x + lanes)
+    if FAULT == "gather":
+        value = tl.load(x + lanes * lanes)
+    if FAULT == "odd mask":
+        value = tl.load(x + lanes, (lanes & 1) == 0)
+    if FAULT == "other":
+        value = tl.load(x + lanes, lanes < n, other=1.0)
+    if FAULT == "sine":
+        value = tl.sin(value)
+    if FAULT == "maximum":
+        value -= tl.max(value, 0)
+    if FAULT == "scan":
+        value = tl.cumsum(value, 0)
+    if FAULT == "float64":
+        value = (value.to(tl.float64) + 0.1).to(tl.float32)
+    if FAULT == "float16":
+        value = (value.to(tl.float16) * value.to(tl.float16)).to(tl.float32)
+    if FAULT == "division":
+        value = (lanes // n).to(tl.float32)
+    if FAULT == "unsigned":
+        value = tl.where(lanes.to(tl.uint32) < n.to(tl.uint32), value, 0.0)
+    if FAULT == "atomic":
+        tl.atomic_add(y + lanes, value)
+    if FAULT == "scatter":
+        tl.store(y + 2 * lanes, value)
+    if FAULT == "second axis":
+        value += tl.program_id(1)
+    if FAULT == "while":
+        while n > 0:
+            value, n = value * 2.0, n - 1
+    tl.store(y + lanes, value)
+
+
+class Call(NamedTuple):
+    kernel: Any
+    width: int
+    n: int
+
+    def __str__(self):
+        return f"{self.kernel.fn.__name__}-{self.width}-{self.n}"
+
+    def result(self, run):
+        """`run` has the interpreter's signature. The values are small integers, so no order of a sum rounds."""
+        x = torch.randint(-8, 9, (16 * self.width,), generator=torch.Generator().manual_seed(0)).float()
+        y = torch.full_like(x, -77.0)
+        programs = 3 if self.kernel in (arithmetic, branches) else 1
+        run(self.kernel, (programs,), [x, y], {"n": self.n, "W": self.width})
+        return y
+
+    def assert_as_interpreted(self, run):
+        torch.testing.assert_close(self.result(run), self.result(interpreting.run), rtol=0, atol=0, equal_nan=True)
+
+
+KERNELS = [arithmetic, not_a_number, sums, float_mask, strided, carried, branches, own_writes]
+# Whole strips, whole vectors and part of one, in each tile.
+CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]
+
+
+def assert_conversions_are_exact(run, dtype):
+    """Every 16-bit value, and float32 at and beside every tie. torch is the oracle: the interpreter truncates."""
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    dropped = 16 if dtype == torch.bfloat16 else 13
+    leading = torch.arange(-(2 ** (31 - dropped)), 2 ** (31 - dropped), dtype=torch.int32) << dropped
+    endings = torch.tensor([0, 1, 2 ** (dropped - 1) - 1, 2 ** (dropped - 1), 2 ** (dropped - 1) + 1, 2**dropped - 1])
+    floats = (leading[:, None] + endings.int()).flatten().view(torch.float32)
+    for given, wanted in [(halves, torch.float32), (floats, dtype)]:
+        got, expected = torch.empty_like(given, dtype=wanted), given.to(wanted)
+        run(convert, (len(given) // 1024,), [given, got], {"W": 1024})
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(got[got == 0].signbit(), expected[expected == 0].signbit())

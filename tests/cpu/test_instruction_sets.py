@@ -1,0 +1,78 @@
+"""Every instruction set gives the same values. `make test-compilers` adds clang, and aarch64 under qemu."""
+
+import pytest
+import torch
+from fused_ops_autotune.cases.catalog import adam_case, build, row_case
+from little_kernels import CALLS, assert_conversions_are_exact
+from toolchains import X86_SETS, aarch64_runner, launcher_for, runner
+
+import fused_ops
+from fused_ops.backends import cpu
+
+CPU = torch.device("cpu")
+ROW_CASES = [
+    row_case("gated_residual_ada_layer_norm", "odd", (2, 9, 1100), "float16"),
+    row_case("ada_rms_norm", "transposed", (2, 45, 100), "bfloat16", x="bfloat16 transposed").having("backward"),
+]
+SIZES = [(9000,), (0,), (7,), (1031,)]
+ADAM_CASES = [
+    adam_case("small", SIZES, "bfloat16", "kahan", "amsgrad", "ema", "clip", "scaled", "l2"),
+    adam_case("small", SIZES, "float16", "clip", moments="float32"),
+]
+OTHER_COMPILERS = [
+    pytest.param((name, compiler), id=f"{compiler}-{name}", marks=pytest.mark.compilers)
+    for compiler in ("gcc", "clang")
+    for name in X86_SETS
+]
+
+
+@pytest.fixture(params=[*(pytest.param((name, None), id=name) for name in X86_SETS), *OTHER_COMPILERS])
+def launcher(request):
+    return launcher_for(*request.param)
+
+
+def test_little_kernels(launcher):
+    for call in CALLS:
+        call.assert_as_interpreted(runner(launcher))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_conversions(launcher, dtype):
+    assert_conversions_are_exact(runner(launcher), dtype)
+
+
+@pytest.mark.parametrize("case", ROW_CASES, ids=str)
+def test_rows(launcher, case, monkeypatch):
+    monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
+    verdicts = build(case, CPU).verdicts()
+    assert all(verdict.passed for verdict in verdicts), verdicts
+
+
+def stepped(case):
+    trial = build(case, CPU)
+    for _ in range(3):
+        assert all(verdict.passed for verdict in trial.verdicts())
+    return trial.lists, trial.optimizer.grad_norm
+
+
+@pytest.mark.parametrize("case", ADAM_CASES, ids=str)
+def test_optimizer_bits_depend_on_neither_vector_width_nor_config(launcher, case, monkeypatch):
+    usual = stepped(case)
+    monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
+    with fused_ops.use_config("adam_update", block=64, blocks_per_program=3, programs_per_core=1):
+        torch.testing.assert_close(stepped(case), usual, rtol=0, atol=0)
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("command", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
+def test_aarch64(command, monkeypatch):
+    run = aarch64_runner(command.split())
+    for call in CALLS:
+        call.assert_as_interpreted(run)
+    for dtype in (torch.float16, torch.bfloat16):
+        assert_conversions_are_exact(run, dtype)
+
+    monkeypatch.setattr(cpu.CPU, "run", lambda plan, pointers: run(plan._bound[0], plan.grid, pointers, plan._bound[1]))
+    case = row_case("gated_residual_ada_layer_norm", "odd", (2, 9, 1100), "float16", "float16 shared")
+    for direction in (case, case.having("backward")):
+        assert all(verdict.passed for verdict in build(direction, CPU).verdicts())

@@ -1,0 +1,43 @@
+"""The translator, on little kernels, against the interpreter."""
+
+import little_kernels
+import pytest
+import torch
+from little_kernels import CALLS, KERNELS, Call
+from toolchains import runner
+
+from fused_ops.backends.cpu import working_launcher
+from fused_ops.backends.cpu.parse import UnsupportedKernel
+
+
+@pytest.mark.parametrize(
+    "call", [*CALLS, *(Call(kernel, width, n) for kernel in KERNELS for width, n in [(8, 6), (128, -3)])], ids=str
+)
+def test_as_the_interpreter(call):
+    call.assert_as_interpreted(runner(working_launcher()))
+
+
+@pytest.mark.parametrize(
+    ("fault", "operation"),
+    [
+        ("gather", "tt.load with addresses"),
+        ("odd mask", "tt.load with a mask"),
+        ("other", "tt.load of a tile, with `other`"),
+        ("sine", "math.sin"),
+        ("maximum", "tt.reduce"),
+        ("scan", "tt.scan"),
+        ("float64", r"arith\.\w+ of the type tensor<16xf64>"),
+        ("float16", "arith.mulf on f16"),
+        ("division", "arith.divsi"),
+        ("unsigned", "arith.cmpi ult"),
+        ("atomic", "tt.atomic_rmw"),
+        ("scatter", "tt.store whose lanes"),
+        ("second axis", "tt.get_program_id"),
+        ("while", "scf.while"),
+    ],
+)
+def test_what_it_does_not_understand_is_named(fault, operation):
+    tensors = [torch.ones(256), torch.zeros(256)]
+    with pytest.raises(UnsupportedKernel, match=f"cannot translate {operation}"):
+        runner(working_launcher())(little_kernels.untranslatable, (1,), tensors, {"n": 3, "FAULT": fault})
+    assert not tensors[1].any()
