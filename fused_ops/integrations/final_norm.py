@@ -13,6 +13,14 @@ from fused_ops.integrations import sites
 from fused_ops.integrations.rule import Rule
 
 
+def gained_norm(norm: Any, x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """norm(x) * gain + shift."""
+    if not sites.is_fusable(norm, x, gain, shift):
+        return norm(x) * gain + shift
+    # In float32, taking the 1 off a 16-bit gain is exact.
+    return sites.ada_norm(norm, sites.promoted(x, gain, shift), gain.to(torch.float32) - 1, shift, keep_dtype=True)
+
+
 class _PendingNorm:
     def __init__(self, norm: Any, x: Tensor, gain: Tensor | None = None) -> None:
         self.norm, self.x, self.gain, self.device = norm, x, gain, x.device
@@ -22,11 +30,7 @@ class _PendingNorm:
 
     def __add__(self, shift: Tensor) -> Tensor:
         assert self.gain is not None
-        if not sites.is_fusable(self.norm, self.x, self.gain, shift):
-            return self.norm(self.x) * self.gain + shift
-        # In float32, taking the 1 off a 16-bit gain is exact.
-        x = sites.promoted(self.x, self.gain, shift)
-        return sites.ada_norm(self.norm, x, self.gain.to(torch.float32) - 1, shift, keep_dtype=True)
+        return gained_norm(self.norm, self.x, self.gain, shift)
 
 
 class _StandIn:
