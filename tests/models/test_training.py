@@ -9,17 +9,19 @@ from support import ROOT
 import fused_ops
 
 
-def test_the_example_converges_as_plain_pytorch_does():
+def test_the_example_trains_as_plain_pytorch_does():
     example = runpy.run_path(str(ROOT / "docs/examples/train_dit.py"))
     model = example["make_model"]()
+    untrained = torch.tensor(example["train"](model, torch.optim.SGD(model.parameters(), lr=0), 20, 2))
     plain = torch.optim.AdamW(model.parameters())
     plain.register_step_pre_hook(lambda *_: (torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0), None)[1])
     expected = torch.tensor(example["train"](model, plain, 20, 2))
+    # Against the same batches, since from one batch to the next the loss moves more by chance than by training.
+    assert not torch.allclose(untrained, expected, rtol=1e-2)
 
     fused_ops.patch(patched := example["make_model"]())
     optimizer = fused_ops.optim.AdamW(patched.parameters(), max_grad_norm=1.0, ema_decay=0.9)
     losses = torch.tensor(example["train"](patched, optimizer, 20, 2))
-    assert losses[-5:].mean() < 0.8 * losses[:5].mean()
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
 
 

@@ -135,18 +135,19 @@ def test_bfloat16_second_moment_decays():
 @pytest.mark.parametrize("share", [0.01, 0.3, 0.5, 0.9])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_rounding_is_unbiased(share, sign):
-    param = ones(2**16, sign).mul_(sign)
+    param = ones(2**18, sign).mul_(sign)
     AdamW([param], lr=share / 256, weight_decay=0).step()
     assert set((param * sign).tolist()) == {1, 1 - 1 / 256}
     moved = (param.abs() < 1).double()
-    noise = (share * (1 - share) / 2**16) ** 0.5
-    assert abs(moved.mean() - share) < 4 * noise
-    assert abs(torch.corrcoef(torch.stack([moved[1:], moved[:-1]]))[0, 1]) < 4 / 256
+    noise = (share * (1 - share) / 2**18) ** 0.5
+    # Chance passes seven standard deviations less than once in 10**8.
+    assert abs(moved.mean() - share) < 7 * noise
+    assert abs(torch.corrcoef(torch.stack([moved[1:], moved[:-1]]))[0, 1]) < 7 / 2**9
 
 
 def test_random_bits_depend_on_seed_step_parameter_and_element_alone():
     def stepped(seed=0, step=0, shift=0):
-        params = [with_gradient(ones(1000 + shift)[shift:], 1.0) for _ in range(2)]
+        params = [with_gradient(ones(5000 + shift)[shift:], 1.0) for _ in range(2)]
         optimizer = AdamW(params, lr=1 / 512, betas=(0.0, 0.0), weight_decay=0, seed=seed)
         for param in params:
             optimizer.state[param]["step"] = tensor(float(step))
