@@ -79,11 +79,12 @@ def _ascend_lists(problem: Problem, target: Target, default: Config) -> list[Gro
 
 def _cpu_rows(problem: Problem, target: Target, default: Config) -> list[Group]:
     shares = _grid(rows_per_program=_around(default["rows_per_program"]))
-    return [_tiles(problem, default), _grid(hold_modulation=[False, True]), shares]
+    return [_tiles(problem, default), _grid(hold_modulation=[False, True]), shares, _grid(prefetch=[False, True])]
 
 
 def _cpu_lists(problem: Problem, target: Target, default: Config) -> list[Group]:
-    return [*_list_blocks(problem, target, default), _grid(blocks_per_program=[4, 16, 64])]
+    chunks = _grid(blocks_per_program=[4, 16, 64])
+    return [*_list_blocks(problem, target, default), chunks, _grid(prefetch=[False, True])]
 
 
 def _interpreter_rows(problem: Problem, target: Target, default: Config) -> list[Group]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome
 
 from fused_ops.backends.cpu import CPU, working_launcher
-from fused_ops.backends.cpu.toolchain import Toolchain
+from fused_ops.backends.cpu.toolchain import Options, Toolchain
 from fused_ops.runtime.targets import Target
 
 
@@ -115,4 +115,4 @@ def compile_job(job: Job) -> Outcome:
 
     kernel, _, keywords = job.bound()
     variant = variant_of(kernel, [pointer and pointer.dtype for pointer in job.pointers], keywords)
-    return inspect(job, _toolchain(job.target.arch).assembly(translate(variant), keywords["contract"]))
+    return inspect(job, _toolchain(job.target.arch).assembly(translate(variant), Options(**dict(job.options))))

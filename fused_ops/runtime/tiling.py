@@ -42,15 +42,15 @@ FAMILIES = {
 }
 
 _ROW_PARAMETERS = {"block_h", "block_rows", "rows_per_program", "hold_modulation", "num_stages", "evict_first"}
-_COMMON = {"programs_per_core", "num_warps", "multibuffer"}
+_COMMON = {"programs_per_core", "num_warps", "multibuffer", "prefetch"}
 _PARAMETERS = {
     "norm": _ROW_PARAMETERS | _COMMON,
     "pointwise": _ROW_PARAMETERS | _COMMON,
     "sums": {"block_h", "block_rows"} | _COMMON,
     "list": {"block", "blocks_per_program", "evict_first"} | _COMMON,
 }
-_ON_SOME_BACKENDS = {"num_warps", "num_stages", "evict_first", "multibuffer"}
-_SWITCHES = ("hold_modulation", "evict_first", "multibuffer")
+_ON_SOME_BACKENDS = {"num_warps", "num_stages", "evict_first", "multibuffer", "prefetch"}
+_SWITCHES = ("hold_modulation", "evict_first", "multibuffer", "prefetch")
 MAX_TILE = 2**20  # Triton's limit
 # Parameter -> (least, greatest, most set bits)
 _RANGES = {

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import fused_ops
 from fused_ops.backends import cpu
 from fused_ops.backends.cpu import binaries, launcher, working_launcher
-from fused_ops.backends.cpu.toolchain import CompilerError
+from fused_ops.backends.cpu.toolchain import CompilerError, Options
 from fused_ops.errors import warn_once
 
 
@@ -35,7 +35,7 @@ def compiles(answer=42, identity=None, contract=False, **changes):
         return f"int answer = {answer};"
 
     toolchain = dataclasses.replace(working_launcher().toolchain, **changes)
-    library = binaries.load(toolchain, "answer", identity or str(answer), source, contract)
+    library = binaries.load(toolchain, "answer", identity or str(answer), source, Options(contract))
     assert ctypes.c_int.in_dll(library, "answer").value == answer
     return bool(written)
 

@@ -12,6 +12,7 @@ from support import assert_accurate, python
 
 import fused_ops
 from fused_ops.backends.cpu import launcher, working_launcher
+from fused_ops.backends.cpu.toolchain import Options
 
 CPU = torch.device("cpu")
 NORM = row_case("gated_residual_ada_layer_norm", "", (2, 150, 1152), "float32", weight="float32", bias="float32")
@@ -80,7 +81,7 @@ def test_the_gil_is_released():
     source = f"""const long long scratch_bytes = 0;
     void run_program(int **arguments) {{ **arguments = ((int (*)(void)){holds_gil})(); }}"""
     found = working_launcher()
-    library = launcher.binaries.load(found.toolchain, "gil", source, lambda: source, contract=False)
+    library = launcher.binaries.load(found.toolchain, "gil", source, lambda: source, Options())
     answer = ctypes.c_int(-1)
     found.launch(launcher.Binary.of(library), bytes(ctypes.pointer(answer)), programs=1, threads=1)
     assert (answer.value, ctypes.pythonapi.PyGILState_Check()) == (0, 1)

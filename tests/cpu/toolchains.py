@@ -11,7 +11,7 @@ import torch
 from fused_ops.backends.cpu import working_launcher
 from fused_ops.backends.cpu.compiled import CompiledKernel, translate
 from fused_ops.backends.cpu.launcher import Launcher
-from fused_ops.backends.cpu.toolchain import FOLDER, Toolchain
+from fused_ops.backends.cpu.toolchain import FOLDER, Options, Toolchain
 from fused_ops.backends.cpu.trace import variant_of
 
 X86_SETS = {
@@ -30,7 +30,7 @@ def launcher_for(instruction_set, compiler=None):
 
 def runner(launcher):
     def run(kernel, grid, tensors, arguments):
-        compiled = CompiledKernel(launcher, kernel, [tensor.dtype for tensor in tensors], arguments, contract=False)
+        compiled = CompiledKernel(launcher, kernel, [tensor.dtype for tensor in tensors], arguments, Options())
         compiled.run(tensors, grid[0], most_threads=2)
 
     return run
@@ -64,7 +64,7 @@ def aarch64_runner(command):
             program = Path(folder, "kernel")
             build = [
                 *command,
-                *toolchain.flags(contract=False),
+                *toolchain.flags(Options()),
                 f"-I{FOLDER}",
                 "-static",
                 "-xc",

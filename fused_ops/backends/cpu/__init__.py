@@ -4,6 +4,7 @@ A kernel passes through `trace`, `parse`, `plan`, `emit` and `binaries`. `compil
 """
 
 import functools
+import math
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +13,10 @@ import torch
 from fused_ops.backends.base import Backend, Pointers, triton_obstacle
 from fused_ops.backends.cpu import huge_pages
 from fused_ops.backends.cpu.launcher import Launcher, find_launcher
-from fused_ops.backends.cpu.toolchain import INSTALL_HELP, CompilerError, instruction_set, processor_name
+from fused_ops.backends.cpu.toolchain import INSTALL_HELP, CompilerError, Options, instruction_set, processor_name
 from fused_ops.runtime import tiling
 from fused_ops.runtime.targets import Target
-from fused_ops.runtime.tiling import FAMILIES, Config, Problem, ceil_div, clamp, cover, power_of_two_above
+from fused_ops.runtime.tiling import FAMILIES, Config, Problem, clamp, cover, power_of_two_above
 
 if TYPE_CHECKING:
     from fused_ops.backends.cpu.compiled import CompiledKernel
@@ -36,7 +37,7 @@ def _compiled(launcher: Launcher, plan: "Launch", pointer_dtypes: tuple[torch.dt
     from fused_ops.backends.cpu.compiled import CompiledKernel
 
     kernel, arguments = plan._bound
-    return CompiledKernel(launcher, kernel, pointer_dtypes, arguments, plan._options["contract"])
+    return CompiledKernel(launcher, kernel, pointer_dtypes, arguments, Options(**plan._options))
 
 
 class Cpu(Backend):
@@ -44,6 +45,7 @@ class Cpu(Backend):
 
     name = "cpu"
     device_type = "cpu"
+    own_parameters = frozenset({"prefetch"})
     list_paths = 1
 
     def obstacle(self) -> str | None:
@@ -69,27 +71,38 @@ class Cpu(Backend):
 
     def row_config(self, problem: Problem, target: Target) -> dict[str, int]:
         batch, seq, width = problem.shape
-        rows = 1
+        is_norm = FAMILIES[problem.kernel] == "norm"
         if problem.transposed:
-            block_h, rows = 64, 32
-        elif FAMILIES[problem.kernel] == "norm":
-            block_h = min(cover(width), 2**16)
+            block_h, block_rows = 64, 128
+        elif is_norm:
+            block_h, block_rows = min(cover(width), 2**16), 1
         else:
-            block_h = clamp(power_of_two_above(width), 32, 2**13)
-        rows_per_program = clamp(ceil_div(batch * seq, 64), 32, 256)
-        return {"block_h": block_h, "block_rows": rows, "rows_per_program": rows_per_program, "hold_modulation": True}
+            block_h, block_rows = clamp(power_of_two_above(width), 32, 2**13), 1
+        is_short_of_arithmetic = is_norm and problem.kernel.endswith("forward")
+        return {
+            "block_h": block_h,
+            "block_rows": block_rows,
+            # About as many rows in a program as there are programs: few partial sums, and work for many threads.
+            "rows_per_program": clamp(math.isqrt(batch * seq), 32, 2**12),
+            # Held values are float32, and beside a wide row they overflow L1.
+            "hold_modulation": width <= 2048 or is_short_of_arithmetic,
+        }
 
     def sums_config(self, problem: Problem, target: Target) -> dict[str, int]:
         return {"block_rows": 1, "block_h": 512}
 
     def list_config(self, problem: Problem, target: Target) -> dict[str, int]:
-        return {"block": 4096, "blocks_per_program": 16}
+        # One pass over long runs of memory, which the hardware's own prefetching follows.
+        return {"block": 4096, "blocks_per_program": 16, "prefetch": False}
 
     def fixed_config(self, problem: Problem, target: Target) -> dict[str, int]:
         return {"block": 512, "blocks_per_program": 64}
 
+    def shared_config(self, target: Target) -> dict[str, int]:
+        return {"programs_per_core": 0, "prefetch": True}
+
     def compiler_options(self, problem: Problem, config: Config, target: Target) -> dict[str, Any]:
-        return {"contract": tiling.may_contract(problem)}
+        return Options(contract=tiling.may_contract(problem), prefetch=bool(config["prefetch"]))._asdict()
 
 
 CPU = Cpu()

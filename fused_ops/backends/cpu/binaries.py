@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from fused_ops.backends.cpu.toolchain import FOLDER, CompilerError, Toolchain
+from fused_ops.backends.cpu.toolchain import FOLDER, CompilerError, Options, Toolchain
 
 _CHECKSUM_BYTES = 32
 
@@ -55,11 +55,11 @@ def _store(path: Path, library: bytes) -> None:
 
 
 def load(
-    toolchain: Toolchain, name: str, identity: str, write_source: Callable[[], str], contract: bool
+    toolchain: Toolchain, name: str, identity: str, write_source: Callable[[], str], options: Options
 ) -> ctypes.CDLL:
     """`identity` stands for the source, which is written only if it has to be compiled."""
     machine = (platform.system(), platform.machine(), platform.libc_ver())
-    key = repr((identity, _translator_digest(), toolchain, toolchain.flags(contract), machine))
+    key = repr((identity, _translator_digest(), toolchain, toolchain.flags(options), machine))
     path = cache_dir() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if library := _cached(path):
         return library
@@ -67,7 +67,7 @@ def load(
     try:
         with tempfile.TemporaryDirectory(prefix="fused_ops-", ignore_cleanup_errors=True) as folder:
             built = Path(folder, path.name)
-            toolchain.build_library(source, contract, built)
+            toolchain.build_library(source, options, built)
             _store(path, built.read_bytes())
             # Either place may be on a file system that runs nothing.
             return _cached(path) or ctypes.CDLL(str(built))

@@ -14,7 +14,7 @@ from fused_ops.backends.cpu.formulas import check_known
 from fused_ops.backends.cpu.launcher import Binary, Launcher
 from fused_ops.backends.cpu.parse import parse
 from fused_ops.backends.cpu.plan import plan
-from fused_ops.backends.cpu.toolchain import Toolchain
+from fused_ops.backends.cpu.toolchain import Options, Toolchain
 from fused_ops.backends.cpu.trace import Variant, trace, variant_of
 
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # all else is a pointer
@@ -27,9 +27,9 @@ def translate(variant: Variant) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def build(variant: Variant, toolchain: Toolchain, contract: bool) -> Binary:
+def build(variant: Variant, toolchain: Toolchain, options: Options) -> Binary:
     name = variant.kernel.fn.__name__
-    return Binary.of(binaries.load(toolchain, name, variant.identity(), lambda: translate(variant), contract))
+    return Binary.of(binaries.load(toolchain, name, variant.identity(), lambda: translate(variant), options))
 
 
 class CompiledKernel:
@@ -41,12 +41,12 @@ class CompiledKernel:
         kernel: Any,
         pointer_dtypes: Sequence[torch.dtype | None],
         arguments: Mapping[str, Any],
-        contract: bool,
+        options: Options,
     ) -> None:
         variant = variant_of(kernel, pointer_dtypes, arguments)
         parameters = variant.run_time_parameters
         self._launcher = launcher
-        self._binary = build(variant, launcher.toolchain, contract)
+        self._binary = build(variant, launcher.toolchain, options)
         # Native alignment, so this is the layout of the C struct.
         self._pack = struct.Struct("".join(_STRUCT_CODES.get(kind, "P") for _, kind in parameters)).pack
         self._numbers = [arguments[name] for name, _ in parameters if name in arguments]

@@ -1,10 +1,11 @@
 """Step 4: writes a planned kernel as C. The source is the same for every instruction set."""
 
 import math
+from collections.abc import Iterator
 
 from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import access_bounds, address_of, mask_of
-from fused_ops.backends.cpu.emit_loop import emit_loop, least, pitch
+from fused_ops.backends.cpu.emit_loop import emit_loop, least, pitch, streams_of
 from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation
 from fused_ops.backends.cpu.plan import Control, Loop, Plan, Step
 
@@ -17,7 +18,7 @@ def _gather(load: Operation) -> str:
     if len(shape) == 1:
         shape, strides, counts = [1, *shape], [0, *strides], ["1", *counts]
     layout = ", ".join(map(str, [shape[0], pitch(tile), *strides, *counts]))
-    return f"gather_{tile.element}(scratch->{tile.name}, {address.base}, {layout});"
+    return f"gather((char *)scratch->{tile.name}, (char *){address.base}, sizeof({tile.element}), {layout});"
 
 
 def _scalar(operation: Operation) -> str:
@@ -63,6 +64,15 @@ def _steps(steps: list[Step], plan: Plan) -> list[str]:
     return lines
 
 
+def _loops(steps: list[Step]) -> Iterator[Loop]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield step
+        elif isinstance(step, Control):
+            for block in step.blocks:
+                yield from _loops(block)
+
+
 def _indented(lines: list[str]) -> str:
     depth, text = 0, []
     for line in lines:
@@ -77,8 +87,10 @@ def emit(function: Function, plan: Plan) -> str:
     lines = ['#include "vectors.h"', "typedef struct {"]
     lines += [f"{parameter.element} {parameter.name};" for parameter in function.parameters]
     lines += ["} Arguments;", "typedef struct {"]
-    for array in plan.arrays:
-        lines.append(f"_Alignas(64) {array.element} {array.name}[{math.prod(array.shape[:-1]) * pitch(array)}];")
+    for array in plan.arrays:  # with a gap, or all would compete for the same cache sets
+        lines.append(
+            f"_Alignas(64) {array.element} {array.name}[{math.prod(array.shape[:-1]) * pitch(array)} + STRIP];"
+        )
     lines += [
         "} Scratch;",
         "const i64 scratch_bytes = sizeof(Scratch);",
@@ -88,4 +100,6 @@ def emit(function: Function, plan: Plan) -> str:
         f"{parameter.element} {parameter.name} = arguments->{parameter.name};" for parameter in function.parameters
     ]
     lines += [f"{variable.element} {variable.name};" for variable in function.variables if not variable.shape]
+    streams = [name for loop in _loops(plan.steps) for name in streams_of(loop)]
+    lines += [f"Stream {name} = {{0}};" for name in dict.fromkeys(streams)]
     return _indented([*lines, *_steps(plan.steps, plan), "}"])

@@ -1,10 +1,11 @@
 """Writes one loop over lanes as vector code.
 
-Each row is covered in strips. The first loop takes the strips in which every mask holds, and so tests none. The second
-takes the rest.
+Each row is covered in strips, by three loops: over the strips in which every mask holds, then those in which some lane
+is live, and then the padding. Only the second tests any mask.
 """
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Mapping, Sequence
 
 from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import Bound, Term, access_bounds, add, address_of, bounds_of, multiply
@@ -32,17 +33,36 @@ def _cell(value: Value, indices: Indices) -> str:
     return f"scratch->{value.name}[{offset}]"
 
 
+def _row_start(access: Operation) -> str:
+    address = address_of(access)
+    if address.strides[-1] != 1:
+        raise UnsupportedKernel(access.name, "whose lanes are not neighbours in memory")
+    return str(add(address.base, multiply("row", address.strides[0])) if len(address.strides) == 2 else address.base)
+
+
+def streams_of(loop: Loop) -> dict[str, Operation]:
+    """What it prefetches, by the name of the Stream that follows it. A load and a store may share one."""
+    return {f"{access.operands[0].name}_stream": access for access in loop.prefetched}
+
+
+class _Live(enum.Enum):
+    """The lanes of a vector for which the masks hold."""
+
+    ALL = enum.auto()
+    SOME = enum.auto()
+    NONE = enum.auto()
+
+
 class _Body:
     """What is done to one vector of lanes."""
 
-    def __init__(self, loop: Loop, arrays: Mapping[Value, Loop | None], masked: bool) -> None:
-        self._loop, self._arrays, self._masked = loop, arrays, masked
+    def __init__(self, loop: Loop, arrays: Mapping[Value, Loop | None], live: _Live) -> None:
+        self._loop, self._arrays, self._live = loop, arrays, live
         self._indices = ("row", "lane")[-len(loop.shape) :]
         self._vectors: dict[tuple[Value, Indices], str] = {}
         self.lines: list[str] = []
         self.counts: dict[str, str] = {}  # C expression -> name, for the live lanes of a mask in this row
         self.pointers: dict[str, str] = {}  # C expression -> name, for where an access starts in this row
-        self.stored: list[Term] = []  # the counts of the stores
         for effect in loop.effects:
             self._effect(effect)
 
@@ -55,11 +75,7 @@ class _Body:
 
     def _access(self, access: Operation) -> tuple[str, str]:
         """Where its row starts, and the number of lanes that it touches."""
-        address = address_of(access)
-        if address.strides[-1] != 1:
-            raise UnsupportedKernel(access.name, "whose lanes are not neighbours in memory")
-        start = add(address.base, multiply("row", address.strides[0])) if len(self._indices) == 2 else address.base
-        pointer = self.pointers.setdefault(str(start), f"pointer{len(self.pointers)}")
+        pointer = self.pointers.setdefault(_row_start(access), f"pointer{len(self.pointers)}")
         return pointer, self._count(access_bounds(access), self._indices)
 
     def _expression(self, value: Value, indices: Indices) -> str:
@@ -73,9 +89,11 @@ class _Body:
             return f"load_{element}(&{cell})" if indices[-1] == "lane" else f"repeat_{element}({cell})"
         if source.name == "tt.load":
             pointer, count = self._access(source)
-            if self._masked:
-                return f"load_some_{element}({pointer} + lane, {count} - lane)"
-            return f"load_{element}({pointer} + lane)"
+            return {
+                _Live.ALL: f"load_{element}({pointer} + lane)",
+                _Live.SOME: f"load_some_{element}({pointer} + lane, {count} - lane)",
+                _Live.NONE: f"splat_{element}(0)",
+            }[self._live]
         if source.name == "arith.constant":
             return f"splat_{element}({formulas.constant(source)})"
         if source.name == "tt.splat":
@@ -86,7 +104,14 @@ class _Body:
             return f"splat_i32({source.literal} + {indices[0]})" + (" + LANE_NUMBERS" if indices[0] == "lane" else "")
         if element == "i1" and (bounds := bounds_of(value)):
             count = self._count(bounds, indices)
-            return f"first_lanes({count} - lane)" if self._masked else "splat_i1(1)"
+            return (
+                f"first_lanes({count} - lane)"
+                if self._live is _Live.SOME
+                else f"splat_i1({int(self._live is _Live.ALL)})"
+            )
+        if source.name == "arith.select" and (condition := formulas.uniform(source.operands[0])):
+            first, second = (self._vector(operand, indices) for operand in source.operands[1:])
+            return f"{condition.name} ? {first} : {second}"
         return formulas.formula(source, [self._vector(operand, indices) for operand in source.operands])
 
     def _vector(self, value: Value, indices: Indices) -> str:
@@ -104,10 +129,9 @@ class _Body:
         vector = self._vector(value, self._indices)
         if effect.name == "tt.store":
             pointer, count = self._access(effect)
-            self.stored.append(count)
-            if self._masked:
+            if self._live is _Live.SOME:
                 self.lines.append(f"store_some_{value.element}({pointer} + lane, {vector}, {count} - lane);")
-            else:
+            elif self._live is _Live.ALL:
                 self.lines.append(f"store_{value.element}({pointer} + lane, {vector});")
         elif _sums_lanes(effect):
             if self._loop.shape[-1] < STRIP:
@@ -124,34 +148,42 @@ def _sums_lanes(effect: Operation) -> bool:
     return effect.name == "tt.reduce" and effect.axis == len(effect.operands[0].shape) - 1
 
 
-def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
-    plain, masked = _Body(loop, arrays, masked=False), _Body(loop, arrays, masked=True)
-    rows, width = loop.shape if len(loop.shape) == 2 else (1, *loop.shape)
-    sums = [effect.result for effect in loop.effects if _sums_lanes(effect)]
-    # Lanes that no store reaches can be left out, unless an array or a sum needs them.
-    only_accesses = all(effect.name in ("tt.load", "tt.store") for effect in loop.effects)
-    unfinished = " || ".join(f"strip < {count}" for count in dict.fromkeys(plain.stored if only_accesses else [width]))
-
-    lines = [f"f32 {total.name};" for total in sums if not total.shape]
-    lines.append(f"for (i64 row = 0; row < {rows}; row++) {{")
-    lines += [f"const i64 {name} = {count};" for count, name in plain.counts.items()]
-    lines += [f"const __auto_type {name} = {start};" for start, name in plain.pointers.items()]
-    lines += [f"Sums {total.name}_sums = {{0}};" for total in sums]
-    lines += [
-        "i64 strip = 0;",
-        f"ROLLED for (; strip + STRIP <= {least([width, *plain.counts.values()])}; strip += STRIP) {{",
-        f'MARK("{LOOP_MARK} {width}");',
-        *(f"PREFETCH({name} + strip);" for name in plain.pointers.values()),
-        "UNROLLED FOR_LANES_OF(strip) {",
-        *plain.lines,
-        "}",
-        "}",
-        f"ROLLED for (; {unfinished or 0}; strip += STRIP) {{",
-        "ROLLED FOR_LANES_OF(strip) {",
-        *masked.lines,
+def _strips(condition: str, body: _Body, unrolling: str, before: Sequence[str] = ()) -> list[str]:
+    return [
+        f"ROLLED for (; {condition}; strip += STRIP) {{",
+        *before,
+        f"{unrolling} FOR_LANES_OF(strip) {{",
+        *body.lines,
         "}",
         "}",
     ]
+
+
+def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
+    whole, partial, padding = (_Body(loop, arrays, live) for live in _Live)
+    rows, width = loop.shape if len(loop.shape) == 2 else (1, *loop.shape)
+    counts, streams = list(whole.counts.values()), streams_of(loop)
+    sums = [effect.result for effect in loop.effects if _sums_lanes(effect)]
+
+    lines = [f"f32 {total.name};" for total in sums if not total.shape]
+    if loop.pass_number == 0:
+        lines += [f"follow(&{name}, {address_of(access).base}, {rows * width});" for name, access in streams.items()]
+    lines.append(f"for (i64 row = 0; row < {rows}; row++) {{")
+    lines += [f"const i64 {name} = {count};" for count, name in whole.counts.items()]
+    lines += [f"const __auto_type {name} = {start};" for start, name in whole.pointers.items()]
+    for name, access in streams.items():
+        lines.append(f"const __auto_type {name}_row = AHEAD_OF({name}, {_row_start(access)});")
+    lines += [f"Sums {total.name}_sums = {{0}};" for total in sums]
+    lines.append(f"i64 strip = 0, fetched = {loop.pass_number} * {least([width, *counts])} / {loop.passes};")
+
+    share = -(-STRIP // loop.passes)
+    prefetches = [*(f"PREFETCH({name}_row + fetched, {share});" for name in streams), f"fetched += {share};"]
+    mark = f'MARK("{LOOP_MARK} {width}");'
+    lines += _strips(f"strip + STRIP <= {least([width, *counts])}", whole, "UNROLLED", [mark, *prefetches])
+    if counts:
+        lines += _strips(" || ".join(f"strip < {count}" for count in counts), partial, "ROLLED")
+    if not all(effect.name in ("tt.load", "tt.store") for effect in loop.effects):  # arrays and sums have no masks
+        lines += _strips(f"strip < {width}", padding, "UNROLLED")
     for total in sums:
         lines.append(f"{_cell(total, ('row',)) if total.shape else total.name} = total_of({total.name}_sums);")
     return [*lines, "}"]

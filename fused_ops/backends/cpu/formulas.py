@@ -7,7 +7,7 @@ import struct
 
 import torch
 
-from fused_ops.backends.cpu.parse import ASSIGN, CARRY, COPY, Function, Operation, UnsupportedKernel, walk
+from fused_ops.backends.cpu.parse import ASSIGN, CARRY, COPY, Function, Operation, UnsupportedKernel, Value, walk
 
 _HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 _ANY_LANES = {
@@ -87,15 +87,40 @@ def check_known(function: Function) -> None:
             raise UnsupportedKernel(operation.name)
 
 
+def _bits(constant: Operation) -> int:
+    """Of a float32 or an int32. TTIR writes infinity and NaN in hexadecimal."""
+    if constant.result.element == "i32" or "x" in constant.literal:
+        return int(constant.literal, 0)
+    return int.from_bytes(struct.pack("<f", float(constant.literal)), "little")
+
+
 def constant(operation: Operation) -> str:
     """As a scalar."""
     element, text = operation.result.element, operation.literal
     if element in _HALVES:
         return text if "x" in text else str(torch.tensor(float(text), dtype=_HALVES[element]).view(torch.uint16).item())
     if element == "f32":
-        bits = int(text, 16) if "x" in text else int.from_bytes(struct.pack("<f", float(text)), "little")
-        return f"float_of({bits:#x}u /* {text} */)"
+        return f"float_of({_bits(operation):#x}u /* {text} */)"
     return {"true": "1", "false": "0"}.get(text, text)
+
+
+def uniform(value: Value) -> Value | None:
+    """The scalar that fills all its lanes, if there is one."""
+    if value.source is not None and value.source.name == "tt.splat":
+        return value.source.operands[0]
+    return None if value.shape else value
+
+
+def _fits_bfloat16(value: Value) -> bool:
+    """Whether its low 16 bits are known to be zero, as after a kernel's own rounding."""
+    source = value.source
+    if source is None or value.element not in ("f32", "i32"):
+        return False
+    if source.name == "arith.constant":
+        return _bits(source) % 2**16 == 0
+    if source.name == "arith.select":
+        return all(map(_fits_bfloat16, source.operands[1:]))
+    return source.name in ("tt.bitcast", "arith.andi") and any(map(_fits_bfloat16, source.operands))
 
 
 def _template(operation: Operation, on_vectors: bool) -> str | None:
@@ -103,6 +128,8 @@ def _template(operation: Operation, on_vectors: bool) -> str | None:
     elements = {value.element for value in (*operation.operands, operation.result)}
     if name not in _ON_HALVES and elements & _HALVES.keys():
         return None
+    if name == "arith.truncf" and on_vectors and "bf16" in elements and _fits_bfloat16(operation.operands[0]):
+        return "upper_halves((vi32){0})"
     if name in _PREDICATES and operation.operands[0].element != "i1":
         sign = _PREDICATES[name].get(operation.literal)
         return sign and (f"CONVERT({{0}} {sign} {{1}}, vi1)" if on_vectors else f"{{0}} {sign} {{1}}")

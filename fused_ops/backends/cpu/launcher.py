@@ -8,7 +8,14 @@ from typing import NamedTuple
 import torch
 
 from fused_ops.backends.cpu import binaries
-from fused_ops.backends.cpu.toolchain import FOLDER, CompilerError, Toolchain, compiler_commands, instruction_set
+from fused_ops.backends.cpu.toolchain import (
+    FOLDER,
+    CompilerError,
+    Options,
+    Toolchain,
+    compiler_commands,
+    instruction_set,
+)
 
 _is_forked = False
 
@@ -35,7 +42,7 @@ class Binary(NamedTuple):
 class Launcher:
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain = toolchain
-        library = binaries.load(toolchain, "launcher", "", (FOLDER / "launcher.c").read_text, contract=False)
+        library = binaries.load(toolchain, "launcher", "", (FOLDER / "launcher.c").read_text, Options())
         self._launch = library.launch_programs
         pointer, int32 = ctypes.c_void_p, ctypes.c_int32
         self._launch.argtypes = [pointer, ctypes.c_char_p, ctypes.c_int64, int32, int32, pointer]

@@ -13,20 +13,24 @@ through no other. Addresses from a table overlap each other at the same lane or 
 import collections
 import dataclasses
 import functools
-import math
 
 from fused_ops.backends.cpu.addresses import address_of, origin_of
 from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation, Value, walk
 
 KEEP = "keep"  # an effect: writes a tile to its array
 _ACCESSES = ("tt.load", "tt.store")
-_WORTH_REPEATING = 2  # operations, such as a load and its widening
+_WORTH_REPEATING = 6  # operations. An array costs a store and a load, and pushes the tile out of L1
 
 
 @dataclasses.dataclass(eq=False)
 class Loop:
     shape: tuple[int, ...]
     effects: list[Operation] = dataclasses.field(default_factory=list)
+    # The loops of one shape in a run are passes over one tile. They share the prefetching for the next tile evenly,
+    # so that memory stays busy while a pass only computes.
+    prefetched: list[Operation] = dataclasses.field(default_factory=list)
+    pass_number: int = 0
+    passes: int = 1
 
 
 @dataclasses.dataclass
@@ -69,7 +73,6 @@ class _Planner:
             for operand in operation.operands:
                 self._users[operand].append(operation)
         self.holds_data = functools.cache(self._holds_data)
-        self.cost = functools.cache(self._cost)
 
     def _holds_data(self, value: Value) -> bool:
         """Other tiles are made of ranges and scalars alone, so any loop can compute them."""
@@ -83,13 +86,15 @@ class _Planner:
         """Whether it touches memory that the kernel writes."""
         return operation.name in _ACCESSES and _memory_of(operation) in self._written
 
-    def _cost(self, value: Value) -> float:
-        """Of computing it again."""
-        if not self.holds_data(value) or value.source is None or value.source.name in ("tt.reduce", "tt.broadcast"):
-            return 0
-        if self.is_ordered(value.source):
-            return math.inf
-        return 1 + sum(map(self.cost, value.source.operands))
+    def is_cheap(self, value: Value) -> bool:
+        """To compute again, from arrays and from memory that does not change."""
+        needed, waiting = set(), [value]
+        while waiting:
+            tile = waiting.pop()
+            if tile.source and tile.source not in needed and tile not in self.arrays and self.holds_data(tile):
+                needed.add(tile.source)
+                waiting += tile.source.operands
+        return len(needed) <= _WORTH_REPEATING and not any(map(self.is_ordered, needed))
 
     def is_used_outside(self, value: Value, operations: set[Operation]) -> bool:
         return not operations.issuperset(self._users[value])
@@ -119,6 +124,7 @@ class _Stages:
 
     def __init__(self, planner: _Planner, operations: list[Operation], block: set[Operation]) -> None:
         self._planner = planner
+        self._repeats = not any(operation.blocks for operation in block)  # as an innermost loop's body does
         self._stage: dict[Operation, int] = {}
         self._bare: dict[int, list[Operation]] = collections.defaultdict(list)
         self._loops: dict[int, dict[tuple[int, ...], Loop]] = collections.defaultdict(dict)
@@ -192,12 +198,26 @@ class _Stages:
         if arrays.get(value, loop) is not loop:
             return
         first = self._first_computed.setdefault(value, loop)
-        if first is not loop and value not in arrays and self._planner.cost(value) > _WORTH_REPEATING:
+        if first is not loop and value not in arrays and not self._planner.is_cheap(value):
             arrays[value] = first
             first.effects.append(Operation(KEEP, [value], value))
             return
         for operand in value.source.operands:
             self._provide(operand, loop, seen)
+
+    def _share_prefetching(self, loops: list[Loop]) -> None:
+        # Triton has moved the addresses that do not change out of the loop.
+        moving = [
+            access
+            for access in self._stage
+            if access.name in _ACCESSES
+            and access.operands[0].source in self._stage
+            and not self._ready(access.operands[0])
+        ]
+        for loop in loops:
+            passes = [other for other in loops if other.shape == loop.shape]
+            loop.pass_number, loop.passes = passes.index(loop), len(passes)
+            loop.prefetched = [access for access in moving if _loop_shape(access) == loop.shape]
 
     def steps(self) -> list[Step]:
         steps: list[Step] = []
@@ -209,6 +229,8 @@ class _Stages:
                     for value in [effect.result] if effect.name == "tt.load" else effect.operands:
                         self._provide(value, loop, seen)
                 steps.append(loop)
+        if self._repeats:
+            self._share_prefetching([step for step in steps if isinstance(step, Loop)])
         return steps
 
 

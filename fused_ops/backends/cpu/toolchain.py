@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -31,6 +32,11 @@ _FLAGS = ("-O2", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", 
 
 class CompilerError(RuntimeError):
     pass
+
+
+class Options(NamedTuple):
+    contract: bool = False  # a * b + c into one instruction
+    prefetch: bool = True
 
 
 def instruction_set() -> str:
@@ -69,24 +75,20 @@ class Toolchain:
     def of(cls, command: Sequence[str], instruction_set: str) -> "Toolchain":
         return cls(tuple(command), _run([*command, "--version"]).partition("\n")[0], instruction_set)
 
-    def flags(self, contract: bool) -> list[str]:
-        for_machine = _FLAGS_BY_INSTRUCTION_SET.get(self.instruction_set, ())
-        return [
-            *_FLAGS,
-            *for_machine,
-            f"-ffp-contract={'fast' if contract else 'off'}",
-            *os.environ.get("XF", "").split(),
-        ]
+    def flags(self, options: Options) -> list[str]:
+        flags = [*_FLAGS, *_FLAGS_BY_INSTRUCTION_SET.get(self.instruction_set, ())]
+        flags.append("-ffp-contract=fast" if options.contract else "-ffp-contract=off")
+        return flags if options.prefetch else [*flags, "-DNO_PREFETCH"]
 
-    def _compile(self, source: str, contract: bool, *options: str) -> str:
-        return _run([*self.command, *self.flags(contract), f"-I{FOLDER}", "-pipe", "-xc", "-", *options], source)
+    def _compile(self, source: str, options: Options, *arguments: str) -> str:
+        return _run([*self.command, *self.flags(options), f"-I{FOLDER}", "-pipe", "-xc", "-", *arguments], source)
 
-    def build_library(self, source: str, contract: bool, path: Path) -> None:
-        self._compile(source, contract, "-shared", "-lm", "-o", str(path))
+    def build_library(self, source: str, options: Options, path: Path) -> None:
+        self._compile(source, options, "-shared", "-lm", "-o", str(path))
 
-    def assembly(self, source: str, contract: bool) -> str:
+    def assembly(self, source: str, options: Options) -> str:
         """It is assembled too, since the compiler does not check the assembly in `vectors.h`."""
-        assembly = self._compile(source, contract, "-S", "-o", "-")
+        assembly = self._compile(source, options, "-S", "-o", "-")
         with tempfile.TemporaryDirectory() as folder:
             _run([*self.command, "-c", "-xassembler", "-", "-o", f"{folder}/kernel.o"], assembly)
         return assembly

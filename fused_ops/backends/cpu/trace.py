@@ -11,6 +11,7 @@ from triton._C.libtriton import ir, passes
 from triton.compiler import ASTSource
 from triton.compiler.code_generator import ast_to_ttir
 
+from fused_ops.backends.cpu import rounding
 from fused_ops.backends.language_lock import LANGUAGE_LOCK
 
 _POINTER_TYPES = {
@@ -71,11 +72,12 @@ def trace(variant: Variant) -> str:
         context = ir.context()
         ir.load_dialects(context)
         source = ASTSource(variant.kernel, dict(variant.signature), dict(variant.constants))
-        module = ast_to_ttir(variant.kernel, source, context, _OPTIONS, {}, {})
+        module = ast_to_ttir(variant.kernel, source, context, _OPTIONS, {}, {"fused_ops.kernels.rounding": rounding})
         manager = ir.pass_manager(context)
         passes.common.add_inliner(manager)
         passes.common.add_canonicalizer(manager)
         passes.common.add_cse(manager)
+        passes.common.add_licm(manager)
         passes.common.add_symbol_dce(manager)
         try:
             manager.run(module, "cpu")

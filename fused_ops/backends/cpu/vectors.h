@@ -48,15 +48,27 @@ INLINE i64 count_below(f32 limit) {
 
 /* Memory */
 
-#ifndef AHEAD
-#define AHEAD 2048
+#define AHEAD 2048 /* elements: the least by which prefetching leads */
+
+/* An access in a loop, which is expected to move on by as much as it did last time. */
+typedef struct { i64 address, bytes_ahead; } Stream;
+
+INLINE void follow(Stream *stream, const void *tile, i64 elements) {
+  i64 turns = (AHEAD + elements - 1) / elements;
+  stream->bytes_ahead = stream->address ? turns * ((i64)tile - stream->address) : 0;
+  stream->address = (i64)tile;
+}
+
+#define AHEAD_OF(stream, pointer) ((__typeof__(pointer))((i64)(pointer) + stream.bytes_ahead))
+
+/* Into L2, since L1 is needed for the present tile. */
+#ifdef NO_PREFETCH
+#define PREFETCH(pointer, lanes)
+#else
+#define PREFETCH(pointer, lanes) \
+  UNROLLED for (unsigned byte = 0; byte < lanes * sizeof *(pointer); byte += 64) \
+    __builtin_prefetch((const char *)(pointer) + byte, 0, 2)
 #endif
-#ifndef LOC
-#define LOC 3
-#endif
-#define PREFETCH(pointer) \
-  UNROLLED for (unsigned byte = 0; byte < STRIP * sizeof *(pointer); byte += 64) \
-    __builtin_prefetch((const char *)(pointer) + AHEAD + byte, 0, LOC)
 
 /* These touch only the first `count` lanes, from none to all. */
 #if defined(__AVX512BW__)
@@ -90,12 +102,6 @@ INLINE i64 count_below(f32 limit) {
   INLINE v##T where_##T(vi1 mask, v##T a, v##T b) { \
     v##BITS chosen = CONVERT(mask, v##BITS); \
     return (v##T)(((v##BITS)a & chosen) | ((v##BITS)b & ~chosen)); \
-  } \
-  INLINE void gather_##T(T *tile, const T *from, i64 rows, i64 pitch, i64 row_stride, i64 lane_stride, \
-                         i64 live_rows, i64 live_lanes) { \
-    if (live_rows < rows || live_lanes < pitch) __builtin_memset(tile, 0, rows * pitch * sizeof(T)); \
-    for (i64 lane = 0; lane < live_lanes; lane++) \
-      for (i64 row = 0; row < live_rows; row++) tile[row * pitch + lane] = from[row * row_stride + lane * lane_stride]; \
   }
 HELPERS_OF(i1, i32) HELPERS_OF(i8, i8) HELPERS_OF(i16, i16) HELPERS_OF(i32, i32)
 HELPERS_OF(f32, i32) HELPERS_OF(f16, i16) HELPERS_OF(bf16, i16)
@@ -107,6 +113,47 @@ HELPERS_OF(f32, i32) HELPERS_OF(f16, i16) HELPERS_OF(bf16, i16)
 #define splat_f32 repeat_f32
 #define splat_f16 repeat_f16
 #define splat_bf16 repeat_bf16
+
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
+#endif
+
+/* Transposes a square whose side is 16 bytes. Each round interleaves the upper rows with the lower. */
+#define TRANSPOSE_OF(T, SIDE, LOW, HIGH) \
+  INLINE void transpose_##T(T *to, i64 pitch, const T *from, i64 stride) { \
+    T __attribute__((vector_size(16))) rows[SIDE], zipped[SIDE]; \
+    UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(&rows[row], from + row * stride, 16); \
+    UNROLLED for (int round = 1; round < SIDE; round *= 2) { \
+      UNROLLED for (int row = 0; row < SIDE / 2; row++) { \
+        zipped[2 * row] = SHUFFLE(rows[row], rows[row + SIDE / 2], LISTED LOW); \
+        zipped[2 * row + 1] = SHUFFLE(rows[row], rows[row + SIDE / 2], LISTED HIGH); \
+      } \
+      UNROLLED for (int row = 0; row < SIDE; row++) rows[row] = zipped[row]; \
+    } \
+    UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(to + row * pitch, &rows[row], 16); \
+  }
+#define LISTED(...) __VA_ARGS__
+TRANSPOSE_OF(i16, 8, (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
+TRANSPOSE_OF(i32, 4, (0, 4, 1, 5), (2, 6, 3, 7))
+
+/* Copies a tile whose lanes are strided in memory, and fills the padding with zeros. */
+INLINE void gather(char *tile, const char *from, i64 size, i64 rows, i64 pitch, i64 row_stride, i64 lane_stride,
+                   i64 live_rows, i64 live_lanes) {
+  if (live_rows < rows || live_lanes < pitch) __builtin_memset(tile, 0, rows * pitch * size);
+  if (live_rows <= 0 || live_lanes <= 0) return;
+  i64 side = 16 / size, is_transposed = row_stride == 1 && (size == 2 || size == 4);
+  i64 square_rows = is_transposed ? live_rows / side * side : 0, square_lanes = live_lanes / side * side;
+  for (i64 lane = 0; lane < square_lanes; lane += side)
+    for (i64 row = 0; row < square_rows; row += side) {
+      if (size == 2) transpose_i16((i16 *)tile + row * pitch + lane, pitch, (i16 *)from + row + lane * lane_stride, lane_stride);
+      else transpose_i32((i32 *)tile + row * pitch + lane, pitch, (i32 *)from + row + lane * lane_stride, lane_stride);
+    }
+  for (i64 lane = square_rows == live_rows ? square_lanes : 0; lane < live_lanes; lane++)
+    for (i64 row = lane < square_lanes ? square_rows : 0; row < live_rows; row++)
+      __builtin_memcpy(tile + (row * pitch + lane) * size, from + (row * row_stride + lane * lane_stride) * size, size);
+}
 
 /* Arithmetic */
 
@@ -150,20 +197,31 @@ INLINE f32 total_of(Sums sums) {
 
 /* 16-bit floats. Every conversion rounds to nearest even, and keeps subnormals, infinities and NaN. */
 
-/* The upper 16 bits of the result may be anything. */
-INLINE vi32 spread(vi16 halves) {
-#if defined(__AVX2__)
+/* Each as the upper half of a 32-bit lane, whose lower half is zero. */
+INLINE vi32 as_upper_halves(vi16 halves) {
   vi32 words;
+#if defined(__AVX512BW__)
+  __asm__("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(words) : "v"(halves), "v"(LANE_NUMBERS << 16), "Yk"(0xAAAAAAAAu));
+#elif defined(__AVX2__)
   __asm__("vpmovzxwd %1, %0" : "=v"(words) : "v"(halves));
-  return words;
+  words <<= 16;
 #else
-  return CONVERT(halves, vi32);
+  words = CONVERT(halves, vi32) << 16;
+#endif
+  return words;
+}
+
+INLINE vi16 upper_halves(vi32 words) {
+#if defined(__AVX512BW__)
+  vi16 halves;
+  __asm__("vpermw %1, %2, %g0" : "=v"(halves) : "v"(words), "v"(LANE_NUMBERS * 0x40004 + 0x30001));
+  return halves;
+#else
+  return CONVERT(words >> 16, vi16);
 #endif
 }
 
-INLINE vi16 low_halves(vi32 words) { return CONVERT(words, vi16); }
-
-INLINE vf32 widen_bf16(vbf16 stored) { return (vf32)(spread(stored) << 16); }
+INLINE vf32 widen_bf16(vbf16 stored) { return (vf32)as_upper_halves(stored); }
 
 INLINE vbf16 narrow_bf16(vf32 value) {
 #if defined(__AVX512BF16__)
@@ -177,7 +235,7 @@ INLINE vbf16 narrow_bf16(vf32 value) {
   }
 #endif
   vi32 bits = (vi32)value;
-  return low_halves(where_i32(value == value, bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000) >> 16);
+  return upper_halves(where_i32(value == value, bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000));
 }
 
 INLINE vf32 widen_f16(vf16 stored) {
@@ -187,7 +245,7 @@ INLINE vf32 widen_f16(vf16 stored) {
 #elif defined(__aarch64__)
   __asm__("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(stored));
 #else
-  vi32 bits = spread(stored), size = bits & 0x7FFF;
+  vi32 bits = CONVERT(stored, vi32), size = bits & 0x7FFF;
   vi32 normal = (size << 13) + where_i32(size >= 0x7C00, splat_i32(224 << 23), splat_i32(112 << 23));
   vf32 subnormal = CONVERT(size, vf32) * 0x1p-24f;
   value = (vf32)(where_i32(size < 0x400, (vi32)subnormal, normal) | (bits & 0x8000) << 16);
@@ -208,7 +266,7 @@ INLINE vf16 narrow_f16(vf32 value) {
   vi32 subnormal = (vi32)((vf32)size + 0.5f) - (126 << 23);
   vi32 too_large = where_i32(value == value, splat_i32(0x7C00), splat_i32(0x7E00));
   vi32 bits = where_i32(size < 113 << 23, subnormal, where_i32(size < 143 << 23, normal, too_large));
-  stored = low_halves(bits | ((vi32)value >> 16 & 0x8000));
+  stored = upper_halves(bits << 16 | ((vi32)value & 1 << 31));
 #endif
   return stored;
 }

@@ -1,0 +1,23 @@
+"""Takes the place of `kernels.rounding`, as a backend's libdevice does of Triton's. It gives the same bits.
+
+Two helpers there are written around Ascend's compiler, and have much cheaper forms here.
+"""
+
+import triton
+import triton.language as tl
+
+from fused_ops.kernels.rounding import _carry_to_even, _cut, narrow, scramble, widen
+
+__all__ = ["_carry_to_even", "_cut", "narrow", "nearest", "rounded", "scramble", "widen"]
+
+
+@triton.jit
+def nearest(value, DTYPE: tl.constexpr):
+    return value.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def rounded(value, noise, stochastic, DTYPE: tl.constexpr):
+    if DTYPE == tl.bfloat16:
+        value = _cut(value, tl.where(stochastic == 1, noise, _carry_to_even(value, 16)), 16)
+    return value
