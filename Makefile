@@ -1,28 +1,41 @@
 # Every target makes the environments that it needs, under .venvs/.
 PYTHON ?= python3
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 DEV := .venvs/dev
 ASCEND := .venvs/ascend
 OLD_TRITON := .venvs/triton-3.6
+NEW_TRITON := .venvs/triton-3.9
 OLD_NPU_IR := .venvs/npu-ir-1.0.0
 OLD_BISHENGIR := $(abspath $(OLD_NPU_IR))/ascendnpuir/bin
 GPUS := sm_80 sm_90 sm_100 gfx942
+CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
 PYTEST := -m pytest -q -n 2
 # The stacks with another Triton leave out the tests that are about torch.compile.
-KERNEL_TESTS := tests/operators --deselect tests/operators/test_registration.py
+KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/operators/test_registration.py
 
-.PHONY: run test test-slow test-triton-3.6 test-ascend test-install lint bench audit audit-full tables ci
+.PHONY: run test test-slow test-compilers test-triton-3.6 test-triton-3.9 test-ascend test-install lint bench audit audit-full tables ci
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
 	$(DEV)/bin/fused-ops bench --quick
-	$(DEV)/bin/python docs/examples/train_dit.py --steps 5 --sampling-steps 2 --out out/dit
+	$(DEV)/bin/python docs/examples/train_dit.py --steps 300 --out out/dit
 
 test: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST)
 
 test-slow: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) -m slow
+
+# Needs the packages that .ci/install_compilers.sh names.
+test-compilers: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) -m compilers
+	CC=clang $(DEV)/bin/fused-ops check | tail -n 1
+
+test-triton-3.9: $(DEV)/ready $(NEW_TRITON)/ready
+	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/python $(PYTEST) tests/cpu/test_translator.py
+	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/fused-ops check | tail -n 1
 
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
@@ -42,10 +55,14 @@ lint: $(DEV)/ready
 
 bench: $(DEV)/ready
 	$(DEV)/bin/python -m pytest -q bench --benchmark-columns=median,rounds --benchmark-sort=name
+	$(DEV)/bin/fused-ops bench --quick
 
 # Each target takes a different part, so each vendor's compilers see every launch once between them.
 audit: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); $(DEV)/bin/fused-ops audit --target $$target --part $$n/4; done
+	set -e; n=0; for target in $(CPUS); do n=$$((n + 1)); \
+	  $(DEV)/bin/fused-ops audit --target $$target --part $$n/10; \
+	  CC=clang $(DEV)/bin/fused-ops audit --target $$target --part $$((n + 5))/10; done
 	set -e; n=0; for target in $(NPUS); do n=$$((n + 1)); \
 	  $(ASCEND)/bin/fused-ops audit --target $$target --part $$n/6; \
 	  BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target --part $$((n + 3))/6; done
@@ -53,6 +70,7 @@ audit: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 
 audit-full: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	set -e; for target in $(GPUS); do $(DEV)/bin/fused-ops audit --target $$target; done
+	set -e; for cc in gcc clang; do for target in $(CPUS); do CC=$$cc $(DEV)/bin/fused-ops audit --target $$target; done; done
 	set -e; for target in $(NPUS) Ascend950PR; do $(ASCEND)/bin/fused-ops audit --target $$target; done
 	set -e; for target in $(NPUS); do BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target; done
 
@@ -64,7 +82,7 @@ tables: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	FUSED_OPS_BACKEND=interpreter FUSED_OPS_CONFIG_DIR=build/tuned $(DEV)/bin/fused-ops tune --workload dit-xl
 	cp build/tuned/interpreter.json fused_ops/configs/
 
-ci: lint test test-install bench test-triton-3.6 test-ascend audit
+ci: lint test test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
@@ -73,6 +91,10 @@ $(DEV)/ready: pyproject.toml requirements-dev.txt
 
 $(OLD_TRITON)/ready: | $(DEV)/ready
 	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
+	touch $@
+
+$(NEW_TRITON)/ready: | $(DEV)/ready
+	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(NEW_TRITON) triton==3.9.0
 	touch $@
 
 $(OLD_NPU_IR)/ready: | $(ASCEND)/ready

@@ -18,5 +18,5 @@ for origin in dist/*.whl "git+file://$root"; do
   site=$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   echo "$dependencies" > "$site/dependencies.pth"
   test -f "$site/fused_ops/py.typed" -a -f "$site/fused_ops/configs/interpreter.json"
-  env/bin/fused-ops check | tail -n 1
+  env/bin/fused-ops check | grep "backend: cpu"
 done

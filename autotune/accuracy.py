@@ -1,5 +1,6 @@
 """The accuracy standard, against a float64 oracle."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,10 @@ class Verdict(NamedTuple):
     limit: float
     passed: bool
     eager_error: float | None = None
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: (not verdict.passed, verdict.error))
 
 
 def relative_error(got: Tensor, oracle: Tensor) -> float:
@@ -43,7 +48,8 @@ def judge(name: str, got: Tensor, oracle: Tensor, float32_limit: float = FLOAT32
 def judge_stochastic(name: str, got: Tensor, oracle: Tensor) -> Verdict:
     """Each bfloat16 element is one of the oracle's two neighbours, and the mean error is within sampling noise."""
     got = got.to(oracle.device)
-    spacing = torch.exp2(oracle.abs().clamp(min=2.0**-126).log2().floor() - 7)
+    # Just below a power of two, float32's error can carry a value up to where the spacing is double.
+    spacing = torch.exp2((oracle.abs() + _float32_error(oracle)).clamp(min=2.0**-126).log2().floor() - 7)
     gaps = got.double() - oracle
     neighbours = bool((gaps.abs() < spacing + _float32_error(oracle)).all())
     # Measured away from zero, where truncation shows. Each term's deviation is at most a half.

@@ -1,6 +1,6 @@
 """`fused-ops check`: every operator against float64."""
 
-from fused_ops_autotune import machine
+from fused_ops_autotune import accuracy, machine
 from fused_ops_autotune.cases.catalog import build, small_cases
 from fused_ops_autotune.cases.workloads import only_op
 from fused_ops_autotune.terminal import print_table, progress, say
@@ -18,7 +18,7 @@ def check(op: str | None = None) -> bool:
             with fused_ops.record_launches() as launches:
                 verdicts = build(case, device).verdicts(with_eager=True)
             backends |= {launch.backend for launch in launches}
-            shown = max(verdicts, key=lambda verdict: (not verdict.passed, verdict.error))
+            shown = accuracy.worst(verdicts)
             misses += not shown.passed
             errors = (f"{error:.1e}" for error in (shown.error, shown.eager_error, shown.limit))
             rows.append((case.name, case.dtype, shown.name, *errors, "ok" if shown.passed else "MISS"))

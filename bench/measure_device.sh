@@ -33,6 +33,7 @@ workers=()
 has xdist && workers=(-n "$(($(nproc) < 8 ? $(nproc) : 8))")
 tests=() cases=() model=(--blocks 4)
 if [ "${REHEARSE:-}" = 1 ]; then
+  export FUSED_OPS_BACKEND=interpreter  # for which the workloads are made tiny
   tests=(-k "example or decay_comes or test_ema or nothing_to_patch") cases=(--workload dit-xl --dtype bfloat16) model=(--blocks 1 --no-compile)
 elif ! "$python" -c 'import sys, torch; sys.exit(not torch.accelerator.is_available())'; then
   echo "There is no accelerator here. Set REHEARSE=1 to try the stages in the interpreter." >&2

@@ -1,26 +1,29 @@
-"""Every operator beside its peers, by wall clock. On a CPU: one workload, at reduced size, in the interpreter."""
+"""Every operator beside its peers, by wall clock. On a CPU, one workload of each."""
 
 import itertools
 
 import pytest
+import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmark import peer_runs
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.timing import rotation
 
+from fused_ops.ops.rows.operators import OPERATORS
+
 ON_CPU = machine.device().type == "cpu"
 CASES = workloads.select()
 if ON_CPU:
     chosen = [case for case in CASES if case.workload == ("ltx" if "rms" in case.op else "dit-xl")]
-    CASES = [workloads.scaled_down(case) for case in chosen]
+    CASES = workloads.sized_for_machine(chosen)
 
 
 def contenders():
     for case in CASES:
         for name in ["fused_ops", *build(workloads.scaled_down(case), machine.device()).peers()]:
-            # Inductor needs several seconds for each on a CPU, where one shows that the peer works.
-            if not (ON_CPU and name == "compile" and case.op != "ada_layer_norm"):
+            # Inductor needs minutes for a list on a CPU.
+            if not (ON_CPU and name == "compile" and case.op not in OPERATORS):
                 yield pytest.param(case, name, id=f"{case}: {name}")
 
 
@@ -36,7 +39,8 @@ def test_operator(benchmark, clock, case, name):
         next(turns)()
         clock.synchronize()
 
-    benchmark.group = f"{case}" + " (on a CPU, in the interpreter)" * ON_CPU
+    benchmark.group = str(case)
     benchmark.name = name
     benchmark.extra_info["bytes"] = trials[0].bytes_moved
-    benchmark.pedantic(call, rounds=3 if ON_CPU else 30, warmup_rounds=len(runs))
+    benchmark.pedantic(call, rounds=5 if ON_CPU else 30, warmup_rounds=len(runs))
+    torch.compiler.reset()  # or later cases would meet the limit on recompilations, and run eagerly

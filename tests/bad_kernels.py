@@ -31,6 +31,8 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
             value = (value.to(tl.int32) // n).to(tl.float32)
         if FAULT == "remainder":
             value = (value.to(tl.int64) * n % 7).to(tl.float32)
+        if FAULT == "exp":
+            value = tl.exp(value)
         if FAULT == "syntax":
             value = tl.no_such_function(value)
         if FAULT == "atomic":
@@ -47,7 +49,7 @@ class _FaultyJob(Job):
 
 
 def findings(compilers: pool.Pool, target, fault, block):
-    options = (("multibuffer", True),) if target.backend == "ascend" else (("num_warps", 1),)
+    options = {"ascend": (("multibuffer", True),), "gpu": (("num_warps", 1),), "cpu": ()}[target.backend]
     arguments = (("n", 3), ("FAULT", fault), ("BLOCK", block))
     job = _FaultyJob("", (Pointer(torch.float32),) * 2, arguments, options, target, 4 * block, 4 * block)
     outcome = compilers.submit(job).result()

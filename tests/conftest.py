@@ -30,7 +30,7 @@ def _isolated(monkeypatch, tmp_path):
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=["kernels", "torch"])
-def either_backend(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setenv("FUSED_OPS_BACKEND", "torch")
+@pytest.fixture(params=["default", "torch", *(["interpreter"] if DEVICE.type == "cpu" else [])])
+def every_backend(request, monkeypatch):
+    if request.param != "default":
+        monkeypatch.setenv("FUSED_OPS_BACKEND", request.param)

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test-install bench, test, test-triton-3.6, test-ascend, audit]
+        targets: [lint test-install bench, test, test-compilers test-triton-3.6 test-triton-3.9, test-ascend, audit]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -21,6 +21,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/install_compilers.sh
       - run: make ${{ matrix.targets }}
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

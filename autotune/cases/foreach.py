@@ -12,6 +12,8 @@ from torch import Tensor
 import fused_ops
 from fused_ops.ops.lists.foreach import accumulate_
 
+_MOST_JUDGED_ON_A_CPU = 2**17  # elements of a tensor, roughly
+
 
 def sample_of(case: Case) -> list[int]:
     """The first and last entry of each shape. Judging these needs no float64 copy of a whole model."""
@@ -20,8 +22,15 @@ def sample_of(case: Case) -> list[int]:
     return sorted({*ends[0], *ends[1]})
 
 
+def _judged_elements(tensor: Tensor) -> Tensor:
+    """All, or of a large tensor on a CPU an even spread that ends with the last. The odd step visits every lane."""
+    flat = tensor.detach().reshape(-1)
+    step = (len(flat) // _MOST_JUDGED_ON_A_CPU | 1) if tensor.is_cpu else 1
+    return flat[(len(flat) - 1) % step :: step]
+
+
 def joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]).to(device)
+    return torch.cat([_judged_elements(tensor) for tensor in tensors]).to(device)
 
 
 class AddcmulTrial(Trial):
@@ -52,15 +61,17 @@ class AddcmulTrial(Trial):
 
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
         sample = sample_of(self.case)
-        entries = [([tensors[index] for tensors in self.lists], self.scalars[index]) for index in sample]
+        entries = [
+            ([_judged_elements(tensors[index]) for tensors in self.lists], self.scalars[index]) for index in sample
+        ]
         exact = [torch.addcmul(*map(self.exact, tensors), value=scalar) for tensors, scalar in entries]
-        theirs = joined([torch.addcmul(*tensors, value=scalar) for tensors, scalar in entries], self.oracle_device)
+        theirs = torch.cat([torch.addcmul(*tensors, value=scalar) for tensors, scalar in entries])
         results = self.run() or self.lists[0]
-        oracle = joined(exact, self.oracle_device)
+        oracle = torch.cat(exact)
         if not oracle.is_floating_point():
             oracle = oracle.int().double()  # wrapped
         verdict = accuracy.judge("out", joined([results[index] for index in sample], self.device), oracle)
-        return [verdict._replace(eager_error=accuracy.relative_error(theirs, oracle))]
+        return [verdict._replace(eager_error=accuracy.relative_error(theirs.to(oracle.device), oracle))]
 
 
 class AccumulateTrial(Trial):

@@ -63,6 +63,10 @@ def _mindiesd(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor
     return {"out": results[0]}
 
 
+def _is_per_token(tensor: Tensor) -> bool:
+    return tensor.dim() == 3 and tensor.shape[1] > 1
+
+
 class RowTrial(Trial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
@@ -128,21 +132,43 @@ class RowTrial(Trial):
             functions["mindiesd"] = _mindiesd
         return {name: functools.partial(self._peer, function) for name, function in functions.items()}
 
-    def _oracle(self, stored: Tensor | None) -> _Results:
-        given = {name: self.exact(t).requires_grad_(t.requires_grad) for name, t in self.given.items()}
-        extra = {} if stored is None else {"stored": self.exact(stored)}
-        return self._runner(eager, given | extra, {name: self.exact(seed) for name, seed in self.incoming.items()})()
+    def _oracle(self, stored: Tensor | None, rows: slice) -> _Results:
+        """Of those rows of each sample alone."""
+
+        def exact_rows(tensor: Tensor) -> Tensor:
+            return self.exact(tensor[:, rows] if _is_per_token(tensor) else tensor)
+
+        given = {name: exact_rows(t).requires_grad_(t.requires_grad) for name, t in self.given.items()}
+        extra = {} if stored is None else {"stored": exact_rows(stored)}
+        return self._runner(eager, given | extra, {name: exact_rows(seed) for name, seed in self.incoming.items()})()
+
+    def _judge(self, results: _Results, stored: Tensor | None) -> list[accuracy.Verdict]:
+        """In pieces, so that the oracle needs little memory. A result gets its worst piece's verdict."""
+        limit = accuracy.FLOAT32_GRADIENT_LIMIT if self.backward else accuracy.FLOAT32_LIMIT
+        seq = self.case.shapes[0][1]
+        piece_elements = 2**18 if self.oracle_device.type == "cpu" else 2**25  # a CPU is quickest within its caches
+        pieces = min(seq, max(1, self.case.elements // piece_elements))
+        verdicts: dict[str, list[accuracy.Verdict]] = {name: [] for name in results}
+        sums: _Results = {}
+        for piece in range(pieces):
+            rows = slice(piece * seq // pieces, (piece + 1) * seq // pieces)
+            for name, oracle in self._oracle(stored, rows).items():
+                if _is_per_token(results[name]):
+                    verdicts[name].append(accuracy.judge(name, results[name][:, rows], oracle, limit))
+                else:
+                    sums[name] = sums.get(name, 0) + oracle
+        for name, oracle in sums.items():
+            verdicts[name].append(accuracy.judge(name, results[name], oracle, limit))
+        return [accuracy.worst(found) for found in verdicts.values()]
 
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
         results, stored = self.run(), None
         if "residual" in self.given:
             with torch.no_grad():
                 stored = (ours(self.case.op, **self.given) if self.backward else results)["new_residual"]
-        oracle = self._oracle(stored)
-        limit = accuracy.FLOAT32_GRADIENT_LIMIT if self.backward else accuracy.FLOAT32_LIMIT
-        verdicts = [accuracy.judge(name, results[name], oracle[name], limit) for name in oracle]
+        verdicts = self._judge(results, stored)
         if not with_eager:
             return verdicts
-        theirs = self._runner(eager, self.given, self.incoming)()
-        errors = [accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name]) for name in oracle]
+        oracle, theirs = self._oracle(stored, slice(None)), self._runner(eager, self.given, self.incoming)()
+        errors = [accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name]) for name in results]
         return [verdict._replace(eager_error=error) for verdict, error in zip(verdicts, errors, strict=True)]

@@ -2,10 +2,11 @@
 
     python docs/examples/train_dit.py --steps 1500 --out out/dit
 
-Saves loss.png and samples.png. On a CPU the kernels run in Triton's interpreter; FUSED_OPS_BACKEND=torch is faster.
+Saves loss.png and samples.png.
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 import torch
@@ -60,7 +61,7 @@ def sample(model: torch.nn.Module, steps: int, rows: int = 4) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--batch", type=int, help="64, or 8 on a CPU")
+    parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--sampling-steps", type=int, default=20)
     parser.add_argument("--out", type=Path, default=Path("out/dit"))
     options = parser.parse_args()
@@ -68,7 +69,7 @@ def main() -> None:
     model = make_model()
     print(fused_ops.patch(model))
     optimizer = fused_ops.optim.AdamW(model.parameters(), lr=1e-3, max_grad_norm=MAX_GRAD_NORM, ema_decay=0.99)
-    losses = train(model, optimizer, options.steps, options.batch or (8 if DEVICE.type == "cpu" else 64))
+    losses = train(model, optimizer, options.steps, options.batch)
     with optimizer.swap_ema():
         picture = sample(model.eval(), options.sampling_steps, rows=1 if options.steps < 100 else 4)
 
@@ -78,7 +79,7 @@ def main() -> None:
     curve.savefig(options.out / "loss.png")
     grid.add_subplot(xticks=[], yticks=[], title="EMA samples, 0 to 9").imshow(picture, cmap="gray_r", vmin=-1, vmax=1)
     grid.savefig(options.out / "samples.png")
-    print(f"Loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The plots are in {options.out}.")
+    print(f"Loss went from {losses[0]:.3f} to {statistics.mean(losses[-20:]):.3f}. The plots are in {options.out}.")
 
 
 if __name__ == "__main__":

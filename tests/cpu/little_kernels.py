@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.backends import interpreting
+from fused_ops.kernels.rounding import narrow, nearest, rounded, scramble
 
 
 @triton.jit
@@ -98,6 +99,14 @@ def convert(x, y, W: tl.constexpr):
 
 
 @triton.jit
+def own_rounding(x, y, stochastic, W: tl.constexpr):
+    """The helpers that the cpu backend has its own forms of."""
+    lanes = tl.program_id(0) * W + tl.arange(0, W)
+    value = rounded(tl.load(x + lanes), scramble(lanes) & 0xFFFF, stochastic, y.dtype.element_ty)
+    tl.store(y + lanes, narrow(nearest(value, y.dtype.element_ty), y.dtype.element_ty))
+
+
+@triton.jit
 def untranslatable(x, y, n, FAULT: tl.constexpr):
     lanes = tl.arange(0, 16)
     value = tl.load(x + lanes)
@@ -158,13 +167,17 @@ KERNELS = [arithmetic, not_a_number, sums, float_mask, strided, carried, branche
 CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]
 
 
-def assert_conversions_are_exact(run, dtype):
-    """Every 16-bit value, and float32 at and beside every tie. torch is the oracle: the interpreter truncates."""
-    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+def around_ties(dtype):
+    """float32 at and beside every value of the dtype, and every tie between two."""
     dropped = 16 if dtype == torch.bfloat16 else 13
     leading = torch.arange(-(2 ** (31 - dropped)), 2 ** (31 - dropped), dtype=torch.int32) << dropped
     endings = torch.tensor([0, 1, 2 ** (dropped - 1) - 1, 2 ** (dropped - 1), 2 ** (dropped - 1) + 1, 2**dropped - 1])
-    floats = (leading[:, None] + endings.int()).flatten().view(torch.float32)
+    return (leading[:, None] + endings.int()).flatten().view(torch.float32)
+
+
+def assert_conversions_are_exact(run, dtype):
+    """torch is the oracle, since the interpreter's casts truncate."""
+    halves, floats = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype), around_ties(dtype)
     for given, wanted in [(halves, torch.float32), (floats, dtype)]:
         got, expected = torch.empty_like(given, dtype=wanted), given.to(wanted)
         run(convert, (len(given) // 1024,), [given, got], {"W": 1024})

@@ -6,6 +6,7 @@ import torch
 from little_kernels import CALLS, KERNELS, Call
 from toolchains import runner
 
+from fused_ops.backends import interpreting
 from fused_ops.backends.cpu import working_launcher
 from fused_ops.backends.cpu.parse import UnsupportedKernel
 
@@ -15,6 +16,16 @@ from fused_ops.backends.cpu.parse import UnsupportedKernel
 )
 def test_as_the_interpreter(call):
     call.assert_as_interpreted(runner(working_launcher()))
+
+
+@pytest.mark.parametrize("stochastic", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_its_own_rounding_helpers_give_the_shared_ones_bits(dtype, stochastic):
+    x, results = little_kernels.around_ties(dtype), []
+    for run in (runner(working_launcher()), interpreting.run):
+        results.append(torch.empty_like(x, dtype=dtype))
+        run(little_kernels.own_rounding, (len(x) // 2**16,), [x, results[-1]], {"stochastic": stochastic, "W": 2**16})
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

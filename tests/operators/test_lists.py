@@ -14,7 +14,7 @@ def state(param):
     return [param], [randn(*param.shape, dtype=param.dtype)], [torch.zeros_like(param)], [torch.zeros_like(param)]
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_foreach_accuracy(dtype):
     lists = [[randn(size, dtype=dtype) for size in (5000, 1031)] for _ in range(3)]
@@ -27,7 +27,7 @@ def test_foreach_accuracy(dtype):
         assert_accurate(result, oracle)
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("as_tensor", [False, True])
 def test_int32_is_exact_and_wraps(as_tensor):
     x1, x2, x3 = ([tensor(values, torch.int32)] for values in ([2**31 - 1, 1], [1, 2**16 + 1], [1, 2**16]))
@@ -51,7 +51,7 @@ def test_mixed_dtypes_are_grouped():
     assert len(launches) == 3
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("amsgrad", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_adamw_accuracy(dtype, amsgrad):
@@ -129,7 +129,7 @@ def test_table_follows_a_reused_address():
         assert buffer.view(torch.int32).count_nonzero() == view.numel()
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 def test_autograd_notices_the_write():
     for write in (
         lambda p: adamw_step_(*state(p), [tensor(1.0)], lr=0.1),
@@ -214,7 +214,7 @@ def test_freed_storage_is_refused():
         foreach_addcmul_(x1, x2, x2, [1])
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 def test_dry_run_writes_nothing():
     x1 = [torch.ones(4, 4, device=DEVICE)[:, :2]]
     with record_launches(dry_run=True) as launches:

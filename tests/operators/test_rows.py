@@ -19,14 +19,14 @@ from fused_ops import ArgumentError, ada_layer_norm, modulate, record_launches
 GATED_NORM = "gated_residual_ada_layer_norm"
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("op", ROW_OPS)
 def test_accuracy_standard(op, dtype):
     compare_rows(op, row_operands(op, (2, 19, 1152), dtype))
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize(
     ("shape", "modulation"),
     [
@@ -75,8 +75,8 @@ def test_looping_variance_does_not_cancel():
 
 
 def test_backward_keeps_float32_statistics_and_sums():
-    given = row_operands("ada_layer_norm", (1, 4096, 64), torch.bfloat16)
-    compare_rows("ada_layer_norm", given | {"x": (100 + randn(1, 4096, 64)).bfloat16()})
+    given = row_operands("ada_layer_norm", (1, 4096, 1152), torch.bfloat16)
+    compare_rows("ada_layer_norm", given | {"x": (100 + randn(1, 4096, 1152)).bfloat16()})
 
 
 def test_last_partial_block_reaches_every_gradient():
@@ -106,7 +106,9 @@ def test_chunks_and_slices_cost_no_copy_and_keep_samples_apart():
 
 @pytest.mark.parametrize("op", ROW_OPS)
 def test_transposed_input(op):
-    given = row_operands(op, (2, 16, 72), torch.bfloat16) | {ROW_OPS[op][0]: randn(2, 72, 16, dtype=torch.bfloat16).mT}
+    given = row_operands(op, (2, 19, 500), torch.bfloat16) | {
+        ROW_OPS[op][0]: randn(2, 500, 19, dtype=torch.bfloat16).mT
+    }
     compare_rows(op, given)
 
 
@@ -146,6 +148,7 @@ def test_mixed_dtypes_under_autocast(x_dtype, other):
         compare_rows(GATED_NORM, given)
 
 
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 def test_every_16_bit_value_is_read_and_rounded_correctly(dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(64, 1024)

@@ -8,7 +8,7 @@ import fused_ops
 from fused_ops.optim import AccumulatingAdam
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("rows", "part"), [("all", slice(5)), ("upper", slice(2)), ("lower", slice(2, 5))])
 def test_follows_the_formula(rows, part, dtype):

@@ -52,7 +52,7 @@ def saved_and_loaded(value):
     return torch.load(file, weights_only=True)
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @both
 def test_groups_missing_gradients_and_added_groups(name):
     pair = []
@@ -84,7 +84,7 @@ def test_one_cycle_schedule(name, options):
     assert_same_run(*pair)
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @both
 def test_tensor_lr_and_betas_are_read_on_every_step(name):
     mine, other = twins()
@@ -213,7 +213,7 @@ def test_tables_follow_replaced_tensors():
         assert_near(model.weight, torch.full((4, 4), 0.75))
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("clip", [None, 0.5])
 def test_grad_scaler(unscale, clip):

@@ -20,14 +20,14 @@ def ones(size, grad=1.0):
     return with_gradient(torch.ones(size, dtype=torch.bfloat16, device=DEVICE), grad)
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("case", adam_variants("small", [(3000,), (0,), (7, 3)]), ids=str)
 def test_accuracy_standard(case):
     verdicts = build(case, DEVICE).verdicts()
     assert all(verdict.passed for verdict in verdicts), verdicts
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("limit", [0.5, 1e4, float("inf")])
 def test_clipping_covers_all_groups_and_dtypes(limit):
     params = [with_gradient(randn(size, dtype=dtype)) for size, dtype in zip((70000, 100, 33), FLOATS, strict=True)]
@@ -43,7 +43,7 @@ def test_clipping_covers_all_groups_and_dtypes(limit):
     assert not optimizer.step_skipped
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_non_finite_norm_skips_the_whole_step(bad):
     params = [with_gradient(randn(50, dtype=dtype)) for dtype in FLOATS]
@@ -131,7 +131,7 @@ def test_bfloat16_second_moment_decays():
     assert_near(optimizer.state[param]["exp_avg_sq"].float().mean(), 0.01 + 0.99 * 0.999**100, 1e-3)
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("share", [0.01, 0.3, 0.5, 0.9])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_rounding_is_unbiased(share, sign):
@@ -167,7 +167,7 @@ def test_random_bits_depend_on_seed_step_parameter_and_element_alone():
         assert 0.45 < (other == usual).double().mean() < 0.55
 
 
-@pytest.mark.usefixtures("either_backend")
+@pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
 def test_rounding_keeps_nan_and_infinity(rounding):
     param = with_gradient(tensor([float("nan"), float("inf"), -float("inf")] * 50, torch.bfloat16), 0.0)

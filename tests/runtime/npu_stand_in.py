@@ -166,7 +166,7 @@ def main():
     state.capturing = False
     with fused_ops.record_launches() as launches:
         fused_ops.adamw_step_(*lists, [torch.tensor(1)] * 2, lr=torch.tensor(0.5), weight_decay=0.5)
-    assert [launch.backend for launch in launches] == ["ascend", "torch"]
+    assert [launch.backend for launch in launches] == ["ascend", "cpu"]
     for param in lists[0]:
         torch.testing.assert_close(host(param), torch.full((3,), 0.25))
     print("all checks ran")

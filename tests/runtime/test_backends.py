@@ -36,10 +36,10 @@ def test_context_beats_environment_and_is_undone(monkeypatch):
         only_launch()
 
 
-@pytest.mark.parametrize(("has_accelerator", "expected"), [(False, "interpreter"), (True, "torch")])
-def test_cpu_tensors(monkeypatch, has_accelerator, expected):
+@pytest.mark.parametrize("has_accelerator", [False, True])
+def test_cpu_tensors_get_compiled_kernels(monkeypatch, has_accelerator):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_accelerator)
-    assert backends.choose(CPU, None).backend.name == expected
+    assert backends.choose(CPU, None).backend.name == "cpu"
 
 
 def test_other_devices_warn_once():

@@ -2,12 +2,15 @@ import ast
 import re
 
 import pytest
+import torch
 from bad_kernels import findings
 from fused_ops_autotune import audit
-from fused_ops_autotune.chips import chip
+from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case, with_backward
+from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.pool import Pool
 from support import ROOT
 
+import fused_ops
 from fused_ops.runtime.tiling import FAMILIES
 
 
@@ -28,8 +31,15 @@ def test_real_launches_are_vectorised_and_do_not_spill_on_sm_90(compilers, workl
     assert sum(bool(item.job.written_bytes) for item in items) >= 12
 
 
-@pytest.mark.parametrize("name", ["sm_90", "Ascend910B2"])
-def test_every_kernel_is_reached(name):
+def test_real_launches_are_vectorised_on_this_cpu(compilers):
+    items = audit.items_for(chip("cpu"), workload="flux1")
+    for item, future in [(item, compilers.submit(item.job)) for item in items]:
+        outcome = future.result()
+        assert not item.misses(outcome), item.cases[0]
+        assert outcome.figures["vector_loops"] >= bool(item.job.read_bytes)
+
+
+def all_kernels():
     """A jit function that no other calls is a kernel."""
     defined, called = set(), set()
     for path in (ROOT / "fused_ops/kernels").glob("*.py"):
@@ -38,9 +48,40 @@ def test_every_kernel_is_reached(name):
                 defined.add((path.stem, node.name))
             elif isinstance(node, ast.Call):
                 called.add(ast.unparse(node.func).removeprefix("walk."))
+    return {f"{module}.{name}" for module, name in defined if name not in called}
+
+
+@pytest.mark.parametrize("name", ["sm_90", "Ascend910B2", "cpu"])
+def test_every_kernel_is_reached(name):
     items = audit.items_for(chip(name))
-    assert {item.job.function for item in items} == {f"{module}.{n}" for module, n in defined if n not in called}
+    assert {item.job.function for item in items} == all_kernels()
     assert {item.launch.kernel for item in items} == set(FAMILIES)
+
+
+def test_every_kernel_runs_in_the_interpreter():
+    cases = [row_case("ada_layer_norm", "", (2, 9, 64), "float32", x=x) for x in ("float32", "float32 transposed")]
+    cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in ("foreach_addcmul", "accumulate")]
+    with fused_ops.use_backend("interpreter"), fused_ops.record_launches() as launches:
+        for case in [*cases, adam_case("", [(99,)], "float32", "clip")]:
+            assert all(verdict.passed for verdict in build(case, torch.device("cpu")).verdicts()), case
+    assert {launch._function for launch in launches} == all_kernels()
+
+
+@pytest.mark.parametrize(
+    "name", ["cpu", *(pytest.param(name, marks=pytest.mark.compilers) for name in CHIPS if name.startswith("cpu-"))]
+)
+@pytest.mark.parametrize(
+    ("fault", "block", "finding"),
+    [
+        ("none", 512, "^$"),
+        ("ragged", 512, "^$"),
+        ("exp", 512, "not vectorised: a main loop has (call|bl)"),
+        ("none", 8, "not vectorised: it has no main loop"),
+        ("gather", 512, "does not compile.*tt.load"),
+    ],
+)
+def test_each_cpu_check_can_fail(compilers, name, fault, block, finding):
+    assert re.search(finding, findings(compilers, chip(name), fault, block))
 
 
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])

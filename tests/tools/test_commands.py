@@ -2,9 +2,10 @@ import json
 
 import pytest
 import torch
-from fused_ops_autotune import accuracy
+from fused_ops_autotune import accuracy, machine
+from fused_ops_autotune.cases.catalog import build, row_case
 from fused_ops_autotune.cli import app
-from support import ROOT, python
+from support import DEVICE, ROOT, python
 from typer.testing import CliRunner
 
 from fused_ops import ArgumentError, reference
@@ -16,9 +17,11 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
-def test_info_names_the_backend_and_the_tables():
+@pytest.mark.parametrize(("backend", "words"), [("", "the kernels are compiled by"), ("interpreter", "usable entries")])
+def test_info_names_the_backend_and_the_tables(monkeypatch, backend, words):
+    monkeypatch.setenv("FUSED_OPS_BACKEND", backend)
     output = command("info").output
-    assert all(word in output for word in (torch.__version__, "why", "shipped", "usable entries"))
+    assert all(word in output for word in (torch.__version__, "why", "shipped", words))
 
 
 def test_check_passes_and_can_fail(monkeypatch):
@@ -46,6 +49,26 @@ def test_the_standard_rejects_truncation_bias_and_nan():
     assert not accuracy.judge("", oracle.float().index_fill(0, torch.tensor(0), float("nan")), oracle).passed
 
 
+def test_a_stochastic_neighbour_may_lie_across_a_power_of_two():
+    def passes(oracle, got):
+        return accuracy.judge_stochastic(
+            "", torch.tensor([got]).bfloat16(), torch.tensor([oracle], dtype=torch.float64)
+        ).passed
+
+    assert passes(1 - 1e-9, 1 + 2**-7)  # float32 may have made it a little more than 1
+    assert not passes(1 - 1e-5, 1 + 2**-7)
+
+
+@pytest.mark.parametrize("name", ["d_x", "d_scale"])
+def test_an_oracle_in_pieces_sees_the_last_row(name):
+    trial = build(row_case("modulate", "", (2, 501, 1024), "float32").having("backward"), DEVICE)
+    assert all(verdict.passed for verdict in trial.verdicts())
+    results = trial.run()
+    results[name][-1, -1, -1] += 1
+    trial.run = lambda: results
+    assert [verdict.name for verdict in trial.verdicts() if not verdict.passed] == [name]
+
+
 def test_bench_saves_draws_and_compares(tmp_path):
     first = command("bench", *SMALL, "--json", tmp_path / "old.json", "--plot", tmp_path / "plot.png")
     document = json.loads((tmp_path / "old.json").read_text())
@@ -61,7 +84,8 @@ def test_bench_saves_draws_and_compares(tmp_path):
         command("bench", *SMALL, "--compare", tmp_path / "plot.png")
 
 
-def test_model_bench(tmp_path):
+def test_model_bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
     assert (
         command("bench", "--model", "dit-xl", "--blocks", 1, "--no-compile", "--json", tmp_path / "m.json").exit_code
         == 0

@@ -48,6 +48,24 @@ def test_tunes_then_looks_up_and_resumes(monkeypatch):
     assert tune(**SMALL) == []
 
 
+def test_a_large_case_on_a_cpu_has_its_winner_checked_at_full_size(monkeypatch):
+    monkeypatch.setattr(contest, "space", lambda *_: [[{"rows_per_program": 7}]])
+    case, cpu = row_case("modulate", "", (2, 600, 1024), "float32"), torch.device("cpu")
+
+    class Clock:
+        def time(self, runs, seconds):
+            return Timing(
+                1.0 if ("modulate_forward", "rows_per_program", 7) in scope.current().overrides else 2.0, None
+            )
+
+    trial = build(case, cpu)
+    trial.verdicts = lambda: [Verdict("out", 1, 0, False)]
+    match = contest.Contest(case, jobs_of(case, chip("cpu"))[0][0], chip("cpu"))
+    tuned = match.run([trial], Clock(), None, float("inf"))
+    assert tuned.best == tuned.default
+    assert tuned.dropped == [({"rows_per_program": 7}, "misses the accuracy standard in out")]
+
+
 def test_a_first_call_updates_exactly_once():
     x = [torch.ones(1234, device=DEVICE)]
     tune(op="foreach_addcmul_", shape="1x1x1234")
@@ -87,7 +105,7 @@ def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(
     assert timed.count(32) == 1
 
 
-@pytest.mark.parametrize("name", ["sm_90", "gfx942", "Ascend910B2"])
+@pytest.mark.parametrize("name", ["sm_90", "gfx942", "Ascend910B2", "cpu"])
 def test_every_kernel_has_a_search_space_of_possible_configs(name):
     for case in workloads.select(workload="sana"):
         for launch, _ in jobs_of(case, chip(name)):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fused_ops.runtime.launch import Launch
 
 _ELEMENTS_WORTH_A_THREAD = 2**15
+_WIDE = 2048  # columns, above which a few float32 values for each overflow L1
+_FITS_IN_CACHE = 2**23  # elements
 
 
 def working_launcher() -> Launcher:
@@ -72,20 +74,22 @@ class Cpu(Backend):
     def row_config(self, problem: Problem, target: Target) -> dict[str, int]:
         batch, seq, width = problem.shape
         is_norm = FAMILIES[problem.kernel] == "norm"
+        is_backward = problem.kernel.endswith("backward")
         if problem.transposed:
             block_h, block_rows = 64, 128
         elif is_norm:
             block_h, block_rows = min(cover(width), 2**16), 1
+        elif is_backward and width > _WIDE and problem.elements <= _FITS_IN_CACHE:
+            block_h, block_rows = 512, 1  # so the sums stay in L1. From memory, whole rows stream better
         else:
             block_h, block_rows = clamp(power_of_two_above(width), 32, 2**13), 1
-        is_short_of_arithmetic = is_norm and problem.kernel.endswith("forward")
         return {
             "block_h": block_h,
             "block_rows": block_rows,
             # About as many rows in a program as there are programs: few partial sums, and work for many threads.
             "rows_per_program": clamp(math.isqrt(batch * seq), 32, 2**12),
-            # Held values are float32, and beside a wide row they overflow L1.
-            "hold_modulation": width <= 2048 or is_short_of_arithmetic,
+            # A norm's forward is limited by its arithmetic, which holding saves.
+            "hold_modulation": block_h <= _WIDE or (is_norm and not is_backward),
         }
 
     def sums_config(self, problem: Problem, target: Target) -> dict[str, int]:
