@@ -38,7 +38,7 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
         if FAULT == "atomic":
             tl.atomic_add(y + lanes, value)
         elif FAULT == "ragged":
-            tl.store(y + lanes, value, lanes < n)
+            tl.store(y + lanes, value * value, lanes < n)
         else:
             tl.store(y + lanes, value - tl.sum(value, 0))
 
