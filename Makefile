@@ -74,7 +74,7 @@ audit-full: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	set -e; for target in $(NPUS) Ascend950PR; do $(ASCEND)/bin/fused-ops audit --target $$target; done
 	set -e; for target in $(NPUS); do BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target; done
 
-# Any edit under fused_ops/kernels/ makes the shipped tables stale.
+# After any edit under fused_ops/kernels/, so that the shipped tiles are known to fit.
 tables: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.fit Ascend910B2,Ascend910B4,Ascend910_9382 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.fit Ascend950PR ""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.runtime.table_format import STEP_LIMIT, STEP_RESTART
+
 
 def _wide(tensor: Tensor | None, absent: float) -> Any:
     return absent if tensor is None else tensor.float()
@@ -115,7 +117,7 @@ def adam_step_(
     g = grad.float() * (-grad_factor if group.maximize else grad_factor)
     if group.decoupled:
         p = p * (1 - group.lr * group.weight_decay)
-    elif group.weight_decay:
+    elif isinstance(group.weight_decay, Tensor) or group.weight_decay:
         g = g + group.weight_decay * p
     m = (1 - rate1) * exp_avg.float() + rate1 * g
     v = (1 - rate2) * exp_avg_sq.float() + rate2 * g * g
@@ -124,7 +126,8 @@ def adam_step_(
     p = p - group.lr / correction1 * (m / root)
 
     p_noise = m_noise = v_noise = None
-    if group.stochastic and torch.bfloat16 in (param.dtype, exp_avg.dtype, exp_avg_sq.dtype):
+    rounded_tensors = (param, exp_avg, exp_avg_sq, max_exp_avg_sq, compensation)
+    if group.stochastic and any(tensor is not None and tensor.dtype == torch.bfloat16 for tensor in rounded_tensors):
         v_noise = _random_bits(param, t, *stream)
         p_noise, m_noise = v_noise >> 16, (v_noise * 0x2C1B3C6D) >> 16
     if compensation is None:
@@ -140,3 +143,5 @@ def adam_step_(
         store(ema, ema + _rate(group.ema_decay, t) * (param.float() - ema))
     if count_steps:
         step.add_(~skipped)
+        if step.dtype == torch.float32:
+            step.copy_(torch.where(~skipped & (step >= STEP_LIMIT), STEP_RESTART, step))

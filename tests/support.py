@@ -1,5 +1,6 @@
 """Tensors with guard bytes, and oracles made of PyTorch's own operators in float64."""
 
+import io
 import os
 import subprocess
 import sys
@@ -132,6 +133,13 @@ def adamw_oracle(param, grad, m, v, t, v_max=None, **options):
     optimizer.state[param] = state | ({} if v_max is None else {"max_exp_avg_sq": exact(v_max)})
     optimizer.step()
     return param, optimizer.state[param]
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
 
 
 def python(*arguments, check=True, **environment):

@@ -1,6 +1,8 @@
 """Ascend NPUs. Every call into torch_npu and Triton-Ascend is here, apart from what `torch.npu` shares with CUDA."""
 
 import importlib.util
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ _INSTALL_HELP = (
     "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend==3.2.0`, "
     "with CANN 8.5.0 and torch_npu 2.7.1"
 )
-_NCHW, _ND = 0, 2
+_PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW: labels on the same strided memory
 
 
 def has_triton_ascend() -> bool:
@@ -36,6 +38,9 @@ class Ascend(Accelerator):
     # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.
     tiles_suit_nearby_widths = False
 
+    def __init__(self) -> None:
+        self._plain_storages: set[int] = set()  # the ids of living storages
+
     def obstacle(self) -> str | None:
         return super().obstacle() if has_triton_ascend() else _INSTALL_HELP
 
@@ -47,16 +52,26 @@ class Ascend(Accelerator):
             cores = driver.active.utils.get_device_properties(device.index)["num_vectorcore"]
         return Target(self.name, arch, arch, cores)
 
-    def has_private_format(self, tensor: Tensor) -> bool:
-        """Formats such as FRACTAL_NZ reorder memory behind ordinary-looking strides."""
+    def in_private_formats(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Formats such as FRACTAL_NZ reorder memory behind ordinary-looking strides.
+
+        Asking takes microseconds a tensor. A cast to a private format makes a new storage, so a plain one stays plain.
+        """
+        if self._plain_storages.issuperset(map(id, map(Tensor.untyped_storage, tensors))):
+            return []
         import torch_npu
 
-        return int(torch_npu.get_npu_format(tensor)) not in (_NCHW, _ND)
-
-    def in_plain_format(self, tensor: Tensor) -> Tensor:
-        import torch_npu
-
-        return torch_npu.npu_format_cast(tensor, _ND) if self.has_private_format(tensor) else tensor
+        private = []
+        for index, tensor in enumerate(tensors):
+            storage = tensor.untyped_storage()
+            if id(storage) in self._plain_storages:
+                continue
+            if tensor.device.type == self.device_type and int(torch_npu.get_npu_format(tensor)) not in _PLAIN_FORMATS:
+                private.append(index)
+            else:
+                self._plain_storages.add(id(storage))
+                weakref.finalize(storage, self._plain_storages.discard, id(storage))
+        return private
 
     def _room(self, problem: Problem, target: Target) -> int:
         """Tile elements that fit the unified buffer. The costs are estimates, which `fused-ops audit` tests."""
@@ -83,7 +98,7 @@ class Ascend(Accelerator):
         return {"block": power_of_two_below(self._room(problem, target)), "blocks_per_program": 16}
 
     def shared_config(self, target: Target) -> dict[str, int]:
-        return {"programs_per_core": 1, "multibuffer": not is_950(target)}  # as in Triton-Ascend
+        return {"programs_per_core": 1, "multibuffer": not is_950(target)}
 
     def max_grid(self, target: Target) -> int:
         return 65535

@@ -47,17 +47,18 @@ class Backend:
     def run(self, plan: "Launch", pointers: Pointers) -> None:
         raise NotImplementedError
 
+    def is_compile_error(self, error: Exception) -> bool:
+        """Whether `run` raised this before the kernel started, for a cause that another config may not have."""
+        return False
+
     # Memory
 
     def prepare_output(self, tensor: Tensor) -> None:
         """Called on a newly allocated tensor that a kernel is about to fill."""
 
-    def has_private_format(self, tensor: Tensor) -> bool:
-        """Whether the tensor's memory is in another order than its strides say."""
-        return False
-
-    def in_plain_format(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def in_private_formats(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The indices of the tensors whose memory is in another order than their strides say."""
+        return []
 
     # The heuristic: a config for each family of kernels, for when no table has one
 
@@ -128,6 +129,11 @@ class Accelerator(Backend):
         # Triton launches on the current device, and on that device's current stream.
         with torch.get_device_module(device).device(device.index):
             kernel[plan.grid](*pointers, **arguments, **plan._options)
+
+    def is_compile_error(self, error: Exception) -> bool:
+        from triton.errors import TritonError
+
+        return isinstance(error, TritonError)
 
     def buffer_bytes(self, target: Target) -> int:
         """The on-chip memory that a program can count on."""

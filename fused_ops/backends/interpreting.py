@@ -1,9 +1,8 @@
 """Runs kernels on CPU tensors in Triton's interpreter, and leaves Triton able to compile afterwards."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,18 +19,14 @@ def _interpreted(function: Callable[..., Any]) -> Any:
     return interpreter.InterpretedFunction(function)
 
 
-@contextlib.contextmanager
-def _restoring(*owners: Any) -> Iterator[None]:
-    snapshots = [(owner, dict(vars(owner))) for owner in owners]
-    try:
-        yield
-    finally:
-        for owner, snapshot in snapshots:
-            for name in vars(owner).keys() - snapshot.keys():
-                delattr(owner, name)
-            for name, value in snapshot.items():
-                if vars(owner).get(name) is not value:
-                    setattr(owner, name, value)
+def _restore(snapshots: Sequence[tuple[Any, dict[str, Any]]]) -> None:
+    rounding.INTERPRETING = tl.constexpr(False)
+    for owner, snapshot in snapshots:
+        for name in vars(owner).keys() - snapshot.keys():
+            delattr(owner, name)
+        for name, value in snapshot.items():
+            if vars(owner).get(name) is not value:
+                setattr(owner, name, value)
 
 
 def _allow_helper_calls() -> None:
@@ -60,18 +55,29 @@ def _allow_runtime_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def _patch_and_run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    _allow_helper_calls()
+    _allow_runtime_loop_bounds()
+    builder = interpreter.interpreter_builder
+    # Its overflow checks take a third of the time, and report only in debug mode.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    rounding.INTERPRETING = tl.constexpr(True)
+    with np.errstate(all="ignore"):
+        _interpreted(kernel.fn)[grid](*pointers, **arguments)
+
+
 def run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     builder = interpreter.interpreter_builder
     patched = [tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, interpreter, builder]
     if hasattr(tl.core, "tensor_descriptor_base"):
         patched.append(tl.core.tensor_descriptor_base)
-    with LANGUAGE_LOCK, _restoring(*patched), np.errstate(all="ignore"):
-        _allow_helper_calls()
-        _allow_runtime_loop_bounds()
-        # Its overflow checks take a third of the time, and report only in debug mode.
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-        rounding.INTERPRETING = tl.constexpr(True)
+    with LANGUAGE_LOCK:
+        snapshots = [(owner, dict(vars(owner))) for owner in patched]
         try:
-            _interpreted(kernel.fn)[grid](*pointers, **arguments)
-        finally:
-            rounding.INTERPRETING = tl.constexpr(False)
+            try:
+                _patch_and_run(kernel, grid, pointers, arguments)
+            finally:
+                _restore(snapshots)
+        except BaseException:
+            _restore(snapshots)  # Ctrl-C may have cut the first attempt short
+            raise

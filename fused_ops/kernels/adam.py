@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fused_ops.kernels import walk
 from fused_ops.kernels.rounding import nearest, rounded, scramble
-from fused_ops.runtime.table_format import Setting
+from fused_ops.runtime.table_format import STEP_LIMIT, STEP_RESTART, Setting
 
 _SETTINGS = tl.constexpr(len(Setting))
 _LR = tl.constexpr(Setting.LR.value)
@@ -22,6 +22,8 @@ _L2 = tl.constexpr(Setting.L2.value)
 _SIGN = tl.constexpr(Setting.SIGN.value)
 _STOCHASTIC = tl.constexpr(Setting.STOCHASTIC.value)
 _SEED = tl.constexpr(Setting.SEED.value)
+_STEP_LIMIT = tl.constexpr(STEP_LIMIT)
+_STEP_RESTART = tl.constexpr(STEP_RESTART)
 
 
 @triton.jit
@@ -169,7 +171,10 @@ def advance(table, squares, found_inf, grad_norm, skipped, entries, STEPS: tl.co
     proceed, _ = _verdict(squares, None, found_inf, 1.0)
     for index in range(tl.program_id(0), entries, tl.num_programs(0)):
         step = walk.address(walk.entry_at(table, entries, index, LISTS), 4, STEPS, 0, 0)
-        tl.store(step, tl.load(step) + proceed.to(STEPS))
+        count = tl.load(step) + proceed.to(STEPS)
+        if STEPS == tl.float32:
+            count = tl.where(count * proceed.to(STEPS) >= _STEP_LIMIT, _STEP_RESTART, count)
+        tl.store(step, count)
     if tl.program_id(0) == 0:
         if skipped is not None:
             tl.store(skipped, (1 - proceed).to(tl.int8))

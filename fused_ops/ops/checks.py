@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fused_ops.errors import INVALID_PARAMETER, NULL_POINTER, ArgumentError
 from fused_ops.runtime.launch import dtype_name
-from fused_ops.runtime.overlap import span
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -63,10 +62,3 @@ def check_number(name: str, value: Any, below: float = math.inf, up_to: float = 
     if not is_number(value) or not (0 <= value < below and value <= up_to):
         interval = f"[0, {up_to}]" if up_to < below else f"[0, {below})"
         raise ArgumentError(f"{name} is {value!r}; expected a number in {interval}")
-
-
-def check_storage(name: str, tensor: Tensor) -> None:
-    """Sharding frameworks free a tensor's storage and keep its shape."""
-    length = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
-    if length and (tensor.storage_offset() + length) * tensor.element_size() > tensor.untyped_storage().nbytes():
-        raise ArgumentError(f"{name} has shape {list(tensor.shape)}, but its storage has been freed or shrunk")

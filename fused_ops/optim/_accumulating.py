@@ -8,27 +8,46 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
 from fused_ops.ops.checks import check_shape
 from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
 from fused_ops.ops.lists.adam_groups import Group, check_ranges
 from fused_ops.ops.lists.foreach import accumulate_
-from fused_ops.optim import _shards
-from fused_ops.optim._base import FusedOptimizer, ParamGroup, check_parameter, split_betas, state_like
+from fused_ops.optim import _checkpoints, _options, _shards
+from fused_ops.optim._base import FusedOptimizer, check_parameter
+from fused_ops.optim._checkpoints import MOMENTS
+from fused_ops.optim._loss_scaling import LossScaling
+from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime.scope import is_dry_run
 
 _ROWS = ("all", "upper", "lower")
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_ROUNDINGS = ("nearest", "stochastic", "auto")
+_HOST = torch.device("cpu")
 
 
 def _trained(tensor: Tensor, group: ParamGroup) -> Tensor:
     if group["rows"] == "all":
         return tensor
+    memory.check_copyable("a parameter or its gradient", tensor)
     half = tensor.shape[0] // 2
     return tensor[:half] if group["rows"] == "upper" else tensor[half:]
 
 
 def _settings(group: ParamGroup) -> Group:
-    settings = Group(group["lr"], *split_betas(group), 0.0, group["eps"], 0.0)
+    rounding = group.get("rounding", "nearest")
+    if rounding not in _ROUNDINGS:
+        raise ArgumentError(f"rounding is {rounding!r}; expected one of {', '.join(_ROUNDINGS)}")
+    beta1, beta2 = _options.split_betas(group)
+    settings = Group(
+        lr=_options.learning_rate(group),
+        beta1=beta1,
+        beta2=beta2,
+        ema_decay=0.0,
+        eps=group["eps"],
+        weight_decay=0.0,
+        stochastic=rounding != "nearest",
+        seed=_options.checked_seed(group.get("seed", 0)),
+    )
     check_ranges(settings)
     return settings
 
@@ -38,14 +57,28 @@ class AccumulatingAdam(FusedOptimizer):
 
     The group option `rows` trains "all" of dimension 0, its "upper" half or its "lower" half. Moments and sums are
     float32, and cover those rows only. The one step counter is `param_groups[0]["step"]`.
+
+    rounding: "nearest", or "stochastic" or "auto", which keep bfloat16 parameters from losing small updates.
+    seed: of the stochastic rounding.
+    fused_unscale: if false, a GradScaler unscales and skips, and `accumulate` is refused.
     """
 
-    _step_supports_amp_scaling = True  # so that `step` can tell when a GradScaler is in use
-
     def __init__(
-        self, params: ParamsT, lr: float | Tensor = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-7
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float | Tensor = 1e-7,
+        *,
+        rounding: str = "nearest",
+        seed: int = 0,
+        fused_unscale: bool = True,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "rows": "all"})
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "rows": "all"}
+        # Only where they are set: a distributed checkpoint loads only if it has every key that the groups have.
+        if (rounding, seed) != ("nearest", 0):
+            defaults |= {"rounding": rounding, "seed": seed}
+        super().__init__(params, defaults, fused_unscale)
         self.full_reset()
 
     def _check_group(self, group: ParamGroup) -> None:
@@ -55,10 +88,25 @@ class AccumulatingAdam(FusedOptimizer):
         if group["rows"] != "all" and any(p.dim() == 0 or _shards.is_distributed(p) for p in group["params"]):
             raise ArgumentError(f"rows is {group['rows']!r}; expected 'all' for a scalar or sharded parameter")
 
-    def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
-        rows = _trained(param, group)
-        known = [name for name in (*_MOMENTS, "grad_sum") if name in saved]
-        return saved | {name: state_like(f"the saved {name}", saved[name], rows, torch.float32) for name in known}
+    def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
+        rows, state = _trained(param, group), dict(saved)
+        for key in saved.keys() & {*MOMENTS, "grad_sum"}:
+            state[key] = _checkpoints.state_like(f"in {name}, the saved {key}", saved[key], rows, torch.float32)
+        return state
+
+    def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
+        """The one count goes with all the moments, so neither may come without the other."""
+        saved_groups, name = checkpoint["param_groups"], "the checkpoint's param_groups[0]"
+        keys = [key for group in saved_groups for key in group["params"] if checkpoint["state"].get(key)]
+        if keys:
+            _checkpoints.check_keys(name, saved_groups[0], ("step",))
+        count = _checkpoints.step_count(f"in {name}, step", saved_groups[0].get("step", 0), torch.int64, _HOST)
+        if count > 0:
+            if not keys:
+                raise ArgumentError(f"the checkpoint is at step {count.item()}, but lacks exp_avg and exp_avg_sq")
+            for key in keys:
+                _checkpoints.check_keys(_checkpoints.state_name(key), checkpoint["state"][key], MOMENTS)
+        return [groups[0] | {"step": count}, *groups[1:]]
 
     def _members(self) -> Iterator[tuple[int, ParamGroup, Tensor]]:
         for index, group in enumerate(self.param_groups):
@@ -76,7 +124,7 @@ class AccumulatingAdam(FusedOptimizer):
             if param.grad is not None:
                 check_parameter(f"the gradient of params[{index}]", param.grad)
                 rows, state = _trained(param, group), self.state[param]
-                for name in _MOMENTS:
+                for name in MOMENTS:
                     if name not in state:
                         state[name] = torch.zeros_like(rows, dtype=torch.float32)
                     check_shape(f"{name} of params[{index}]", state[name].shape, rows.shape)
@@ -87,6 +135,11 @@ class AccumulatingAdam(FusedOptimizer):
     @torch.no_grad()
     def accumulate(self) -> None:
         """Add each `.grad` to its held sum, and set it to None."""
+        if not self._step_supports_amp_scaling:
+            raise ArgumentError("with fused_unscale=False, no GradScaler could see held sums; let .grad add up instead")
+        self._take_gradients()
+
+    def _take_gradients(self) -> None:
         self._init_group()
         taken = [(group, param) for _, group, param in self._members() if param.grad is not None]
         held = ["grad_sum" in self.state[param] for _, param in taken]
@@ -102,17 +155,17 @@ class AccumulatingAdam(FusedOptimizer):
             self.state[param]["grad_sum"] = total
             param.grad = None
 
-    def _update(self) -> None:
+    def _update(self, scaling: LossScaling) -> None:
         """Takes any pending `.grad` too, and drops the sums."""
         self._init_group()
-        found_inf = getattr(self, "found_inf", None)
+        grad_scale, found_inf = scaling
         if self._holds_sums():
             if found_inf is not None:
                 raise ArgumentError("a GradScaler cannot check or unscale held sums; let gradients add up in .grad")
-            self.accumulate()
+            self._take_gradients()
         lists: Any = Lists([], [], [], [], [])
-        owners = []
-        for index, group, param in self._members():
+        owners, numbers, offsets = [], [], []
+        for number, (index, group, param) in enumerate(self._members()):
             state = self.state.get(param, {})
             if "grad_sum" in state or param.grad is not None:
                 grad = state["grad_sum"] if "grad_sum" in state else self._pending(group, param)
@@ -120,12 +173,17 @@ class AccumulatingAdam(FusedOptimizer):
                 for column, tensor in zip(lists, tensors, strict=False):
                     column.append(_shards.local(tensor))
                 owners.append(index)
+                numbers.append(number)
+                offsets.append(_shards.element_offset(param))
+        if found_inf is not None:
+            memory.check_copyable("found_inf", found_inf)
         if owners and (found_inf is None or not found_inf):
-            counter, zeros = self.param_groups[0]["step"], [0] * len(owners)
+            counter = self.param_groups[0]["step"]
+            memory.check_copyable("step", counter, written=True)
             lists.steps.extend([counter + 1] * len(owners))
-            control = Control(eps_in_root=True, grad_scale=getattr(self, "grad_scale", None))
+            control = Control(eps_in_root=True, grad_scale=grad_scale)
             groups = [_settings(group) for group in self.param_groups]
-            adam_step_(lists, Entries(owners, zeros, zeros), groups, control, Report())
+            adam_step_(lists, Entries(owners, numbers, offsets), groups, control, Report())
             counter.add_(not is_dry_run())
         if is_dry_run():
             return
@@ -141,9 +199,9 @@ class AccumulatingAdam(FusedOptimizer):
     def full_reset(self) -> None:
         """Drop the sums, the moments and the step count."""
         self.state.clear()
-        self.param_groups[0]["step"] = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.param_groups[0]["step"] = torch.zeros((), dtype=torch.int64, device=_HOST)
 
     @property
     def is_reset(self) -> bool:
         """Whether there are no moments."""
-        return not all(any(name in state for state in self.state.values()) for name in _MOMENTS)
+        return not all(any(name in state for state in self.state.values()) for name in MOMENTS)

@@ -10,32 +10,33 @@ from fused_ops.errors import ArgumentError
 from fused_ops.ops.checks import check_tensor
 from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
 from fused_ops.ops.lists.grad_norm import sum_of_squares
-from fused_ops.optim import _adam_state, _shards
-from fused_ops.optim._base import FusedOptimizer, ParamGroup
+from fused_ops.optim import _adam_state, _ema_start, _options, _shards
+from fused_ops.optim._base import FusedOptimizer
 from fused_ops.optim._ema import EmaAccess
+from fused_ops.optim._loss_scaling import LossScaling
+from fused_ops.optim._options import ParamGroup
 
 _Betas = tuple[float | Tensor, float | Tensor]
 
 
 class Adam(FusedOptimizer, EmaAccess):
-    """`torch.optim.Adam`, with its arguments and its state layout, and five more options.
+    """`torch.optim.Adam`, with its arguments and its state layout, and six more options.
 
     max_grad_norm: clip the norm of all gradients together, and skip the step if it is not finite.
     ema_decay: keep a float32 moving average of the parameters.
     rounding: how bfloat16 is stored: "auto" or "stochastic", "kahan", or "nearest" as in torch.
     state_dtype: the moments' dtype. By default the parameter's, but float32 beside float16.
     seed: of the stochastic rounding.
+    fused_unscale: unscale, and skip on overflow, inside the step. If false, a GradScaler does, as for torch's default.
     """
-
-    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`, and does not wait
 
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
         betas: _Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        eps: float | Tensor = 1e-8,
+        weight_decay: float | Tensor = 0,
         amsgrad: bool = False,
         *,
         foreach: bool | None = None,
@@ -49,10 +50,30 @@ class Adam(FusedOptimizer, EmaAccess):
         rounding: str = "auto",
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
+        fused_unscale: bool = True,
     ) -> None:
-        defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
-        _adam_state.checked_settings(defaults)
-        super().__init__(params, defaults | {"ema_started": True})
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "foreach": foreach,
+            "maximize": maximize,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "max_grad_norm": max_grad_norm,
+            "ema_decay": ema_decay,
+            "rounding": rounding,
+            "state_dtype": state_dtype,
+            "seed": seed,
+            "ema_started": True,
+        }
+        _adam_state.checked_settings(_options.plain(defaults))
+        super().__init__(params, defaults, fused_unscale)
+        self._placeholders: dict[Tensor, Tensor] = {}
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
 
@@ -69,12 +90,26 @@ class Adam(FusedOptimizer, EmaAccess):
     def _check_group(self, group: ParamGroup) -> None:
         _adam_state.checked_settings(group)
 
-    def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
-        return _adam_state.loaded_state(param, group, saved)
+    def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
+        state = _adam_state.loaded_state(name, saved, param, group)
+        if "ema" in state and _ema_start.is_placeholder(state, group, self._placeholders.get(param)):
+            del state["ema"]
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        self._warn_if_swapped()
+        if not self._placeholders:  # noted once, before distributed checkpointing loads into this dict's tensors
+            self._placeholders = _ema_start.placeholders(self.param_groups, self.state)
+        return super().state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._warn_if_swapped()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
+        self._placeholders = {}
         # A group added after loading must share the loaded limit.
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
@@ -140,19 +175,19 @@ class Adam(FusedOptimizer, EmaAccess):
             raise ArgumentError(f"the groups have max_grad_norm {limits}; expected one value, as it covers them all")
         return limits[0]
 
-    def _update(self) -> None:
+    def _update(self, scaling: LossScaling) -> None:
         """The gradients are left as they are."""
         if self._swapped:
             raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
         groups = [_adam_state.checked_settings(group) for group in self.param_groups]
         max_norm = self._max_grad_norm()
         for group in self.param_groups:
-            _adam_state.mark_ema_start(group, not torch.compiler.is_compiling() and not self.state)
+            _ema_start.before_step(group, self.state)
         lists, entries = self._gather()
         if not lists.params:
             self._last_step.update(dict.fromkeys(Report._fields))
             return
-        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        grad_scale, found_inf = scaling
         squares, wrappers = None, []
         if _shards.any_distributed(lists.params):
             grads = list(map(_shards.placed_like, lists.grads, lists.params))
@@ -174,15 +209,15 @@ class Adam(FusedOptimizer, EmaAccess):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`, with its arguments and its state layout. The five further options are `Adam`'s."""
+    """`torch.optim.AdamW`, with its arguments and its state layout. The six further options are `Adam`'s."""
 
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
         betas: _Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
+        eps: float | Tensor = 1e-8,
+        weight_decay: float | Tensor = 1e-2,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
@@ -195,6 +230,7 @@ class AdamW(Adam):
         rounding: str = "auto",
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
+        fused_unscale: bool = True,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__(decoupled_weight_decay=True, **options)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
 from fused_ops.ops.checks import check_number
-from fused_ops.ops.lists.adam_groups import Group, check_ranges
-from fused_ops.optim._base import ParamGroup, check_parameter, split_betas, state_like
+from fused_ops.ops.lists.adam_groups import Group, check_ranges, zero_if_rounded_below
+from fused_ops.optim import _checkpoints, _options
+from fused_ops.optim._base import check_parameter
+from fused_ops.optim._options import ParamGroup
 
 ROUNDINGS = ("auto", "nearest", "stochastic", "kahan")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -25,21 +28,18 @@ def checked_settings(group: ParamGroup) -> Group:
             f"state_dtype is {group['state_dtype']!r}; expected None, torch.float32 or torch.bfloat16 "
             "(float16 moments underflow)"
         )
-    if not isinstance(group["seed"], int) or not -(2**63) <= group["seed"] < 2**64:
-        raise ArgumentError(f"seed is {group['seed']!r}; expected a 64-bit integer")
     if group["max_grad_norm"] not in (None, float("inf")):  # infinity measures the norm and never clips
         check_number("max_grad_norm", group["max_grad_norm"])
-    lr = group["lr"]
     settings = Group(
-        0.0 if isinstance(lr, float) and -1e-12 < lr < 0 else lr,  # a schedule that ends at zero can round below it
-        *split_betas(group),
+        _options.learning_rate(group),
+        *_options.split_betas(group),
         0.0 if group["ema_decay"] is None else group["ema_decay"],
         group["eps"],
-        group["weight_decay"],
+        zero_if_rounded_below("weight_decay", group["weight_decay"]),
         decoupled=bool(group["decoupled_weight_decay"]),
         maximize=bool(group["maximize"]),
         stochastic=group["rounding"] != "nearest",
-        seed=(group["seed"] + 2**63) % 2**64 - 2**63,
+        seed=_options.checked_seed(group["seed"]),
     )
     check_ranges(settings)
     return settings
@@ -53,20 +53,10 @@ def is_compensated(param: Tensor, group: ParamGroup) -> bool:
     return group["rounding"] == "kahan" and param.dtype != torch.float32
 
 
-def mark_ema_start(group: ParamGroup, is_first_step: bool) -> None:
-    """Distributed checkpointing makes state with a first step at lr 0, before it loads the weights.
-
-    The averages then copy the wrong weights, so `loaded_state` drops them unless the checkpoint has replaced this mark.
-    """
-    lr = group["lr"]
-    started = not (is_first_step and (not isinstance(lr, Tensor) or lr.is_cpu) and lr == 0)
-    if group["ema_started"] != started:
-        group["ema_started"] = started
-
-
 def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
     """Create whatever the state lacks."""
     check_parameter("a parameter", param)
+    memory.check_copyable("a parameter", param, written=True)
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
     for name in _MOMENTS if group["amsgrad"] else _MOMENTS[:2]:
@@ -79,19 +69,22 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
         state["compensation"] = torch.zeros_like(param, dtype=torch.bfloat16)
 
 
-def loaded_state(param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
-    dtypes = dict.fromkeys(_MOMENTS, moment_dtype(param, group)) | {
-        "ema": torch.float32,
-        "compensation": torch.bfloat16,
-    }
+def loaded_state(name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
+    """State that only an option needs may be missing, since the option may be new. The next step makes it."""
+    extras = {"ema": torch.float32, "compensation": torch.bfloat16}
+    if saved.keys() - extras.keys():
+        # Zero moments under a late step count would give updates of many times the learning rate.
+        _checkpoints.check_keys(name, saved, ("step", *_checkpoints.MOMENTS))
     state = dict(saved)
-    for name, value in saved.items():
-        if name == "step":  # old checkpoints hold a Python number
-            state[name] = torch.as_tensor(value).to(param.device, torch.float32, copy=True)
-        elif name in dtypes:
+    for key, value in saved.items():
+        label = f"in {name}, the saved {key}"
+        if key == "step":
+            state[key] = _checkpoints.step_count(label, value, torch.float32, param.device)
+        elif key in extras:
+            state[key] = _checkpoints.state_like(label, value, param, extras[key])
+        elif key in _MOMENTS:
             # Moments saved in float32 stay so unless the group says otherwise.
-            wide = name in _MOMENTS and value.dtype == torch.float32 and group["state_dtype"] is None
-            state[name] = state_like(f"the saved {name}", value, param, torch.float32 if wide else dtypes[name])
-    if not group["ema_started"]:
-        state.pop("ema", None)
+            wide = getattr(value, "dtype", None) == torch.float32 and group["state_dtype"] is None
+            dtype = torch.float32 if wide else moment_dtype(param, group)
+            state[key] = _checkpoints.state_like(label, value, param, dtype)
     return state

@@ -1,15 +1,17 @@
-"""What the optimizers share: the closure, checked groups, and loading that does not cast the state."""
+"""What the optimizers share: the closure, loss scaling, checked groups, and loading that does not cast the state."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.checks import FLOATS, check_dtype, check_shape, check_tensor
-
-ParamGroup = dict[str, Any]
+from fused_ops.ops.checks import FLOATS, check_dtype, check_tensor
+from fused_ops.optim import _checkpoints, _loss_scaling, _options
+from fused_ops.optim._loss_scaling import LossScaling
+from fused_ops.optim._options import ParamGroup
 
 
 def check_parameter(name: str, tensor: Tensor) -> None:
@@ -17,43 +19,52 @@ def check_parameter(name: str, tensor: Tensor) -> None:
     check_dtype(name, tensor.dtype, FLOATS)
 
 
-def split_betas(group: ParamGroup) -> tuple[Any, Any]:
-    if not isinstance(group["betas"], (tuple, list)) or len(group["betas"]) != 2:
-        raise ArgumentError(f"betas is {group['betas']!r}; expected two numbers")
-    return group["betas"][0], group["betas"][1]
-
-
-def state_like(name: str, value: Tensor, model: Tensor, dtype: torch.dtype) -> Tensor:
-    """`value` with the device and memory order of `model`, so that no step has to copy it."""
-    check_shape(name, value.shape, model.shape)
-    if (value.device, value.dtype, value.stride()) == (model.device, dtype, model.stride()):
-        return value
-    return torch.empty_like(model, dtype=dtype).copy_(value)
-
-
 class FusedOptimizer(torch.optim.Optimizer):
+    # Scalers and trainers read this. It suits the trainer in use, so it is no group option and is not in a state dict.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, params: ParamsT, defaults: ParamGroup, fused_unscale: bool) -> None:
+        if fused_unscale not in (True, False):
+            raise ArgumentError(f"fused_unscale is {fused_unscale!r}; expected True or False")
+        self._step_supports_amp_scaling = bool(fused_unscale)
+        super().__init__(params, _options.plain(defaults))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_step_supports_amp_scaling": self._step_supports_amp_scaling}
+
     def _check_group(self, group: ParamGroup) -> None:
         raise NotImplementedError
 
-    def _loaded_state(self, param: Tensor, group: ParamGroup, saved: dict[str, Any]) -> dict[str, Any]:
+    def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
+        return groups
+
+    def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _update(self) -> None:
+    def _update(self, scaling: LossScaling) -> None:
         raise NotImplementedError
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient."""
+    def step(self, closure: Callable[[], Any] | None = None, **from_scaler: Any) -> Any:
+        """Update every parameter that has a gradient. torch_npu's GradScaler passes itself as `grad_scaler`."""
+        # Not a named parameter: torch's scaler would see it, and switch to that slower protocol too.
+        scaler = from_scaler.pop("grad_scaler", None)
+        if from_scaler:
+            raise TypeError(f"step() got an unexpected keyword argument {next(iter(from_scaler))!r}")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._update()
+            if scaler is None:
+                self._update(_loss_scaling.from_attributes(self))
+            else:
+                self._update(_loss_scaling.from_scaler(self, scaler))
         return loss
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
         try:
+            param_group.update(_options.plain(param_group))
             self._check_group(param_group)
             for index, param in enumerate(param_group["params"]):
                 # A quantised model has frozen integer parameters, which no step will touch.
@@ -65,20 +76,25 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. It loads under `weights_only=True`, even if a scheduler has written numpy's numbers."""
+        for group in self.param_groups:
+            group.update(_options.plain(group))
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but state keeps its own dtypes, and options that the checkpoint lacks keep their values."""
+        """As torch's, but state keeps its own dtypes, and options that the checkpoint lacks keep their values.
+
+        A foreign or damaged checkpoint raises `ArgumentError`, and leaves the optimizer as it was.
+        """
+        _checkpoints.check_keys("the checkpoint", state_dict, ())
         state: dict[Any, Any] = {}
 
         def take_state(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
-            if not {"state", "param_groups"} <= loaded.keys():
-                raise ArgumentError(f"the checkpoint has the keys {list(loaded)}; expected state and param_groups")
-            saved_groups = loaded["param_groups"]
-            sizes, own_sizes = ([len(group["params"]) for group in g] for g in (saved_groups, self.param_groups))
-            if sizes != own_sizes:
-                raise ArgumentError(f"the checkpoint's parameter groups have sizes {sizes}; expected {own_sizes}")
+            _checkpoints.check_layout(loaded, self.param_groups)
             groups, remaining = [], dict(loaded["state"])
-            for own, saved in zip(self.param_groups, saved_groups, strict=True):
-                group = own | saved
+            for own, saved in zip(self.param_groups, loaded["param_groups"], strict=True):
+                group = own | _options.plain(saved)
                 for name, value in saved.items():
                     if isinstance(value, Tensor) and isinstance(own.get(name), Tensor):
                         group[name] = value.to(own[name].device)
@@ -86,8 +102,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 groups.append(group)
                 for param, key in zip(own["params"], saved["params"], strict=True):
                     if key in remaining:
-                        state[param] = self._loaded_state(param, group, remaining.pop(key))
-            return loaded | {"state": remaining, "param_groups": groups}
+                        name = _checkpoints.state_name(key)
+                        state[param] = self._loaded_state(name, dict(remaining.pop(key)), param, group)
+            return loaded | {"state": remaining, "param_groups": self._loaded_groups(groups, loaded)}
 
         # As hooks, so that the user's own pre-hooks come before, and post-hooks after.
         with (

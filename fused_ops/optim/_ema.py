@@ -1,12 +1,14 @@
 """Using the moving average that the Adam kernel keeps in `state[p]["ema"]`."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_ops.ops import memory
 from fused_ops.optim import _shards
 
 
@@ -15,6 +17,8 @@ def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Set the parameters, and drop the copies of them that FSDP and autocast would go on using."""
     if any(_shards.is_distributed(param) for param, _ in pairs):
         _shards.reshard_modules()
+    for param, _ in pairs:
+        memory.check_copyable("a parameter", param, written=True)
     for param, value in pairs:
         param.copy_(value)
     torch.clear_autocast_cache()
@@ -28,7 +32,15 @@ class EmaAccess:
     def _averages(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         for group in self.param_groups:
             for param in group["params"]:
-                yield param, self.state.get(param, {}).get("ema")
+                yield param, self.state.get(param, {}).get("ema") if group["ema_started"] else None
+
+    def _warn_if_swapped(self) -> None:
+        if self._swapped:
+            warnings.warn(
+                "fused_ops: the optimizer is being saved inside swap_ema(), while the model holds the averages. "
+                "A checkpoint of the model made now would resume training from them; save outside the block.",
+                stacklevel=3,
+            )
 
     def ema_parameters(self) -> Iterator[Tensor]:
         """The float32 averages, in parameter order. A parameter with no average stands for itself."""
@@ -48,11 +60,20 @@ class EmaAccess:
         """Put the averages in the model, and restore its weights exactly on leaving. Holds a copy of the weights."""
         if self._swapped:
             raise RuntimeError("swap_ema() is already in force")
-        saved = [(param, ema, param.detach().clone()) for param, ema in self._averages() if ema is not None]
+        averages = [(param, ema) for param, ema in self._averages() if ema is not None]
+        for param, ema in averages:
+            memory.check_copyable("a parameter", param, written=True)
+            memory.check_copyable("an average", ema)
+        weights = [(param, param.detach().clone()) for param, _ in averages]
         self._swapped = True
         try:
-            _overwrite([(param, ema) for param, ema, _ in saved])
+            _overwrite(averages)
             yield
         finally:
-            _overwrite([(param, weights) for param, _, weights in saved])
-            self._swapped = False
+            try:
+                _overwrite(weights)
+            except KeyboardInterrupt:  # this is the only copy of the weights
+                _overwrite(weights)
+                raise
+            finally:
+                self._swapped = False

@@ -4,14 +4,18 @@ import dataclasses
 import functools
 import importlib
 import types
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from fused_ops.runtime import scope
+from fused_ops.errors import warn_once
+from fused_ops.runtime import lookup, scope
 from fused_ops.runtime.scope import Site
 from fused_ops.runtime.tiling import Config, Problem
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,19 +88,51 @@ def plan_launch(
     )
 
 
-def _announce(plan: Launch, pointers: Sequence[torch.Tensor | None]) -> bool:
-    """Tell the observers, and say whether the work is to be done."""
-    current = scope.current()
-    for observer in current.observers:
-        observer(plan, pointers)
-    return not current.dry_run
+class _Replan(Exception):
+    """A stored config did not compile, so its launch wrote nothing."""
+
+
+def replanning(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For a function that plans and launches, and can start over: it does when a stored config no longer compiles."""
+
+    @functools.wraps(function)
+    def until_it_compiles(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        while True:
+            try:
+                return function(*args, **kwargs)
+            except _Replan:
+                continue
+
+    return until_it_compiles
+
+
+def _run(plan: Launch, pointers: Sequence[torch.Tensor | None]) -> None:
+    site = plan._site
+    try:
+        site.runner.run(plan, pointers)
+    except Exception as error:
+        if plan.config_source not in lookup.STORED_SOURCES or not site.runner.is_compile_error(error):
+            raise
+        warn_once(
+            f"the config {plan.config} for {plan.kernel}, from {lookup.table_paths(site)[plan.config_source]}, does "
+            f"not compile here, so the next source is used. Run `fused-ops tune --retune`. {str(error)[-300:]}"
+        )
+        lookup.reject(plan._problem, site.target, plan.config)
+        raise _Replan from error
 
 
 def launch(plan: Launch, *pointers: torch.Tensor | None) -> None:
-    if _announce(plan, pointers):
-        plan._site.runner.run(plan, pointers)
+    """If the kernel has tuned configs, call this under `replanning`."""
+    current = scope.current()
+    if not current.dry_run:
+        _run(plan, pointers)
+    for observer in current.observers:
+        observer(plan, pointers)
 
 
 def announce_torch(site: Site, kernel: str) -> bool:
     """Record that the torch backend stands in for a kernel, and say whether it should compute."""
-    return _announce(Launch(kernel, "torch", (), {}, "heuristic", 0, site, Problem(kernel, "", ()), "", {}, {}), ())
+    current = scope.current()
+    for observer in current.observers:
+        observer(Launch(kernel, "torch", (), {}, "heuristic", 0, site, Problem(kernel, "", ()), "", {}, {}), ())
+    return not current.dry_run

@@ -6,9 +6,19 @@ from pathlib import Path
 
 from fused_ops.errors import ArgumentError, warn_once
 from fused_ops.runtime import tiling, tuned_tables
-from fused_ops.runtime.scope import Site
+from fused_ops.runtime.scope import Site, forget_plans
+from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import Config, Problem
 from fused_ops.runtime.tuned_tables import Entry
+
+STORED_SOURCES = ("user", "shipped")
+_rejected: dict[tuple[str, str, Target], list[Config]] = {}  # by kernel, variant and target
+
+
+def reject(problem: Problem, target: Target, config: Config) -> None:
+    """The device's compiler has refused this stored config. Later plans pass over it, at any shape."""
+    _rejected.setdefault((problem.kernel, problem.variant, target), []).append(config)
+    forget_plans()
 
 
 def table_paths(site: Site) -> dict[str, Path]:
@@ -41,9 +51,11 @@ def _stored(problem: Problem, site: Site) -> tuple[Config, str]:
             entries = [entry for entry in tuned_tables.load(path, site.target) if _suits(entry, problem, site)]
             for entry in sorted(entries, key=lambda entry: _distance(entry, problem)):
                 fault = site.backend.buffer_fault(problem, entry["config"], site.target)
-                if fault is None:
-                    return tiling.for_backend(entry["config"], site.backend.own_parameters), source
-                warn_once(f"the tuned table {path} has an impossible config for {problem.kernel}: {fault}.")
+                config = tiling.for_backend(entry["config"], site.backend.own_parameters)
+                if fault is not None:
+                    warn_once(f"the tuned table {path} has an impossible config for {problem.kernel}: {fault}.")
+                elif config not in _rejected.get((problem.kernel, problem.variant, site.target), ()):
+                    return config, source
     return site.backend.heuristic(problem, site.target), "heuristic"
 
 

@@ -1,12 +1,16 @@
 """Whether tensors share memory, decided from addresses and strides alone."""
 
+import collections
 import math
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+
+_FEW = 8  # regions, which cost less to compare pair by pair
+_MOST_PERIODS = 4
 
 
 class Region(NamedTuple):
@@ -22,6 +26,9 @@ class Region(NamedTuple):
     def walk(self) -> list[tuple[int, int]]:
         """(size, stride) of the dimensions that matter."""
         return [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+
+    def span_bytes(self) -> int:
+        return span(self.shape, self.strides) * self.itemsize
 
     def same_elements(self, other: "Region") -> bool:
         return (self.address, self.itemsize, self.walk()) == (other.address, other.itemsize, other.walk())
@@ -75,16 +82,71 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-def crossing_spans(starts: np.ndarray, sizes: np.ndarray, written: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Index pairs whose byte ranges cross, and of which at least one is written."""
-    order = np.flatnonzero(sizes)
-    order = order[np.argsort(starts[order], kind="stable")]
-    starts, ends, written = starts[order], (starts + sizes)[order], written[order]
-    stops = np.searchsorted(starts, ends)
-    written_before = np.concatenate([[0], np.cumsum(written)])
-    following = np.arange(1, len(order) + 1)
-    suspects = np.where(written, stops > following, written_before[stops] > written_before[following])
-    for first in np.flatnonzero(suspects):
-        for second in range(first + 1, stops[first]):
-            if written[first] or written[second]:
-                yield int(order[first]), int(order[second])
+class _Intervals:
+    """Ranges of integers, sorted so that those which cross can be counted before they are listed."""
+
+    def __init__(self, starts: np.ndarray, sizes: np.ndarray, written: np.ndarray) -> None:
+        self.order = np.argsort(starts, kind="stable")
+        self._starts, self._ends, self._written = starts[self.order], (starts + sizes)[self.order], written[self.order]
+        self._stops = np.searchsorted(self._starts, self._ends)  # each crosses those after it, up to here
+        written_before = np.concatenate([[0], np.cumsum(self._written)])
+        following = np.arange(1, len(starts) + 1)
+        crossed_and_written = written_before[self._stops] - written_before[following]
+        self.crossings = np.where(self._written, self._stops - following, crossed_and_written)
+
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        """Those that cross, and of which at least one is written."""
+        for first in np.flatnonzero(self.crossings):
+            others = np.arange(first + 1, self._stops[first])
+            for second in others if self._written[first] else others[self._written[others]]:
+                yield self.order[first], self.order[second]
+
+    def clusters(self) -> Iterator[np.ndarray]:
+        """The chains of crossing ranges that hold one of those pairs."""
+        gaps = np.flatnonzero(self._starts[1:] >= np.maximum.accumulate(self._ends)[:-1]) + 1
+        bounds = np.concatenate([[0], gaps, [len(self.order)]])
+        for cluster in np.flatnonzero(np.add.reduceat(self.crossings, bounds[:-1])):
+            yield self.order[bounds[cluster] : bounds[cluster + 1]]
+
+
+def _folded(regions: Sequence[Region], period: int, written: np.ndarray) -> _Intervals:
+    """Addresses modulo the period. Columns of a matrix cross in memory, but are apart modulo the length of a row."""
+    origin = min(region.address for region in regions)
+    starts, sizes = [], []
+    for region in regions:
+        start, size = (region.address - origin) % period, region.itemsize
+        for count, stride in region.walk():
+            size += (count - 1) * (stride * region.itemsize % period)
+        if start + size > period:
+            start, size = 0, period
+        starts.append(start)
+        sizes.append(size)
+    return _Intervals(np.array(starts), np.array(sizes), written)
+
+
+def _suspects(regions: Sequence[Region], written: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The pairs that may overlap: by their spans or modulo a common stride, whichever leaves fewest."""
+    starts, sizes = np.array([r.address for r in regions]), np.array([r.span_bytes() for r in regions])
+    choices = [_Intervals(starts, sizes, written)]
+    if len(regions) > _FEW:
+        periods = collections.Counter(stride * r.itemsize for r in regions for _, stride in r.walk() if stride > 1)
+        choices += [_folded(regions, period, written) for period, _ in periods.most_common(_MOST_PERIODS)]
+    return min(choices, key=lambda choice: choice.crossings.sum()).pairs()
+
+
+def overlapping_pairs(
+    starts: np.ndarray, sizes: np.ndarray, written: np.ndarray, region_at: Callable[[int], Region]
+) -> Iterator[tuple[int, int]]:
+    """Index pairs of regions that share memory, and of which at least one is written.
+
+    `starts` and `sizes` are their spans in bytes. `region_at` is called only where spans cross.
+    """
+    present = np.flatnonzero(sizes)
+    if len(present) < 2:
+        return
+    for cluster in _Intervals(starts[present], sizes[present], written[present]).clusters():
+        members = np.sort(present[cluster]).tolist()
+        regions = [region_at(member) for member in members]
+        for first, second in _suspects(regions, written[members]):
+            if overlap(regions[first], regions[second]):
+                yield members[first], members[second]

@@ -17,20 +17,24 @@ def is_on() -> bool:
 
 def _likeness(call: Any) -> Any:
     """Calls that differ only a little in batch, sequence or list size share a config, so one of them is enough."""
-    if not isinstance(call, dict) or not isinstance(call.get("shape"), list):
-        return call
-    *counts, last = call["shape"]
+    shape = call.get("shape") if isinstance(call, dict) else None
+    if not isinstance(shape, list) or not shape or not all(type(size) is int for size in shape):
+        raise json_files.FileFault(f"has a call whose shape is {shape!r:.80}; expected a list of integers")
+    *counts, last = shape
     sizes = [*map(power_of_two_above, counts), last if len(counts) == 2 else power_of_two_above(last)]
     return call | {"shape": sizes}
 
 
 def note(call: dict[str, Any]) -> None:
     """Called when a plan is made. Written at once, since training jobs are often killed rather than ended."""
-    path = Path(os.environ["FUSED_OPS_RECORD"]).expanduser()
+    name = os.environ["FUSED_OPS_RECORD"]
     try:
+        path = Path(name).expanduser()
         with json_files.locked(path):
             calls = json_files.read(path, FORMAT_VERSION, "calls")["calls"] if path.exists() else []
-            if _likeness(call) not in map(_likeness, calls):
+            if _likeness(call) not in [_likeness(known) for known in calls]:
                 json_files.write(path, {"format_version": FORMAT_VERSION, "calls": [*calls, call]}, "calls")
-    except (OSError, ValueError, TypeError) as fault:
-        warn_once(f"shapes are not recorded in {path}: {fault}")
+    except json_files.FileFault as fault:
+        warn_once(f"shapes are not recorded: {name} {fault}.")
+    except Exception as error:  # whatever is wrong with a side file, the model's call goes on
+        warn_once(f"shapes are not recorded in {name}: {error}")

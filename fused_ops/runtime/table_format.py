@@ -12,6 +12,10 @@ PRESENT = 2  # bit i is set if list i has a tensor for this entry
 TAGS = 3  # three integers, whose meaning is the operator's
 ADDRESSES = 6  # one for each list
 
+# float32 cannot count past the limit, and the rounding noise must go on changing. So a count there goes back a little.
+STEP_LIMIT = 2.0**24
+STEP_RESTART = STEP_LIMIT - 2.0**20
+
 
 class Setting(enum.IntEnum):
     """Columns of Adam's two tables, one float32 and one int64, which have a row for each parameter group."""

@@ -50,14 +50,18 @@ def _on_host(content: bytes, dtype: torch.dtype) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream: object) -> torch.Tensor:
+def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream_id: int | None) -> torch.Tensor:
     host = _on_host(content, dtype)
-    return host.to(device) if stream is None else host.pin_memory().to(device, non_blocking=True)
+    return host.to(device) if stream_id is None else host.pin_memory().to(device, non_blocking=True)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return has_streams(device) and torch.get_device_module(device).is_current_stream_capturing()
 
 
 def refuse_capture(name: str, device: torch.device) -> None:
     """For a CPU tensor that is about to be read: every replay of a graph would see the value that it has now."""
-    if has_streams(device) and torch.get_device_module(device).is_current_stream_capturing():
+    if is_capturing(device):
         raise ArgumentError(f"{name} is on the CPU while a graph is being captured; expected a tensor on {device}")
 
 
@@ -69,4 +73,5 @@ def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Te
         if module.is_current_stream_capturing():
             return _reserve.keep(_on_host(content, dtype)).to(device, non_blocking=True)
         _reserve.top_up(len(content))
-        return _cached(content, dtype, device, module.current_stream())
+        # Not the stream itself: hashing one of torch_npu's drains its queue.
+        return _cached(content, dtype, device, module.current_stream().stream_id)

@@ -1,12 +1,11 @@
 """Adam and AdamW against torch's."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
-from support import DEVICE, ROOT, assert_near, randn, tensor
+from support import DEVICE, ROOT, assert_near, randn, saved_and_loaded, tensor
 
 import fused_ops
 from fused_ops import ArgumentError
@@ -43,13 +42,6 @@ def assert_same_run(ours, theirs, tolerance=2e-6):
             for key, value in ours.state[param].items():
                 assert value.dtype == theirs.state[twin][key].dtype
                 assert_near(value, theirs.state[twin][key], tolerance)
-
-
-def saved_and_loaded(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 @pytest.mark.usefixtures("every_backend")
@@ -184,12 +176,33 @@ def test_released_checkpoint_still_loads_and_goes_on_the_same(name):
     torch.testing.assert_close(params, saved["params_after_step"], rtol=1e-6, atol=1e-6)
 
 
-def test_bad_checkpoint_changes_nothing():
-    small, large = AdamW(twins((3,))[0], lr=0.5), AdamW(twins((4,))[0], lr=0.25)
-    train([0], small)
-    with pytest.raises(ArgumentError, match=r"saved exp_avg has shape \[3\]; expected \[4\]"):
-        large.load_state_dict(small.state_dict())
-    assert (large.param_groups[0]["lr"], len(large.state)) == (0.25, 0)
+@pytest.mark.usefixtures("every_backend")
+@both
+def test_tensor_eps_and_weight_decay(name):
+    mine, other = twins()
+    ours = getattr(fused_ops.optim, name)(mine, 0.1, eps=tensor(1.0), weight_decay=tensor(0.0))
+    theirs = getattr(torch.optim, name)(other, 0.1)
+    for step, values in enumerate([{"eps": 0.5, "weight_decay": 0.25}, {"eps": 0.125, "weight_decay": 0.5}]):
+        for key, value in values.items():
+            ours.param_groups[0][key].fill_(value)
+        theirs.param_groups[0].update(values)
+        train([step], ours, theirs)
+    assert_same_run(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "AccumulatingAdam"])
+@pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01), torch.tensor(0.01, dtype=torch.float64)], ids=repr)
+def test_a_schedule_may_end_a_rounding_error_below_zero(name, lr):
+    params, _ = twins((3,))
+    optimizer = getattr(fused_ops.optim, name)(params, copy.deepcopy(lr))
+    train(range(3), optimizer, schedulers=[torch.optim.lr_scheduler.LinearLR(optimizer, 0.3, 0.0, 3)])
+    assert optimizer.param_groups[0]["lr"] < 0
+    before = params[0].clone()
+    train([3], optimizer)
+    assert torch.equal(params[0], before)
+    optimizer.param_groups[0]["lr"] = lr * -1e-4
+    with pytest.raises(ArgumentError, match="lr is -"):
+        train([4], optimizer)
 
 
 def test_tables_follow_replaced_tensors():

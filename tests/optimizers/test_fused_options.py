@@ -195,3 +195,39 @@ def test_an_average_survives_a_warm_up_from_zero_and_a_reload():
         optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
     assert_near(optimizer.state[param]["ema"], [0.75])
+
+
+@pytest.mark.usefixtures("every_backend")
+def test_a_float16_kahan_buffer_keeps_tiny_updates():
+    param = with_gradient(torch.ones(2048, dtype=torch.float16, device=DEVICE), 1.0)
+    optimizer = AdamW([param], lr=2e-7, weight_decay=0, rounding="kahan")
+    optimizer.state[param]["compensation"] = torch.full_like(param, -2e-4, dtype=torch.bfloat16)
+    start = exact(param) + exact(optimizer.state[param]["compensation"])
+    for _ in range(50):
+        optimizer.step()
+    moved = start - exact(param) - exact(optimizer.state[param]["compensation"])
+    # float32 itself rounds each step of 2e-7 to three of its units at 1, which is 1.8e-7.
+    assert_near(1e5 * moved.mean(), 50 * 3 * 2**-24 * 1e5, 0.02)
+
+
+@pytest.mark.usefixtures("every_backend")
+@pytest.mark.parametrize("start", [2**24 - 3, 2**24, 2**30])
+def test_rounding_noise_goes_on_changing_where_float32_cannot_count(start):
+    optimizer = AdamW([param := ones(4096)], lr=1 / 1024, betas=(0.0, 0.0), weight_decay=0)
+    optimizer.state[param]["step"] = tensor(float(start))
+    for _ in range(16):
+        optimizer.step()
+    # Each step moves a weight with a chance of a quarter, so 1% have stayed. With frozen noise, 75% would.
+    assert param.eq(1).float().mean() < 0.05
+    assert 2**24 - 2**20 < optimizer.state[param]["step"] < 2**24
+
+
+def test_accumulating_adam_can_round_stochastically():
+    params = [ones(8192) for _ in range(3)]
+    groups = [{"params": params[:2]}, {"params": params[2:], "rounding": "nearest"}]
+    optimizer = fused_ops.optim.AccumulatingAdam(groups, rounding="stochastic")
+    for _ in range(30):
+        list(map(with_gradient, params, [1.0] * 3))
+        optimizer.step()
+    assert_near(torch.stack(params).float().mean(1), [0.97, 0.97, 1.0], 1e-3)
+    assert not torch.equal(params[0], params[1])

@@ -6,9 +6,12 @@ PrivateUse1 device, so test_npu.py runs it as a script.
 
 import contextlib
 import importlib.machinery
+import os
+import shutil
 import sys
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,8 +20,11 @@ from triton.runtime.jit import JITFunction
 
 import fused_ops
 from fused_ops.backends import interpreting
+from fused_ops.runtime import tuned_tables
 
-state = types.SimpleNamespace(device=0, stream="default", capturing=False, private=set(), launches=[], pinned=0)
+state = types.SimpleNamespace(device=0, stream=0, capturing=False, formats={}, queries=0, launches=[], pinned=0)
+state.refuses = lambda arguments: False  # to compile a kernel
+FRACTAL_NZ = 29
 _allocations = []
 
 
@@ -33,7 +39,8 @@ npu = types.ModuleType("torch_npu.npu")
 vars(npu).update(
     device=_device,
     current_device=lambda: state.device,
-    current_stream=lambda device=None: state.stream,
+    # Like torch_npu's, it must not be hashed.
+    current_stream=lambda device=None: types.SimpleNamespace(stream_id=state.stream),
     is_current_stream_capturing=lambda: state.capturing,
     is_available=lambda: True,
     is_initialized=lambda: True,
@@ -87,16 +94,24 @@ def _pin(tensor):
     return tensor.clone()
 
 
-def _format_cast(self, acl_format, customize_dtype=None):
-    assert acl_format == 2
-    return self.clone()
+def in_format(tensor, npu_format):
+    """A copy on the NPU. As in torch_npu, the format belongs to the storage."""
+    copy = tensor.to("npu")
+    state.formats[copy.data_ptr()] = npu_format
+    return copy
+
+
+def _get_format(tensor):
+    assert not tensor.is_cpu
+    state.queries += 1
+    return state.formats.get(tensor.data_ptr(), 2)
 
 
 def _run(kernel, *pointers, grid, warmup, multibuffer, **arguments):
     assert set(arguments) <= set(kernel.arg_names), "a GPU's launch option was passed"
-    assert not any(
-        pointer is not None and (pointer.is_cpu or pointer.data_ptr() in state.private) for pointer in pointers
-    )
+    assert not any(p is not None and (p.is_cpu or state.formats.get(p.data_ptr()) == FRACTAL_NZ) for p in pointers)
+    if state.refuses(arguments):
+        raise triton.errors.TritonError("ub overflow")
     state.launches.append(types.SimpleNamespace(device=state.device, grid=grid, pointers=pointers))
     interpreting.run(kernel, grid, [host(pointer) for pointer in pointers], arguments)
 
@@ -104,6 +119,70 @@ def _run(kernel, *pointers, grid, warmup, multibuffer, **arguments):
 def _add_module(name, **members):
     sys.modules[name] = module = types.ModuleType(name)
     vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(name, None))
+
+
+def check_formats():
+    """Plain formats are used where they lie, and only a new storage is asked for its format."""
+    params = [in_format(torch.ones(3), npu_format) for npu_format in (0, 1, 2, 30)]
+    optimizer = fused_ops.optim.AdamW(params, lr=0.25, weight_decay=0)
+    for param in params:
+        param.grad = torch.ones(3).to("npu")
+    optimizer.step()
+    assert {param.data_ptr() for param in params} <= set(host(state.launches[-1].pointers[0]).tolist())
+    state.queries = 0
+    optimizer.step()
+    assert state.queries == 0
+
+    # A new gradient at an old one's address, in a private format.
+    memory, params[0].grad = host(params[0].grad), None
+    params[0].grad = _view_on(params[0].device, memory)
+    state.formats[memory.data_ptr()] = FRACTAL_NZ
+    optimizer.step()
+    assert memory.data_ptr() not in host(state.launches[-1].pointers[0]).tolist()
+    for param in params:
+        torch.testing.assert_close(host(param), torch.full((3,), 0.25))
+
+
+def check_settings_on_the_device():
+    param = torch.ones(3).to("npu")
+    param.grad, eps = torch.ones(3).to("npu"), torch.tensor(1.0).to("npu")
+    optimizer = fused_ops.optim.AdamW([param], lr=0.5, eps=eps, weight_decay=torch.tensor(0.5).to("npu"))
+    optimizer.step()
+    torch.testing.assert_close(host(param), torch.full((3,), 0.75 - 0.5 / 2))
+    host(eps).fill_(3)
+    optimizer.step()
+    torch.testing.assert_close(host(param), torch.full((3,), 0.375 - 0.5 / 4))
+
+
+def check_old_tiles():
+    """A table of the first release is used. Where the compiler now refuses its tile, the call still succeeds."""
+    folder = Path(os.environ["FUSED_OPS_CONFIG_DIR"])
+    folder.mkdir()
+    shutil.copyfile(Path(__file__).parent.parent / "fixtures/table-1-ascend910b4.json", folder / "ascend910b4.json")
+    tuned_tables.forget()
+    fused_ops.runtime.scope.forget_plans()
+    x = torch.ones(1, 4, 1152, dtype=torch.bfloat16).to("npu").requires_grad_()
+    scale = torch.ones(1, 1152, dtype=torch.bfloat16).to("npu").requires_grad_()
+    counts, ones = [torch.zeros(3).to("npu")], [torch.ones(3).to("npu")]
+
+    def train():
+        with fused_ops.record_launches() as launches:
+            out = fused_ops.modulate(x, scale, scale)
+            gradient, _ = torch.autograd.grad(out, (x, scale), out.detach())
+            fused_ops.foreach_addcmul_(counts, ones, ones, [1])
+        assert host(gradient).eq(6).all()
+        return [launch for launch in launches if launch.kernel != "column_sums"]
+
+    stored = train()
+    assert [launch.config_source for launch in stored] == ["user"] * 3
+    state.refuses = lambda arguments: any(arguments == launch._bound[1] for launch in stored)
+    with pytest.warns(UserWarning, match="does not compile here") as caught:
+        assert "user" not in [launch.config_source for launch in train() + train()]
+    assert len(caught) == 3
+    assert host(counts[0]).eq(3).all()
+    state.refuses = lambda arguments: True
+    with pytest.raises(triton.errors.TritonError):
+        train()
 
 
 def main():
@@ -121,16 +200,14 @@ def main():
     assert "torch_npu" not in sys.modules
 
     _add_module("triton.backends.ascend")
-    _add_module(
-        "torch_npu", get_npu_format=lambda t: 29 if t.data_ptr() in state.private else 2, npu_format_cast=_format_cast
-    )
+    _add_module("torch_npu", get_npu_format=_get_format)  # no npu_format_cast, which can relabel its argument
     utils = types.SimpleNamespace(get_device_properties=lambda device: {"num_aicore": 2, "num_vectorcore": 4})
     target = triton.backends.compiler.GPUTarget("npu", "Ascend910B4", 0)
     triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: target, utils=utils))
     fused_ops.runtime.scope.forget_plans()
 
     # Directly and through the dispatcher, under autocast, with another device current and a private input format.
-    state.private, state.device = {npu_scale.data_ptr()}, 1
+    npu_scale, state.device = in_format(scale, FRACTAL_NZ), 1
     for call in (fused_ops.ada_layer_norm, lambda *a: torch.ops.fused_ops.ada_layer_norm(*a, None, None, 1e-5)[0]):
         with fused_ops.record_launches() as launches:
             with torch.autocast("npu", torch.bfloat16):
@@ -143,16 +220,15 @@ def main():
     assert state.device == 1
 
     # A written tensor in a private format is staged, and written back.
-    values, ones = [torch.zeros(9).to("npu")], [torch.ones(9).to("npu")]
-    state.private = {values[0].data_ptr()}
+    values, ones = [in_format(torch.zeros(9), FRACTAL_NZ)], [torch.ones(9).to("npu")]
     fused_ops.foreach_addcmul_(values, ones, ones, [2])
     table = host(state.launches[-1].pointers[0]).tolist()
     assert values[0].data_ptr() not in table
     assert host(values[0]).eq(2).all()
 
     # A table is uploaded once for each stream, and a capture gets one of its own without pinning memory.
-    state.private, tables = set(), []
-    for state.stream, state.capturing in [("default", False), ("default", False), ("side", False), ("side", True)]:
+    values, tables = [values[0].clone()], []
+    for state.stream, state.capturing in [(0, False), (0, False), (1, False), (1, True)]:
         fused_ops.foreach_addcmul_(values, ones, ones, [1])
         tables.append(state.launches[-1].pointers[0].data_ptr())
     assert tables[0] == tables[1]
@@ -169,6 +245,9 @@ def main():
     assert [launch.backend for launch in launches] == ["ascend", "cpu"]
     for param in lists[0]:
         torch.testing.assert_close(host(param), torch.full((3,), 0.25))
+    check_formats()
+    check_settings_on_the_device()
+    check_old_tiles()
     print("all checks ran")
 
 

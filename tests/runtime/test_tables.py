@@ -1,11 +1,16 @@
 import json
+import os
+import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from fused_ops_autotune import machine
+from fused_ops_autotune.cases import shape_files
+from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.chips import CHIPS
-from support import INTERPRETER
+from support import INTERPRETER, ROOT
 
 import fused_ops
 from fused_ops.runtime import scope, tuned_tables
@@ -64,8 +69,10 @@ def edited(**changes):
         (lambda text: "[]", "corrupt"),
         (edited(entries={}), "corrupt"),
         (edited(format_version=2), "newer"),
-        (edited(fingerprint="0"), "stale"),
-        (edited(triton="2.0.0"), "stale"),
+        (lambda text: text + " " * 2**24, "larger than the limit of 16 MiB"),
+        (edited(entries=[entry()] * 20_001), "more than the limit of 20,000"),
+        (edited(note=json.loads("[" * 16 + "]" * 16)), "nested deeper than the limit of 16"),
+        (lambda text: "[" * 100_000, "nested deeper than the limit of 16"),
         (edited(device="other"), "for the device"),
         (edited(entries=[entry(block_rows=3), 7]), "block_rows is 3"),
         (edited(entries=[entry(block_rows=4096, block_h=2**20)]), "more than"),
@@ -100,6 +107,65 @@ def test_a_read_only_table_is_read_but_not_written(table):
     assert chosen() == ("user", 2)
 
 
+def test_a_linked_table_stays_a_link(table, tmp_path):
+    shared = table.rename(tmp_path / "shared.json")
+    shared.chmod(0o664)
+    table.symlink_to(shared)
+    assert tuned_tables.merge(table, INTERPRETER, [entry(block_rows=8)])
+    assert (table.is_symlink(), shared.stat().st_mode & 0o777, chosen()) == (True, 0o664, ("user", 8))
+    shared.write_text("broken")
+    assert tuned_tables.merge(table, INTERPRETER, [entry()])
+    assert (table.is_symlink(), shared.with_suffix(".json.bak").read_text()) == (True, "broken")
+
+
+def test_a_pipe_or_an_unknown_home_costs_a_warning(table, monkeypatch):
+    table.unlink()
+    os.mkfifo(table)
+    with pytest.warns(UserWarning, match="not a regular file"):
+        assert chosen()[0] == "heuristic"
+    monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", "~no-such-user/tables")
+    with pytest.warns(UserWarning, match="no user has that name"):
+        assert chosen()[0] == "heuristic"
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """A table as the first release wrote it."""
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
+    (tmp_path / "configs").mkdir()
+    return shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "configs/interpreter.json")
+
+
+@pytest.mark.filterwarnings("error:fused_ops")
+def test_a_released_table_is_used_and_info_suggests_tuning(released, capsys):
+    document = json.loads(released.read_text())
+    assert document["fingerprint"] != tuned_tables.fingerprint()
+    with fused_ops.record_launches() as launches:
+        for case in shape_files.read(ROOT / "tests/fixtures/shapes-1.json"):
+            assert all(verdict.passed for verdict in build(case, torch.device("cpu")).verdicts())
+    used = {launch.kernel: launch.config for launch in launches if launch.config_source == "user"}
+    assert used == {one["kernel"]: one["config"] for one in document["entries"]}
+    machine.print_info()
+    assert "4 entries" in (output := capsys.readouterr().out)
+    assert "tuning again may help" in output
+
+
+def test_released_entries_outlive_a_merge_and_stay_marked_until_tuned(released):
+    old = json.loads(released.read_text())["entries"]
+    for new in ([entry()], [old[0]]):
+        assert tuned_tables.merge(released, INTERPRETER, new)
+    kept = {tuned_tables.key(one): one["config"] for one in tuned_tables.load(released, INTERPRETER)}
+    assert kept == {tuned_tables.key(one): one["config"] for one in (*old, entry())}
+    assert tuned_tables.outdated(released, INTERPRETER) == set(map(tuned_tables.key, old[1:]))
+
+
+def test_only_an_entry_that_cannot_work_is_dropped_from_an_old_table(released):
+    old = json.loads(released.read_text())["entries"]
+    released.write_text(edited(triton="2.0.0", entries=[*old, entry() | {"kernel": "gone"}])(released.read_text()))
+    with pytest.warns(UserWarning, match="1 impossible entries.*entry 5: no kernel of that name"):
+        assert tuned_tables.load(released, INTERPRETER) == old
+
+
 def test_concurrent_writers_merge(table):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda seq: tuned_tables.merge(table, INTERPRETER, [entry((1, seq, 64))]), range(1, 21)))
@@ -111,9 +177,10 @@ def test_concurrent_writers_merge(table):
 )
 def test_shipped_tables_are_fresh(target):
     """If this fails after a kernel was edited, run `make tables`."""
-    tuned_tables.load.cache_clear()
+    tuned_tables.forget()
     scope.forget_plans()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        entries = tuned_tables.load(tuned_tables.path_in(tuned_tables.SHIPPED_DIR, target), target)
+        entries = tuned_tables.load(path := tuned_tables.path_in(tuned_tables.SHIPPED_DIR, target), target)
+    assert not tuned_tables.outdated(path, target)
     assert {one["method"] for one in entries} == {"timed" if target is INTERPRETER else "fitted, not timed"}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fused_ops import reference
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
 from fused_ops.ops.lists import adam_groups, engine
 from fused_ops.ops.lists.adam_groups import Group
 from fused_ops.ops.lists.batch import Batch, Walk
@@ -104,7 +105,7 @@ def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
         "STEP_OFFSET": int(control.count_steps),
         "EPS_IN_ROOT": bool(control.eps_in_root),
         "STOCHASTIC": stochastic or dtypes["compensations"] is not None,
-        "L2": any(group.weight_decay != 0 and not group.decoupled for group in groups),
+        "L2": any(map(adam_groups.has_l2, groups)),
     }
     return Walk("adam_update", "adam.update", tuple(options.items()))
 
@@ -112,11 +113,9 @@ def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
 def _run_kernels(
     batch: Batch, walk: Walk, entries: Entries, groups: Sequence[Group], control: Control, report: Report
 ) -> None:
-    planned = batch.plan(walk)
-    table = batch.table(planned, tuple(map(tuple, entries[:3])))
+    tags = tuple(map(tuple, entries[:3]))
     settings = adam_groups.device_tables(groups, batch.site.device)
-    if planned.chunks:
-        launch(planned.launch, table, *settings, control.squares, control.grad_scale, control.found_inf)
+    table = batch.run(walk, tags, *settings, control.squares, control.grad_scale, control.found_inf)
     if control.count_steps:
         skipped = None if report.skipped is None else report.skipped.view(torch.int8)
         advance = _plan_advance(batch.bucket, batch.site)
@@ -137,15 +136,25 @@ def _run_torch(batch: Batch, entries: Entries, groups: Sequence[Group], control:
 
 def _check_report(report: Report, device: torch.device) -> None:
     for name, tensor, dtype in zip(Report._fields, report, (torch.bool, torch.float32), strict=True):
-        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != ((), dtype, device):
-            raise ArgumentError(f"{name} must be a {dtype} scalar on {device}")
+        if tensor is not None:
+            memory.check(name, tensor, written=True)
+            if (tensor.shape, tensor.dtype, tensor.device) != ((), dtype, device) or memory.is_lazy(tensor):
+                raise ArgumentError(f"{name} must be a plain {dtype} scalar on {device}")
+
+
+def _scalars(groups: Sequence[Group], control: Control) -> list[tuple[str, Tensor]]:
+    """The tensors that a step reads beside its lists."""
+    named = {"squares": control.squares, "grad_scale": control.grad_scale, "found_inf": control.found_inf}
+    return adam_groups.tensor_settings(groups) + [(name, t) for name, t in named.items() if t is not None]
 
 
 def _step(lists: Lists, entries: Entries, groups: Sequence[Group], control: Control, report: Report) -> None:
     entries = Entries(*map(tuple, entries))
     _check_entries(entries, len(lists.params), len(groups))
     owners: Owners = (None,) * 5 + tuple(map(tuple, entries[3:]))
-    also_read = adam_groups.tensor_settings(groups)
+    also_read = _scalars(groups, control)
+    for name, tensor in also_read:
+        memory.check(name, tensor)
     if not control.count_steps:
         lists = lists._replace(steps=steps_beside(lists.params, lists.steps))
     with engine.batches(ROLES[control.count_steps], lists, owners, also_read) as batches:
@@ -191,7 +200,7 @@ _OPS = {False: _register("_adam_update_", False), True: _register("_adam_step_",
 
 def adam_step_(lists: Lists, entries: Entries, groups: Sequence[Group], control: Control, report: Report) -> None:
     """Checks no hyperparameter's range: that is the caller's choice."""
-    if is_unobserved(itertools.chain(*lists)):
+    if is_unobserved(itertools.chain(*lists, [tensor for _, tensor in _scalars(groups, control)])):
         _step(lists, entries, groups, control, report)
     else:
         arguments = (*map(list, lists), *map(list, entries), *adam_groups.flatten(groups), *control[1:], *report)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_ops.ops.checks import check_list, check_tensors
 from fused_ops.ops.lists.adam import ROLES, Control, Entries, Lists, Report, adam_step_
-from fused_ops.ops.lists.adam_groups import Group, check_ranges
+from fused_ops.ops.lists.adam_groups import Group, check_ranges, zero_if_rounded_below
 from fused_ops.ops.lists.layout import check_metas
 from fused_ops.ops.lists.snapshots import meta_of
 from fused_ops.ops.lists.steps import check_steps
@@ -26,7 +26,8 @@ def step_one_group(lists: Lists, group: Group, amsgrad: bool) -> None:
 
 def _implementation(*arguments: Any) -> None:
     *lists, lr, lr_tensor, beta1, beta2, eps, weight_decay, amsgrad, maximize = arguments
-    group = Group(lr if lr_tensor is None else lr_tensor, beta1, beta2, 0.0, eps, weight_decay, maximize=maximize)
+    lr = zero_if_rounded_below("lr", lr if lr_tensor is None else lr_tensor)
+    group = Group(lr, beta1, beta2, 0.0, eps, weight_decay, maximize=maximize)
     check_ranges(group)
     step_one_group(Lists(*lists), group, amsgrad)
 
@@ -70,6 +71,7 @@ def adamw_step_(
     for name, tensors in zip(Lists._fields, lists, strict=False):
         check_list(name, tensors)
     check_tensors("params", params)
+    lr = zero_if_rounded_below("lr", lr)
     group = Group(lr, beta1, beta2, 0.0, eps, weight_decay, maximize=maximize)
     check_ranges(group)
     if is_unobserved(itertools.chain(*lists)):
@@ -77,6 +79,10 @@ def adamw_step_(
         return
     for name, tensors in zip(Lists._fields, lists, strict=False):
         check_tensors(name, tensors)
+    if any(isinstance(value, Tensor) for value in (beta1, beta2, eps, weight_decay)):  # the op takes them as numbers
+        with torch.no_grad():
+            step_one_group(Lists(*lists), group, amsgrad)
+        return
     rates = (0.0, lr) if isinstance(lr, Tensor) else (lr, None)
     with torch.no_grad():
         _OP(*lists, *rates, beta1, beta2, eps, weight_decay, amsgrad, maximize)

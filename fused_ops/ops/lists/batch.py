@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fused_ops.ops.lists.layout import Bucket, Role
 from fused_ops.runtime import shape_log, table_format
-from fused_ops.runtime.launch import Launch, dtype_name, eviction_policy, launch, plan_launch
+from fused_ops.runtime.launch import Launch, dtype_name, eviction_policy, launch, plan_launch, replanning
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.scope import Site
+from fused_ops.runtime.scope import Site, site_for
 from fused_ops.runtime.tiling import Problem
 from fused_ops.runtime.upload import upload
 
@@ -109,7 +109,8 @@ class Batch:
         return self.site.backend.has_kernels
 
     def plan(self, walk: Walk) -> Planned:
-        return _plan(self.roles, self.bucket, walk, self.site, self.staged_bytes)
+        # Not `self.site`, which a rejected config outdates.
+        return _plan(self.roles, self.bucket, walk, site_for(self.bucket.device), self.staged_bytes)
 
     def prepare(self, op: str, walk: Walk) -> None:
         """Call this on every batch before running any, so that an impossible config stops the call whole."""
@@ -118,15 +119,19 @@ class Batch:
         if self.has_kernels:
             self.plan(walk)
 
-    def table(self, planned: Planned, tags: Tags = ()) -> Tensor:
+    def _table(self, planned: Planned, tags: Tags) -> Tensor:
         streams = tuple([not role.scalar for role in self.roles])
         content = _table_bytes(self.bucket, self.addresses, streams, planned.chunk, tags)
         return upload(content, torch.int64, self.site.device)
 
-    def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> None:
+    @replanning
+    def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> Tensor:
+        """Returns the table that the kernel walked."""
         planned = self.plan(walk)
+        table = self._table(planned, tags)
         if planned.chunks:
-            launch(planned.launch, self.table(planned, tags), *pointers)
+            launch(planned.launch, table, *pointers)
+        return table
 
     def entries(self) -> Iterator[tuple[int, list[Any]]]:
         """Each entry's number and tensors, for the torch backend."""

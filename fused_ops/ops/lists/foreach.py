@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fused_ops import reference
 from fused_ops.errors import NULL_POINTER, ArgumentError
-from fused_ops.ops.checks import FLOATS, check_list, check_storage, check_tensor, check_tensors, is_number
+from fused_ops.ops import memory
+from fused_ops.ops.checks import FLOATS, check_list, check_tensor, check_tensors, is_number
 from fused_ops.ops.lists import engine
 from fused_ops.ops.lists.batch import Batch, Walk
 from fused_ops.ops.lists.layout import Role, check_metas
@@ -40,7 +41,7 @@ def _scalars_for(batch: Batch, scalars: Tensor) -> Tensor:
     device, exact = batch.site.device, batch.bucket.dtypes[0] == torch.int32
     dtype = torch.int32 if exact else torch.float32
     if scalars.device == device and scalars.dtype in ((torch.int32,) if exact else FLOATS):
-        return batch.site.runner.in_plain_format(scalars).contiguous()
+        return scalars.contiguous()
     if not scalars.is_cpu:
         if exact and scalars.is_floating_point():
             raise ArgumentError(f"scalars has dtype {dtype_name(scalars.dtype)}; expected integers for int32 tensors")
@@ -55,11 +56,11 @@ def _scalars_for(batch: Batch, scalars: Tensor) -> Tensor:
 def addcmul_into(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Tensor, out: Tensors | None = None) -> None:
     """Without `out`, the results replace x1."""
     _check_scalars(scalars, len(x1))
-    check_storage("scalars", scalars)
+    runner = None if scalars.is_cpu else site_for(scalars.device).runner
+    flat = memory.readable("scalars", scalars, runner).detach().reshape(-1)
     roles, lists = (_IN_PLACE, (x1, x2, x3)) if out is None else (_OUT_OF_PLACE, (x1, x2, x3, out))
     walk = Walk("foreach_addcmul", "foreach.addcmul", (("OUT", None),) if out is None else ())
     with engine.batches(roles, lists, also_read=[("scalars", scalars)]) as batches:
-        flat = scalars.detach().resolve_neg().reshape(-1)
         factors = [_scalars_for(batch, flat) for batch in batches]
         for batch in batches:
             batch.prepare("foreach_addcmul_" if out is None else "foreach_addcmul", walk)

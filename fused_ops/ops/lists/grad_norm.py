@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_ops import reference
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
 from fused_ops.ops.lists import engine
 from fused_ops.ops.lists.batch import Batch, Walk
 from fused_ops.ops.lists.layout import Role
@@ -24,7 +25,7 @@ def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor 
         return None
     if tensor.numel() != 1:
         raise ArgumentError(f"{name} has shape {list(tensor.shape)}; expected one element")
-    return tensor.detach().to(device, torch.float32, non_blocking=device.type != "cpu")
+    return memory.readable(name, tensor).detach().to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
 def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None) -> Tensor:
@@ -74,4 +75,4 @@ _OP = register(
 
 def sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
     """Of grads / grad_scale, as a float32 scalar on the first gradient's device. `grads` is not empty."""
-    return (_sum_of_squares if is_unobserved(grads) else _OP)(grads, grad_scale)
+    return (_sum_of_squares if is_unobserved([*grads, grad_scale]) else _OP)(grads, grad_scale)

@@ -33,6 +33,7 @@ class ListMeta:
     strides: tuple[Sequence[int], ...] | None  # None if all are contiguous
     dtypes: tuple[torch.dtype, ...]
     devices: tuple[torch.device, ...]
+    negated: tuple[int, ...] = ()  # the indices of lazily negated views
 
     def strides_of(self, index: int) -> Sequence[int]:
         return self.strides[index] if self.strides else contiguous_strides(self.shapes[index])

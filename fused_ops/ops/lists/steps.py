@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
 from fused_ops.ops.checks import check_dtype, check_tensor
 from fused_ops.runtime.upload import refuse_capture, upload
 
@@ -27,6 +28,7 @@ def check_steps(steps: Sequence[Tensor], count: int) -> None:
 def steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Tensor]:
     """Each step on its parameter's device, in a dtype that the kernel reads. Those on the CPU are checked."""
     check_steps(steps, len(params))
+    steps = [memory.readable(f"steps[{index}]", step) for index, step in enumerate(steps)]
     placed = list(steps)
     to_upload: dict[torch.device, dict[int, float]] = {}
     for index, (param, step) in enumerate(zip(params, steps, strict=True)):

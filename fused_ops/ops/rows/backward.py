@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_ops import reference
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.checks import FLOATS, check_device, check_dtype, check_shape
-from fused_ops.ops.rows.forward import describe, flat_shape, readable, with_rank_of
+from fused_ops.ops.rows.forward import describe, flat_shape, readable, recorded_operands, with_rank_of
 from fused_ops.ops.rows.operators import (
     BRANCH,
     GATE,
@@ -20,6 +20,7 @@ from fused_ops.ops.rows.operators import (
     SLOTS,
     Operands,
     RowOperator,
+    X,
     at_rank_of,
     check_metas,
     metas_of,
@@ -27,7 +28,8 @@ from fused_ops.ops.rows.operators import (
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.reductions import SUM_SLOTS, Reduction, plan_column_sums, reduction_for
 from fused_ops.ops.rows.views import View, view_of
-from fused_ops.runtime.launch import Launch, announce_torch, dtype_name, launch, plan_launch
+from fused_ops.runtime import shape_log
+from fused_ops.runtime.launch import Launch, announce_torch, dtype_name, launch, plan_launch, replanning
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.scope import Site, site_for
 from fused_ops.runtime.tiling import Problem
@@ -54,6 +56,15 @@ class _Plan(NamedTuple):
     reductions: Sequence[tuple[int, Reduction]] = ()
 
 
+def _operand_metas(metas: Sequence[Any], request: Request) -> Any:
+    """Of the forward's operands, by slot. Strides are not known."""
+    inputs = dict(zip(INPUTS, metas, strict=True))
+    shape, _, _, device = lead = inputs["d_out"] or inputs["d_summed"]
+    branch = None if request.branch_dtype is None else (shape, (), request.branch_dtype, device)
+    shift = None if request.shift_shape is None else (request.shift_shape, (), request.shift_dtype, device)
+    return lead, branch, inputs["gate"], inputs["scale"], shift, inputs["weight"], inputs["bias"]
+
+
 def gradient_types(
     operator: RowOperator, metas: Sequence[Any], request: Request
 ) -> dict[int, tuple[Sequence[int], torch.dtype]]:
@@ -64,21 +75,38 @@ def gradient_types(
     needed += ["x"] * bool(operator.norm or request.wanted[SCALE]) + ["branch"] * request.wanted[GATE]
     if missing := [name for name in needed if inputs[name] is None]:
         raise ArgumentError(f"the backward of {operator.name} needs {', '.join(missing)}")
-    shape, _, _, device = lead = inputs[lead_name]
+    shape, _, _, device = inputs[lead_name]
     for index, (name, meta) in enumerate(inputs.items()):
         if meta is not None and not _STREAMS <= index < _WITH_VIEWS:
             check_shape(name, meta[0], shape if index < _STREAMS else (*shape[:-1], 1))
             check_dtype(name, meta[2], FLOATS if index < _STREAMS else (torch.float32,))
             check_device(name, meta[3], lead_name, device)
 
-    branch = None if request.branch_dtype is None else (shape, (), request.branch_dtype, device)
-    shift = None if request.shift_shape is None else (request.shift_shape, (), request.shift_dtype, device)
-    operands: Any = (lead, branch, inputs["gate"], inputs["scale"], shift, inputs["weight"], inputs["bias"])
+    operands = _operand_metas(metas, request)
     check_metas(operator, operands)
     wanted = [slot for slot, flag in enumerate(request.wanted) if flag]
     if any(operands[slot] is None or slot not in operator.slots for slot in wanted):
         raise ArgumentError("a gradient is wanted for an operand that is absent")
     return {slot: (operands[slot][0], operands[slot][2]) for slot in wanted}
+
+
+def _note_call(operator: RowOperator, metas: Sequence[Any], request: Request, transposed: bool) -> None:
+    """A forward's record stands for the backward that computes everything. Any other needs its own."""
+    operands = _operand_metas(metas, request)
+    frozen = [slot for slot, meta in enumerate(operands) if meta is not None and not request.wanted[slot]]
+    if "out" not in operator.results and X in frozen:
+        frozen.remove(X)  # the residual's gradient is the incoming one
+    sum_is_unused = "summed" in operator.results and metas[INPUTS.index("d_summed")] is None
+    if frozen or sum_is_unused or "out" not in operator.results:
+        shape_log.note(
+            {
+                "op": operator.name,
+                "shape": list(flat_shape(operands[X][0])),
+                "operands": recorded_operands(operator, operands, transposed),
+                "frozen": [operator.names[slot] for slot in frozen],
+                "unused": ["new_residual"] if sum_is_unused else [],
+            }
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,6 +120,9 @@ def _plan(operator: RowOperator, metas: Sequence[Any], request: Request, site: S
         view_of(meta, x_shape, site.backend, index < _STREAMS, INPUTS[index] == "x")
         for index, meta in enumerate(metas[:_WITH_VIEWS])
     ]
+    transposed = views[INPUTS.index("x")].col_stride != 1
+    if shape_log.is_on():
+        _note_call(operator, metas, request, transposed)
     given = [index for index in range(_WITH_VIEWS) if metas[index] is not None]
     full_size = [slot for slot, (shape, _) in gradients.items() if slot <= BRANCH or at_rank_of(x_shape, shape)[-2] > 1]
     variant = [describe(INPUTS[index], metas[index][2], views[index]) for index in given]
@@ -106,7 +137,7 @@ def _plan(operator: RowOperator, metas: Sequence[Any], request: Request, site: S
         reads=sum(metas[index][2].itemsize for index in given if views[index].row_stride is not None),
         writes=sum(gradients[slot][1].itemsize for slot in full_size),
         vectors=held_inputs + min(3, len(gradients) - len(full_size)),
-        transposed=views[INPUTS.index("x")].col_stride != 1,
+        transposed=transposed,
     )
     choice = look_up(problem, site)
     tiles = partition(problem, choice[0], site, dict(zip(INPUTS[:_STRIDED], views, strict=False)))
@@ -152,6 +183,7 @@ def _run_kernels(plan: _Plan, main: Launch, inputs: list[Any], lead: Tensor) -> 
     return totals
 
 
+@replanning
 def backward(operator: RowOperator, inputs: Operands, request: Request) -> list[Tensor]:
     """The wanted gradients, in slot order."""
     lead = next(tensor for tensor in inputs if tensor is not None)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fused_ops import reference
-from fused_ops.ops.checks import check_storage
+from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
 from fused_ops.ops.rows.operators import (
     BRANCH,
     GATE,
@@ -27,7 +28,7 @@ from fused_ops.ops.rows.operators import (
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.views import View, view_of
 from fused_ops.runtime import shape_log
-from fused_ops.runtime.launch import Launch, announce_torch, dtype_name, launch, plan_launch
+from fused_ops.runtime.launch import Launch, announce_torch, dtype_name, launch, plan_launch, replanning
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.scope import Site, site_for
 from fused_ops.runtime.tiling import Problem
@@ -50,14 +51,19 @@ def describe(name: str, dtype: torch.dtype, view: View) -> str:
     return f"{name}={dtype_name(dtype)}{layout}"
 
 
-def _note_call(operator: RowOperator, metas: Sequence[Any], views: Sequence[View]) -> None:
+def recorded_operands(operator: RowOperator, metas: Sequence[Any], transposed: bool) -> dict[str, str]:
+    """Each operand's dtype and layout, as a shapes file has them."""
     operands = {}
     for slot, meta in enumerate(metas):
         if meta is not None:
-            per_token = GATE <= slot <= SHIFT and views[slot].row_stride is not None
-            layout = " transposed" if views[slot].col_stride != 1 else " per-token" if per_token else ""
-            operands[operator.names[slot]] = dtype_name(meta[2]) + layout
-    shape_log.note({"op": operator.name, "shape": list(flat_shape(metas[X][0])), "operands": operands})
+            shape, _, dtype, _ = meta
+            layout = ""
+            if slot == X and transposed:
+                layout = " transposed"
+            elif GATE <= slot <= SHIFT and at_rank_of(metas[X][0], shape)[-2] > 1:
+                layout = " per-token"
+            operands[operator.names[slot]] = dtype_name(dtype) + layout
+    return operands
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,7 +74,8 @@ def _plan(operator: RowOperator, metas: Sequence[Any], eps: float, site: Site) -
         return _Plan(None, ())
     views = [view_of(meta, x_shape, site.backend, slot <= BRANCH, slot == X) for slot, meta in enumerate(metas)]
     if shape_log.is_on():
-        _note_call(operator, metas, views)
+        operands = recorded_operands(operator, metas, views[X].col_stride != 1)
+        shape_log.note({"op": operator.name, "shape": list(flat_shape(x_shape)), "operands": operands})
     if not site.backend.has_kernels:
         return _Plan(None, ())
 
@@ -105,22 +112,16 @@ def allocate(operator: RowOperator, x: Tensor, with_stats: bool, out: Tensor | N
 
 
 def readable(names: Sequence[str], tensors: Operands, site: Site) -> list[Tensor | None]:
-    """The tensors, such that memory holds their values where their strides say."""
-    plain = list(tensors)
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            check_storage(names[index], tensor)
-            if tensor.is_neg():
-                plain[index] = tensor.resolve_neg()
-            elif site.runner.has_private_formats:
-                plain[index] = site.runner.in_plain_format(tensor)
-    return plain
+    return [
+        None if t is None else memory.readable(name, t, site.runner) for name, t in zip(names, tensors, strict=True)
+    ]
 
 
 def with_rank_of(x: Tensor, operands: Operands) -> list[Tensor | None]:
     return [None if t is None else t.reshape(at_rank_of(x.shape, t.shape)) for t in operands]
 
 
+@replanning
 def forward(operator: RowOperator, operands: Any, eps: float, with_stats: bool, out: Tensor | None = None) -> Results:
     """`out`, if given, is contiguous and shares memory with no operand."""
     x = operands[X]
@@ -128,7 +129,7 @@ def forward(operator: RowOperator, operands: Any, eps: float, with_stats: bool, 
     try:
         operands = readable(operator.names, operands, site)
         metas = metas_of(operands)
-    except RuntimeError:  # sparse and nested tensors have no strides
+    except (RuntimeError, ArgumentError):  # sparse and nested tensors have no strides, and deserve their own message
         check_types(operator, operands)
         raise
     plan = _plan(operator, metas, eps, site)

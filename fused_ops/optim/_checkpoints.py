@@ -1,0 +1,77 @@
+"""Checks of a state dict that is being loaded. They all come before the optimizer is changed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops.errors import ArgumentError
+from fused_ops.ops import memory
+from fused_ops.ops.checks import FLOATS, check_dtype, check_shape, check_tensor, is_number
+from fused_ops.optim._options import ParamGroup
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def check_keys(name: str, value: Any, keys: Sequence[str]) -> None:
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{name} is of type {type(value).__name__}; expected a dict")
+    if missing := [key for key in keys if key not in value]:
+        raise ArgumentError(f"{name} lacks {' and '.join(missing)}; it has the keys {list(value)!r:.200}")
+
+
+def check_layout(checkpoint: Mapping[str, Any], own_groups: Sequence[ParamGroup]) -> None:
+    """Every parameter is listed once, and all saved state belongs to one of them."""
+    check_keys("the checkpoint", checkpoint, ("state", "param_groups"))
+    check_keys("the checkpoint's state", checkpoint["state"], ())
+    groups = checkpoint["param_groups"]
+    if not isinstance(groups, Sequence):
+        raise ArgumentError(f"the checkpoint's param_groups is of type {type(groups).__name__}; expected a list")
+    for index, group in enumerate(groups):
+        check_keys(f"the checkpoint's param_groups[{index}]", group, ("params",))
+        if not isinstance(group["params"], Sequence):
+            raise ArgumentError(f"the checkpoint's param_groups[{index}] has params that are not a list")
+    sizes, own_sizes = [len(group["params"]) for group in groups], [len(group["params"]) for group in own_groups]
+    if sizes != own_sizes:
+        raise ArgumentError(f"the checkpoint's parameter groups have sizes {sizes}; expected {own_sizes}")
+    listed = {key for group in groups for key in group["params"]}
+    if len(listed) != sum(sizes):
+        raise ArgumentError("the checkpoint's groups list a parameter twice; expected each once")
+    for key, saved in checkpoint["state"].items():
+        if key in listed:
+            check_keys(state_name(key), saved, ())
+        elif isinstance(saved, Mapping) and any(name in saved for name in ("step", *MOMENTS)):
+            raise ArgumentError(f"{state_name(key)} belongs to no parameter in the checkpoint's groups")
+
+
+def state_name(key: Any) -> str:
+    return f"the checkpoint's state[{key!r}]"
+
+
+def step_count(name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy of a saved count. Old checkpoints hold a Python number."""
+    number = value
+    if isinstance(value, Tensor) and value.numel() == 1 and value.layout == torch.strided:
+        memory.check_copyable(name, value)
+        number = value.item() if memory.parts(value) else 0
+    if not is_number(number) or not 0 <= number < math.inf:
+        raise ArgumentError(f"{name} is {value!r:.80}; expected one number, of 0 or more")
+    if isinstance(value, Tensor):
+        return value.to(device, dtype, copy=True)
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).to(device)
+
+
+def state_like(name: str, value: Any, model: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` with the device and memory order of `model`, so that no step has to copy it."""
+    check_tensor(name, value)
+    check_dtype(name, value.dtype, (*FLOATS, torch.float64))
+    check_shape(name, value.shape, model.shape)
+    if value.is_meta and not model.is_meta:
+        raise ArgumentError(f"{name} is a meta tensor; expected one with values")
+    memory.check_copyable(name, value)
+    is_alike = (value.device, value.dtype, value.stride()) == (model.device, dtype, model.stride())
+    if is_alike and not memory.is_lazy(value):
+        return value
+    return torch.empty_like(model, dtype=dtype).copy_(value)

@@ -1,0 +1,63 @@
+import pytest
+import torch
+import toy
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+
+from fused_ops.optim import AdamW
+
+CLIPPERS = {
+    "accelerate clips": {"fused_unscale": False},
+    "the optimizer clips": {"fused_unscale": False, "max_grad_norm": toy.CLIP},
+    "the default": {},
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+class Run:
+    def __init__(self, options):
+        self.clips = "max_grad_norm" not in options
+        self.accelerator = Accelerator(cpu=True, mixed_precision="fp16", gradient_accumulation_steps=toy.ACCUMULATION)
+        # accelerate scales losses only on accelerators. This is what it sets there.
+        self.accelerator.native_amp, self.accelerator.scaler = True, toy.new_scaler()
+        model = toy.new_model()
+        optimizer = AdamW(model.parameters(), **toy.OPTIONS, ema_decay=toy.EMA_DECAY, **options)
+        self.model, self.optimizer, self.schedule = self.accelerator.prepare(
+            model, optimizer, toy.new_schedule(optimizer)
+        )
+
+    def train(self, batches):
+        for batch in batches:
+            with self.accelerator.accumulate(self.model):
+                self.accelerator.backward(toy.loss_of(self.model, batch))
+                if self.accelerator.sync_gradients and self.clips:
+                    self.accelerator.clip_grad_norm_(self.model.parameters(), toy.CLIP)
+                self.optimizer.step()
+                self.schedule.step()
+                self.optimizer.zero_grad()
+        return self
+
+    def results(self):
+        model = self.accelerator.unwrap_model(self.model)
+        return model.state_dict(), self.optimizer.optimizer.ema_state_dict(model)
+
+
+@pytest.mark.parametrize("options", CLIPPERS.values(), ids=CLIPPERS.keys())
+def test_clipping_overflow_accumulation_and_resuming(options, tmp_path):
+    first = Run(options).train(toy.batches()[:6])
+    first.accelerator.save_state(tmp_path)
+    unbroken = first.train(toy.batches()[6:]).results()
+    # accelerate sees an overflow only if the scaler skips the step itself.
+    torch.testing.assert_close(unbroken, toy.by_hand(schedule_skips_overflow="fused_unscale" in options))
+
+    resumed = Run(options)
+    resumed.accelerator.load_state(tmp_path)
+    torch.testing.assert_close(resumed.train(toy.batches()[6:]).results(), unbroken, rtol=0, atol=0)
+    with resumed.optimizer.optimizer.swap_ema():
+        torch.testing.assert_close(resumed.model.state_dict(), unbroken[1], rtol=0, atol=0)
