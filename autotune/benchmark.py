@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from fused_ops_autotune import memory
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
@@ -77,11 +78,20 @@ def measure(
     cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float
 ) -> Iterator[dict[str, Any]]:
     """A quick run compiles only the norms' peers. No case starts after `budget` seconds."""
-    deadline = time.monotonic() + budget
+    deadline, too_large = time.monotonic() + budget, []
     with progress() as bar:
         for done, case in enumerate(bar.track(cases, description="timing")):
             if time.monotonic() > deadline:
                 say(f"The budget is spent; {len(cases) - done} cases were not timed.")
                 return
             compiles = with_compile and (not quick or case.op.endswith("norm"))
-            yield _measure(case, clock, 0.02 if quick else 0.05, compiles)
+            try:
+                with memory.fitting(case, clock.device):
+                    result = _measure(case, clock, 0.02 if quick else 0.05, compiles)
+            except memory.TooLarge as cause:
+                too_large.append(f"{case} {cause}")
+                say(f"Skipped: {too_large[-1]}.")
+            else:
+                yield result
+    if len(too_large) == len(cases):
+        raise fused_ops.ArgumentError(f"nothing was timed: {too_large[0]}")

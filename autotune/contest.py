@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import statistics
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from fused_ops_autotune import memory
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import build
@@ -14,6 +16,7 @@ from fused_ops_autotune.cases.workloads import scaled_down
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.search_spaces import space
+from fused_ops_autotune.terminal import say
 from fused_ops_autotune.timing import Clock
 
 import fused_ops
@@ -29,6 +32,10 @@ _MARGIN = 0.99  # a winner must be this much of the default, or less
 
 class OutOfTime(Exception):
     pass
+
+
+class NoContest(Exception):
+    """The default could not be compared with anything, so nothing may be saved as timed."""
 
 
 @dataclasses.dataclass
@@ -56,7 +63,7 @@ class Contest:
         problem = default._problem
         self.entry: Entry = {"kernel": problem.kernel, "variant": problem.variant, "shape": list(problem.shape)}
         self.groups = [[Candidate(changes) for changes in group] for group in space(problem, target, default.config)]
-        self._quick_trial: Trial | None = None
+        self._control = Candidate({})  # the default, through the same compiler and checks as the others
 
     def _using(self, changes: dict[str, int]) -> contextlib.AbstractContextManager[None]:
         return fused_ops.use_config(self.default.kernel, **self.default.config | changes)
@@ -71,9 +78,20 @@ class Contest:
             candidate.compiled = None if compilers is None else compilers.submit(jobs[0])
 
     def start_compiling(self, compilers: Pool | None) -> None:
+        self._submit(self._control, compilers)
         for group in self.groups:
             for candidate in group:
                 self._submit(candidate, compilers)
+
+    def _trusts_compilers(self) -> bool:
+        """If they fail on the default too, their verdicts say nothing about the candidates."""
+        errors = [] if self._control.compiled is None else self._control.compiled.result().errors
+        if errors:
+            say(
+                f"The offline compiler fails on the default of {self.default.kernel} too ({errors[0]}). "
+                "Its candidates will compile on the device, one at a time."
+            )
+        return not errors
 
     def _time(self, changes: dict[str, int], trials: Sequence[Trial], clock: Clock, seconds: float) -> float:
         with self._using(changes):
@@ -84,31 +102,42 @@ class Contest:
             with self._using(candidate.changes):
                 missed = [verdict.name for verdict in trial.verdicts() if not verdict.passed]
         except Exception as error:  # the device's compiler has limits that the offline one does not know
+            if memory.is_out_of_memory(error) and candidate is self._control:
+                raise
             return f"does not compile or launch: {str(error).strip().splitlines()[-1:]}"
         return f"misses the accuracy standard in {', '.join(missed)}" if missed else None
 
-    def _objection(self, candidate: Candidate, trials: Sequence[Trial], clock: Clock, best: float) -> str | None:
+    def _objection(
+        self, candidate: Candidate, screen: Trial, trials: Sequence[Trial], clock: Clock, best: float
+    ) -> str | None:
         if candidate.compiled is not None:
             outcome = candidate.compiled.result()
             if faults := outcome.errors + [fault for fault in outcome.slowdowns if fault.startswith("spills")]:
                 return faults[0]
-        if inaccuracy := self._inaccuracy(candidate, self._quick_trial or trials[0]):
+        if inaccuracy := self._inaccuracy(candidate, screen):
             return inaccuracy
         if self._time(candidate.changes, trials, clock, _GLANCE_SECONDS) > _TOO_SLOW * best:
             return "is too slow"
         return None
 
     def run(self, trials: Sequence[Trial], clock: Clock, compilers: Pool | None, deadline: float) -> Tuned:
-        if trials[0].device.type == "cpu" and self.case.elements > _LARGE_FOR_A_CPU_ORACLE:
-            self._quick_trial = build(scaled_down(self.case), trials[0].device)
-        default = Candidate({}, seconds=self._time({}, trials, clock, _TIMING_SECONDS))
+        is_large = trials[0].device.type == "cpu" and self.case.elements > _LARGE_FOR_A_CPU_ORACLE
+        screen = build(scaled_down(self.case), trials[0].device) if is_large else trials[0]
+        if not self._trusts_compilers():
+            compilers = None
+            for candidate in itertools.chain(*self.groups):
+                candidate.compiled = None
+        default = self._control
+        if fault := self._inaccuracy(default, screen):
+            raise NoContest(f"has a default config that {fault}")
+        default.seconds = self._time({}, trials, clock, _TIMING_SECONDS)
         tried = [default]
 
         def attempt(candidate: Candidate) -> None:
             if time.monotonic() > deadline:
                 raise OutOfTime
             best = min(other.seconds for other in tried)
-            candidate.dropped = candidate.dropped or self._objection(candidate, trials, clock, best)
+            candidate.dropped = candidate.dropped or self._objection(candidate, screen, trials, clock, best)
             if not candidate.dropped:
                 candidate.seconds = self._time(candidate.changes, trials, clock, _TIMING_SECONDS)
             tried.append(candidate)
@@ -121,6 +150,11 @@ class Contest:
         if all(combined.changes != candidate.changes for candidate in tried):
             self._submit(combined, compilers)
             attempt(combined)
+        possible = [
+            candidate.dropped or "" for candidate in tried[1:] if "is impossible" not in (candidate.dropped or "")
+        ]
+        if possible and all(reason.startswith("does not compile") for reason in possible):
+            raise NoContest(f"has no candidate that compiles. The first {possible[0]}")
 
         # The least of many noisy times flatters the winner, so it meets the default again, in turns.
         winner = min(tried, key=lambda candidate: candidate.seconds)
@@ -132,7 +166,7 @@ class Contest:
             before, after = map(statistics.median, zip(*rounds, strict=True))
             if after > _MARGIN * before:
                 winner.dropped, winner, after = "did not win when timed again", default, before
-            elif self._quick_trial and (inaccuracy := self._inaccuracy(winner, trials[0])):
+            elif is_large and (inaccuracy := self._inaccuracy(winner, trials[0])):
                 winner.dropped, winner, after = inaccuracy, default, before
         dropped = [(candidate.changes, candidate.dropped) for candidate in tried if candidate.dropped]
         config = self.default.config

@@ -6,7 +6,7 @@ import os
 import platform
 
 import torch
-from fused_ops_autotune.terminal import print_table
+from fused_ops_autotune.terminal import print_table, say
 
 import fused_ops
 from fused_ops import backends
@@ -66,7 +66,7 @@ def print_info() -> None:
     devices = [torch.device("cpu")]
     if accelerator := backends.accelerator():
         devices += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-    rows, tables = [], {}
+    rows, tables, advice = [], {}, {}
     for where in devices:
         try:
             choice = backends.choose(where, _requested())
@@ -78,6 +78,13 @@ def print_info() -> None:
             site = scope.site_for(where)
             for source, path in lookup.table_paths(site).items():
                 entries = len(tuned_tables.load(path, site.target))
-                tables[path] = (source, path, f"{entries} usable entries" if path.exists() else "absent")
+                tables[path] = (source, path, f"{entries} usable entries" if os.path.exists(path) else "absent")
+                if outdated := len(tuned_tables.outdated(path, site.target)):
+                    advice[path] = (
+                        f"{outdated} entries of {path} were tuned with other kernels or another Triton. "
+                        "They are used, but tuning again may help: run `fused-ops tune`."
+                    )
     print_table("Devices", ["device", "name", "backend", "why"], rows)
     print_table("Tuned tables, in look-up order", ["source", "file", "state"], tables.values())
+    for line in advice.values():
+        say(line)

@@ -1,6 +1,7 @@
 """Benchmark results: as a file, a table and a comparison."""
 
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +38,43 @@ def seconds_of(figures: dict[str, Any]) -> float:
     return figures["device_seconds"] or figures["wall_seconds"]
 
 
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_time(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-12 < value < 1e12
+
+
+def _result_fault(result: Any) -> str | None:
+    """Of the fields that a comparison uses."""
+    if not isinstance(result, dict):
+        return f"it is {result!r:.80}; expected an object"
+    rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
+        **dict.fromkeys(("name", "workload", "dtype"), ("text", lambda value: isinstance(value, str))),
+        "shape": ("a list of sizes", lambda value: isinstance(value, list) and all(map(_is_count, value))),
+        "launches": ("a count", _is_count),
+        "wall_seconds": ("a time above zero", _is_time),
+        "device_seconds": ("a time or null", lambda value: not value or _is_time(value)),
+    }
+    for field, (expected, holds) in rules.items():
+        if field not in result:
+            return f"it has no {field}"
+        if not holds(result[field]):
+            return f"its {field} is {result[field]!r:.80}; expected {expected}"
+    return None
+
+
 def load(path: Path) -> Document:
     try:
         document = json_files.read(path, FORMAT_VERSION, "results")
-        for result in document["results"]:
-            if not (_key(result) and seconds_of(result) > 0 and result["launches"] >= 0 and document["device"]):
-                raise TypeError
     except json_files.FileFault as fault:
         raise ArgumentError(f"the results file {path} {fault}") from None
-    except (KeyError, TypeError):
-        raise ArgumentError(f"the results file {path} is corrupt: a result lacks its name, shape or times") from None
+    if not isinstance(document.get("device"), str):
+        raise ArgumentError(f"the results file {path} is corrupt: it names no device")
+    for number, result in enumerate(document["results"], 1):
+        if cause := _result_fault(result):
+            raise ArgumentError(f"the results file {path} is corrupt at result {number}: {cause}")
     return document
 
 

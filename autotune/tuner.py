@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from fused_ops_autotune import machine
+from fused_ops_autotune import machine, memory
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import MissingCompiler
-from fused_ops_autotune.contest import Contest, OutOfTime, Tuned
+from fused_ops_autotune.contest import Contest, NoContest, OutOfTime, Tuned
 from fused_ops_autotune.terminal import print_table, progress, say, settings
 from fused_ops_autotune.timing import Clock, rotation
 
@@ -90,8 +90,9 @@ def tune(
 ) -> list[Tuned]:
     """Tune block configs for this machine's device, and save each to the user's table as it is found.
 
-    The arguments are the options of `fused-ops tune`. What the table already has is skipped, unless `retune`.
-    If the table cannot be written, that is a warning, and nothing is tuned.
+    The arguments are the options of `fused-ops tune`. What this release has already tuned is passed over, unless
+    `retune`. A case that is too large, or whose candidates cannot run, is skipped and reported. If the table cannot be
+    written, that is a warning, and nothing is tuned.
     """
     budget = DEFAULT_BUDGET if budget is None else budget
     check_number("budget", budget)
@@ -102,15 +103,17 @@ def tune(
     if not site.backend.has_kernels:
         raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
     path = lookup.table_paths(site)["user"]
-    tuned_tables.load.cache_clear()
+    tuned_tables.forget()
     scope.forget_plans()
-    known = set() if retune else set(map(tuned_tables.key, tuned_tables.load(path, site.target)))
+    stored = set(map(tuned_tables.key, tuned_tables.load(path, site.target)))
+    known = set() if retune else stored - tuned_tables.outdated(path, site.target)
     contests = _contests(cases, site.target)
     pending = [contest for contest in contests if tuned_tables.key(contest.entry) not in known]
     if not tuned_tables.merge(path, site.target, []):  # find out now, not after minutes of work
         return []
 
     finished: list[Tuned] = []
+    skipped: list[str] = []
     try:
         with _compilers(site) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
             clock, waiting = Clock(site.device), collections.deque(pending)
@@ -119,7 +122,12 @@ def tune(
                     waiting.popleft().start_compiling(compilers)
                 if time.monotonic() > deadline:
                     break
-                tuned = contest.run(rotation(contest.case, site.device), clock, compilers, deadline)
+                try:
+                    with memory.fitting(contest.case, site.device):
+                        tuned = contest.run(rotation(contest.case, site.device), clock, compilers, deadline)
+                except (memory.TooLarge, NoContest) as cause:
+                    skipped.append(f"{contest.default.kernel} on {contest.case} {cause}")
+                    continue
                 notes = {"method": "timed", "seconds": tuned.best_seconds, "default_seconds": tuned.default_seconds}
                 tuned_tables.merge(path, site.target, [contest.entry | {"config": tuned.best} | notes])
                 finished.append(tuned)
@@ -128,6 +136,10 @@ def tune(
         if finished:
             _report(finished, site.target.backend, verbose)
         say(f"{len(finished)} tuned and {len(contests) - len(pending)} tuned before, in {path}")
-        if left := len(pending) - len(finished):
+        for line in skipped:
+            say(f"Skipped: {line}.")
+        if left := len(pending) - len(finished) - len(skipped):
             say(f"{left} are left. Run the same command again to resume.")
+    if skipped and len(skipped) == len(contests):
+        raise ArgumentError(f"nothing was tuned: {skipped[0]}")
     return finished

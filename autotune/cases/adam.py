@@ -1,7 +1,8 @@
 """Trials of the Adam kernel, through whichever public door has the case's options.
 
 The operands say which state there is. The options are "stochastic", "l2", "clip", "scaled" (as under a GradScaler),
-"functional" (through `adamw_step_`) and "eps_in_root" (through AccumulatingAdam).
+"functional" (through `adamw_step_`) and "eps_in_root" (through AccumulatingAdam). A recorded case also names the
+dtype of its steps. It goes straight to the step under those doors, which takes every mix of dtypes and options.
 """
 
 import functools
@@ -12,10 +13,12 @@ from typing import Any
 import torch
 from fused_ops_autotune import accuracy
 from fused_ops_autotune.cases.base import Case, Trial
-from fused_ops_autotune.cases.foreach import joined, sample_of
+from fused_ops_autotune.cases.foreach import Sample
 from torch import Tensor
 
 import fused_ops
+from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.lists.adam_groups import Group
 
 _LR, _BETAS, _EPS, _DECAY, _EMA_DECAY, _MAX_NORM, _LOSS_SCALE, _STEP = 1e-2, (0.9, 0.999), 1e-8, 0.1, 0.99, 1.0, 4.0, 9
 _STATE = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "max_exp_avg_sqs": "max_exp_avg_sq"}
@@ -26,7 +29,10 @@ _Lists = dict[str, list[Tensor]]
 class AdamTrial(Trial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
-        self.lists = {name: [self.random(shape, dtype) for shape in case.shapes] for name, dtype in case.operands}
+        dtypes = dict(case.operands)
+        self.is_recorded = "steps" in dtypes
+        step_dtype = getattr(torch, dtypes.pop("steps", "float32"))
+        self.lists = {name: [self.random(shape, dtype) for shape in case.shapes] for name, dtype in dtypes.items()}
         for name in ("exp_avg_sqs", "max_exp_avg_sqs"):
             for tensor in self.lists.get(name, ()):
                 tensor.abs_().add_(0.01)
@@ -34,8 +40,9 @@ class AdamTrial(Trial):
             tensor.mul_(2.0**-12)
         sizes = {name: sum(tensor.nbytes for tensor in tensors) for name, tensors in self.lists.items()}
         self.bytes_moved = 2 * sum(sizes.values()) - sizes["grads"] * ("clip" not in case.options)
-        self.steps = [torch.full((), float(_STEP), device=device) for _ in case.shapes]
-        self.optimizer = None if "functional" in case.options else self._ours()
+        self.bytes_held = sum(sizes.values())
+        self.steps = [torch.full((), _STEP, dtype=step_dtype, device=device) for _ in case.shapes]
+        self.optimizer = None if self.is_recorded or "functional" in case.options else self._ours()
 
     def _adopt(self, optimizer: Any, lists: _Lists, keys: dict[str, str], steps: list[Tensor]) -> Any:
         for index, param in enumerate(lists["params"]):
@@ -67,8 +74,27 @@ class AdamTrial(Trial):
             optimizer.found_inf = torch.zeros((), device=self.device)
         return self._adopt(optimizer, self.lists, _STATE | _EXTRA_STATE, self.steps)
 
+    def _run_as_recorded(self) -> None:
+        options, everyone = self.case.options, range(len(self.steps))
+        optional = [everyone if name in self.lists else () for name in ("max_exp_avg_sqs", "emas", "compensations")]
+        zeros = [0] * len(everyone)
+        stochastic = "stochastic" in options or "compensations" in self.lists
+        decay = 0.0 if "eps_in_root" in options else _DECAY
+        group = Group(_LR, *_BETAS, _EMA_DECAY, _EPS, decay, decoupled="l2" not in options, stochastic=stochastic)
+        control = Control(eps_in_root="eps_in_root" in options)
+        adam_step_(
+            Lists(**self.lists, steps=self.steps),
+            Entries(zeros, everyone, zeros, *optional),
+            [group],
+            control,
+            Report(),
+        )
+
     def run(self) -> None:
         lists = self.lists
+        if self.is_recorded:
+            self._run_as_recorded()
+            return
         if self.optimizer is None:
             tensors = (lists["params"], lists["grads"], lists["exp_avgs"], lists["exp_avg_sqs"], self.steps)
             fused_ops.adamw_step_(*tensors, lr=_LR, weight_decay=_DECAY, max_exp_avg_sqs=lists.get("max_exp_avg_sqs"))
@@ -120,9 +146,20 @@ class AdamTrial(Trial):
                 peers["optimi"] = self._optimi_step
         return peers
 
-    def _sampled(self) -> dict[str, Tensor]:
-        sample = sample_of(self.case)
-        return {name: joined([tensors[index] for index in sample], self.device) for name, tensors in self.lists.items()}
+    @functools.cached_property
+    def _samples(self) -> dict[str, Sample]:
+        return {name: Sample(self.case, tensors) for name, tensors in self.lists.items()}
+
+    def _start(self) -> dict[str, Tensor]:
+        return {name: torch.cat(sample.start) for name, sample in self._samples.items()}
+
+    def _rewind(self) -> None:
+        for sample in self._samples.values():
+            sample.restore()
+        for step in self.steps:
+            step.fill_(_STEP)
+        if self.optimizer is not None and "eps_in_root" in self.case.options:
+            self.optimizer.param_groups[0]["step"].fill_(_STEP)
 
     def _grad_factor(self) -> float:
         factor = 1 / _LOSS_SCALE if "scaled" in self.case.options else 1.0
@@ -131,10 +168,11 @@ class AdamTrial(Trial):
             factor *= min(1.0, _MAX_NORM / (norm + 1e-6))
         return factor
 
-    def _stepped(self, start: dict[str, Tensor], taken: int) -> dict[str, Tensor]:
+    def _stepped(self, start: dict[str, Tensor]) -> dict[str, Tensor]:
         """PyTorch's step from `start`, which it overwrites, at the precision of its parameters."""
         params = start["params"]
-        start |= {name: start[name].to(params.dtype) for name in _STATE if name in start}
+        taken = _STEP - 1 if self.optimizer is None else _STEP  # an optimizer counts the step, and the others read t
+        start |= {name: start[name].to(params.dtype) for name in ("grads", *_STATE) if name in start}
         start["grads"] *= self._grad_factor()
         if "eps_in_root" not in self.case.options:
             self._torch_step({name: [tensor] for name, tensor in start.items()}, taken)()
@@ -144,18 +182,20 @@ class AdamTrial(Trial):
         params -= _LR * m / (v + _EPS).sqrt()
         return start
 
-    def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
-        before, options = self._sampled(), self.case.options
-        counter = self.optimizer.param_groups[0].get("step", self.steps[0]) if self.optimizer else self.steps[0] - 1
-        taken = int(counter)
-        start = {name: self.exact(tensor) for name, tensor in before.items()}
+    @functools.cached_property
+    def _oracle(self) -> dict[str, Tensor]:
+        start = {name: self.exact(tensor) for name, tensor in self._start().items()}
         start["params"] += start.pop("compensations", 0)
-        oracle = self._stepped(start, taken)
+        return self._stepped(start)
+
+    def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
+        self._rewind()
+        oracle, options = dict(self._oracle), self.case.options
         self.run()
-        after = self._sampled()
+        after = {name: torch.cat(sample.views) for name, sample in self._samples.items()}
         if "emas" in oracle:  # the average follows the parameter as it is stored
-            oracle["emas"] = self.exact(before["emas"]).lerp(self.exact(after["params"]), 1 - _EMA_DECAY)
-        theirs = self._stepped(before, taken)
+            oracle["emas"] = self.exact(self._start()["emas"]).lerp(self.exact(after["params"]), 1 - _EMA_DECAY)
+        theirs = self._stepped(self._start()) if with_eager else {}
 
         verdicts = []
         for name in [name for name in oracle if name != "grads"]:
@@ -165,6 +205,8 @@ class AdamTrial(Trial):
                 verdict = accuracy.judge(name, after[name].float() + after["compensations"], oracle[name], 2.0**-16)
             else:
                 verdict = (accuracy.judge_stochastic if is_random else accuracy.judge)(name, after[name], oracle[name])
-            eager_error = accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name])
-            verdicts.append(verdict._replace(eager_error=eager_error))
+            if with_eager:
+                eager_error = accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name])
+                verdict = verdict._replace(eager_error=eager_error)
+            verdicts.append(verdict)
         return verdicts

@@ -12,6 +12,9 @@ from torch import Tensor
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
 
+MAX_ELEMENTS = 2**40  # of a case
+MAX_TENSORS = 100_000  # in a list
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -22,6 +25,9 @@ class Case:
     # (argument, "dtype [layout]"). The layouts are "transposed", "per-token" and "shared".
     operands: tuple[tuple[str, str], ...]
     options: tuple[str, ...] = ()  # "backward", "frozen" (gradients for x only), "misaligned", and Adam's
+    # For a backward: the operands that need no gradient, and the results that get none.
+    frozen: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -46,6 +52,7 @@ class Trial(abc.ABC):
     """A case on scratch tensors of its own."""
 
     bytes_moved: int  # the fewest that the operator must read and write
+    bytes_held: int  # by the trial, its results and its oracle, roughly
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.device = case, device
@@ -76,4 +83,7 @@ class Trial(abc.ABC):
 
     @abc.abstractmethod
     def verdicts(self, with_eager: bool = False) -> list[Verdict]:
-        """Run once, and judge every result against PyTorch's own operator in float64."""
+        """Run once, and judge every result against PyTorch's own operator in float64.
+
+        The oracle is computed on the first call only, so judging many configs costs little.
+        """

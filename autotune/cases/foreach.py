@@ -12,7 +12,8 @@ from torch import Tensor
 import fused_ops
 from fused_ops.ops.lists.foreach import accumulate_
 
-_MOST_JUDGED_ON_A_CPU = 2**17  # elements of a tensor, roughly
+# Elements of a tensor, roughly
+_MOST_JUDGED_ON_A_CPU, _MOST_JUDGED_ON_A_DEVICE = 2**17, 2**21
 
 
 def sample_of(case: Case) -> list[int]:
@@ -23,14 +24,22 @@ def sample_of(case: Case) -> list[int]:
 
 
 def _judged_elements(tensor: Tensor) -> Tensor:
-    """All, or of a large tensor on a CPU an even spread that ends with the last. The odd step visits every lane."""
-    flat = tensor.detach().reshape(-1)
-    step = (len(flat) // _MOST_JUDGED_ON_A_CPU | 1) if tensor.is_cpu else 1
+    """A view of all, or of an even spread that ends with the last. The odd step visits every lane."""
+    flat = tensor.detach().view(-1)
+    step = len(flat) // (_MOST_JUDGED_ON_A_CPU if tensor.is_cpu else _MOST_JUDGED_ON_A_DEVICE) | 1
     return flat[(len(flat) - 1) % step :: step]
 
 
-def joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    return torch.cat([_judged_elements(tensor) for tensor in tensors]).to(device)
+class Sample:
+    """The judged elements of a list. Each judged run starts from the same values, so one oracle serves them all."""
+
+    def __init__(self, case: Case, tensors: Sequence[Tensor]) -> None:
+        self.views = [_judged_elements(tensors[index]) for index in sample_of(case)]
+        self.start = [view.clone() for view in self.views]
+
+    def restore(self) -> None:
+        for view, values in zip(self.views, self.start, strict=True):
+            view.copy_(values)
 
 
 class AddcmulTrial(Trial):
@@ -40,7 +49,7 @@ class AddcmulTrial(Trial):
         numbers = range(len(case.shapes))
         self.scalars: list[Any] = [n % 7 - 3 if case.dtype == "int32" else (n % 7 - 2.5) / 64 for n in numbers]
         self.in_place = case.op.endswith("_")
-        self.bytes_moved = 4 * sum(tensor.nbytes for tensor in self.lists[0])
+        self.bytes_moved = self.bytes_held = 4 * sum(tensor.nbytes for tensor in self.lists[0])
 
     def run(self) -> Any:
         return getattr(fused_ops, self.case.op)(*self.lists, self.scalars)
@@ -59,19 +68,27 @@ class AddcmulTrial(Trial):
             "native": lambda: functools.partial(function, *self.lists, scalars),
         }
 
+    @functools.cached_property
+    def _samples(self) -> list[Sample]:
+        return [Sample(self.case, tensors) for tensors in self.lists]
+
+    def _by_torch(self, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        entries = zip(sample_of(self.case), *(sample.start for sample in self._samples), strict=True)
+        return torch.cat([torch.addcmul(*map(convert, xs), value=self.scalars[index]) for index, *xs in entries])
+
+    @functools.cached_property
+    def _oracle(self) -> Tensor:
+        oracle = self._by_torch(self.exact)
+        return oracle if oracle.is_floating_point() else oracle.int().double()  # wrapped
+
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
-        sample = sample_of(self.case)
-        entries = [
-            ([_judged_elements(tensors[index]) for tensors in self.lists], self.scalars[index]) for index in sample
-        ]
-        exact = [torch.addcmul(*map(self.exact, tensors), value=scalar) for tensors, scalar in entries]
-        theirs = torch.cat([torch.addcmul(*tensors, value=scalar) for tensors, scalar in entries])
+        self._samples[0].restore()
         results = self.run() or self.lists[0]
-        oracle = torch.cat(exact)
-        if not oracle.is_floating_point():
-            oracle = oracle.int().double()  # wrapped
-        verdict = accuracy.judge("out", joined([results[index] for index in sample], self.device), oracle)
-        return [verdict._replace(eager_error=accuracy.relative_error(theirs.to(oracle.device), oracle))]
+        verdict = accuracy.judge("out", torch.cat(Sample(self.case, results).views), self._oracle)
+        if with_eager:
+            theirs = self._by_torch(Tensor.detach).to(self.oracle_device)
+            verdict = verdict._replace(eager_error=accuracy.relative_error(theirs, self._oracle))
+        return [verdict]
 
 
 class AccumulateTrial(Trial):
@@ -83,6 +100,7 @@ class AccumulateTrial(Trial):
         self.bytes_moved = sum(
             2 * total.nbytes + grad.nbytes for total, grad in zip(self.sums, self.grads, strict=True)
         )
+        self.bytes_held = sum(tensor.nbytes for tensor in (*self.sums, *self.grads))
 
     def run(self) -> None:
         accumulate_(self.sums, self.grads, [True] * len(self.sums))
@@ -90,10 +108,22 @@ class AccumulateTrial(Trial):
     def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
         return {"native": lambda: functools.partial(torch._foreach_add_, self.sums, self.grads)}
 
+    @functools.cached_property
+    def _sample(self) -> Sample:
+        return Sample(self.case, self.sums)
+
+    def _terms(self) -> tuple[Tensor, Tensor]:
+        return torch.cat(self._sample.start), torch.cat(Sample(self.case, self.grads).views)
+
+    @functools.cached_property
+    def _oracle(self) -> Tensor:
+        return torch.add(*map(self.exact, self._terms()))
+
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
-        sample = sample_of(self.case)
-        sums, grads = (joined([tensors[index] for index in sample], self.device) for tensors in (self.sums, self.grads))
-        oracle = self.exact(sums) + self.exact(grads)
+        self._sample.restore()
         self.run()
-        verdict = accuracy.judge("sums", joined([self.sums[index] for index in sample], self.device), oracle)
-        return [verdict._replace(eager_error=accuracy.relative_error((sums + grads).to(oracle.device), oracle))]
+        verdict = accuracy.judge("sums", torch.cat(self._sample.views), self._oracle)
+        if with_eager:
+            theirs = torch.add(*self._terms()).to(self.oracle_device)
+            verdict = verdict._replace(eager_error=accuracy.relative_error(theirs, self._oracle))
+        return [verdict]

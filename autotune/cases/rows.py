@@ -73,9 +73,13 @@ class RowTrial(Trial):
         self.backward = "backward" in case.options
         self.given = {name: self._operand(name, *spec.split()) for name, spec in case.operands}
         for name, tensor in self.given.items():
-            tensor.requires_grad_(self.backward and (name in ("x", "residual") or "frozen" not in case.options))
+            frozen = name in case.frozen or ("frozen" in case.options and name not in ("x", "residual"))
+            tensor.requires_grad_(self.backward and not frozen)
         names = ["out"] * (case.op != "gated_residual") + ["new_residual"] * ("residual" in self.given)
-        self.incoming = {name: self.random(case.shapes[0], case.dtype) for name in names if self.backward}
+        used = [name for name in names if self.backward and name not in case.unused]
+        self.incoming = {name: self.random(case.shapes[0], case.dtype) for name in used}
+        self._expected: _Results = {}
+        self._expected_from: Tensor | None = None  # the stored sum that the oracle normalised
 
         sizes = {name: tensor.nbytes for name, tensor in self.given.items()}
         stream = sizes["residual" if "residual" in sizes else "x"]
@@ -84,6 +88,8 @@ class RowTrial(Trial):
             unread = sizes.get("shift", 0) + (sizes["x"] if "residual" in sizes and "gate" not in sizes else 0)
             passed_through = 2 * stream if case.op == "gated_residual" else 0
             self.bytes_moved += sum(sizes.values()) - unread - passed_through
+        storages = sum(tensor.untyped_storage().nbytes() for tensor in self.given.values())
+        self.bytes_held = storages + (2 * stream + 4 * case.elements) * len(names)
 
     def _operand(self, name: str, dtype: str, layout: str = "") -> Tensor:
         batch, seq, width = self.case.shapes[0]
@@ -105,7 +111,9 @@ class RowTrial(Trial):
 
         def backward() -> _Results:
             gradients = torch.autograd.grad(outputs, [*leaves.values()], seeds, retain_graph=True, allow_unused=True)
-            return {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+            return {
+                f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None
+            }
 
         return backward
 
@@ -142,24 +150,42 @@ class RowTrial(Trial):
         extra = {} if stored is None else {"stored": exact_rows(stored)}
         return self._runner(eager, given | extra, {name: exact_rows(seed) for name, seed in self.incoming.items()})()
 
-    def _judge(self, results: _Results, stored: Tensor | None) -> list[accuracy.Verdict]:
-        """In pieces, so that the oracle needs little memory. A result gets its worst piece's verdict."""
-        limit = accuracy.FLOAT32_GRADIENT_LIMIT if self.backward else accuracy.FLOAT32_LIMIT
+    def _pieces(self) -> list[slice]:
+        """Of the rows, so that float64 needs little memory."""
         seq = self.case.shapes[0][1]
         piece_elements = 2**18 if self.oracle_device.type == "cpu" else 2**25  # a CPU is quickest within its caches
         pieces = min(seq, max(1, self.case.elements // piece_elements))
-        verdicts: dict[str, list[accuracy.Verdict]] = {name: [] for name in results}
-        sums: _Results = {}
-        for piece in range(pieces):
-            rows = slice(piece * seq // pieces, (piece + 1) * seq // pieces)
+        return [slice(piece * seq // pieces, (piece + 1) * seq // pieces) for piece in range(pieces)]
+
+    def _whole_oracle(self, results: _Results, stored: Tensor | None) -> _Results:
+        """A large result is kept in float32, whose rounding is small beside the standard's limits."""
+        pieces = self._pieces()
+        if len(pieces) == 1:
+            return self._oracle(stored, pieces[0])
+        whole = {}
+        for name, result in results.items():
+            dtype = torch.float32 if _is_per_token(result) else torch.float64
+            whole[name] = torch.zeros(result.shape, dtype=dtype, device=self.oracle_device)
+        for rows in pieces:
             for name, oracle in self._oracle(stored, rows).items():
-                if _is_per_token(results[name]):
-                    verdicts[name].append(accuracy.judge(name, results[name][:, rows], oracle, limit))
+                if _is_per_token(whole[name]):
+                    whole[name][:, rows] = oracle
                 else:
-                    sums[name] = sums.get(name, 0) + oracle
-        for name, oracle in sums.items():
-            verdicts[name].append(accuracy.judge(name, results[name], oracle, limit))
-        return [accuracy.worst(found) for found in verdicts.values()]
+                    whole[name] += oracle
+        return whole
+
+    def _judge(self, results: _Results, stored: Tensor | None) -> list[accuracy.Verdict]:
+        """A result gets its worst piece's verdict."""
+        same_sum = stored is None or (self._expected_from is not None and torch.equal(stored, self._expected_from))
+        if not (self._expected and same_sum):
+            self._expected, self._expected_from = self._whole_oracle(results, stored), stored
+        limit = accuracy.FLOAT32_GRADIENT_LIMIT if self.backward else accuracy.FLOAT32_LIMIT
+        verdicts = []
+        for name, result in results.items():
+            parts = [(slice(None), rows) for rows in self._pieces()] if _is_per_token(result) else [(slice(None),)]
+            oracle = self._expected[name]
+            verdicts.append(accuracy.worst(accuracy.judge(name, result[p], oracle[p].double(), limit) for p in parts))
+        return verdicts
 
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
         results, stored = self.run(), None

@@ -1,9 +1,12 @@
 """Cases from a file that FUSED_OPS_RECORD wrote."""
 
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from fused_ops_autotune.cases.base import DTYPES, Case
+from fused_ops_autotune.cases.base import DTYPES, MAX_ELEMENTS, MAX_TENSORS, Case
 from fused_ops_autotune.cases.catalog import OPS, list_case, with_backward
 
 from fused_ops import ArgumentError
@@ -11,44 +14,83 @@ from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime import json_files, shape_log
 
 _SWITCHES = ("stochastic", "l2", "eps_in_root")
-_LAYOUTS = ("", "transposed", "per-token", "shared")
+_LAYOUTS = ("transposed", "per-token", "shared")
+_FLOATS = ("float32", "float16", "bfloat16")
+_ADAM_LISTS = dict.fromkeys(("params", "grads", "exp_avgs", "exp_avg_sqs"), _FLOATS)
+_ADAM_EXTRAS = {
+    "steps": ("float32", "int64"),
+    "max_exp_avg_sqs": _FLOATS,
+    "emas": ("float32",),
+    "compensations": ("bfloat16",),
+}
+_MAX_TENSORS_IN_A_FILE = 10 * MAX_TENSORS
 
 
-def _adam_case(shapes: tuple[tuple[int, ...], ...], operands: dict[str, str], switches: list[str]) -> Case:
-    """Through a door that gives the recorded variant. Only `adamw_step_` takes gradients of another dtype."""
-    if not set(switches) <= set(_SWITCHES):
-        raise ValueError(f"options is {switches!r}; expected some of {', '.join(_SWITCHES)}")
-    options: list[str] = [name for name in _SWITCHES if name in switches]
-    if not options and not {"emas", "compensations"} & set(operands):
-        options.append("functional")
-    streams = {name: operands[name] for name in ("params", "grads", "exp_avgs", "exp_avg_sqs")}
-    streams |= {name: operands[name] for name in ("max_exp_avg_sqs", "emas", "compensations") if name in operands}
-    return Case("adam", "recorded", shapes, tuple(streams.items()), tuple(options))
+def _names(call: dict[str, Any], key: str, allowed: Sequence[str]) -> tuple[str, ...]:
+    given = call.get(key, [])
+    if not isinstance(given, list) or not all(name in allowed for name in given):
+        raise ValueError(f"{key} is {given!r}; expected some of {', '.join(allowed)}")
+    return tuple(name for name in allowed if name in given)
 
 
-def _cases(call: dict[str, Any]) -> list[Case]:
+def _spec(operands: dict[str, Any], name: str, dtypes: Collection[str], layouts: Sequence[str] = ()) -> str:
+    spec = operands[name]
+    dtype, _, layout = str(spec).partition(" ")
+    if dtype not in dtypes or layout not in ("", *layouts):
+        after = f", and perhaps one of {', '.join(layouts)}" if layouts else ""
+        raise ValueError(f"{name} is {spec!r}; expected one of {', '.join(dtypes)}{after}")
+    return spec
+
+
+def _row_cases(call: dict[str, Any]) -> list[Case]:
+    op, shape, operands = call["op"], call["shape"], call["operands"]
+    is_backward, unused = "frozen" in call, _names(call, "unused", ["new_residual"])
+    if is_backward and op == "gated_residual" and "gate" not in operands:
+        op, unused = "gated_residual_ada_layer_norm", ("out",)  # the one way to that launch
+    operator = OPERATORS[op]
+    names = [operator.names[slot] for slot in operator.slots]
+    if not set(names[: operator.required]) <= set(operands) <= set(names):
+        raise ValueError(f"the operands are {', '.join(operands)}; expected {', '.join(names)}")
+    ordered = tuple((name, _spec(operands, name, _FLOATS, _LAYOUTS)) for name in names if name in operands)
+    case = Case(op, "x".join(map(str, shape)), (tuple(shape),), ordered)
+    if not is_backward:
+        return with_backward([case])
+    frozen = _names(call, "frozen", list(operands))
+    if len(frozen) == len(operands) or (unused and op == "gated_residual"):
+        raise ValueError("it is a backward with nothing to compute")
+    return [dataclasses.replace(case, options=("backward",), frozen=frozen, unused=unused)]
+
+
+def _list_case(call: dict[str, Any]) -> Case:
+    op, (tensors, elements), operands = call["op"], call["shape"], call["operands"]
+    if tensors > MAX_TENSORS:
+        raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
+    shapes = ((-(-elements // tensors),),) * tensors
+    if op == "accumulate":
+        return list_case(op, "recorded", shapes, _spec(operands, "grads", _FLOATS))
+    if op != "adam":
+        return list_case(op, "recorded", shapes, _spec(operands, "x1", DTYPES))
+    options = _names(call, "options", _SWITCHES)
+    operands = {"steps": "float32"} | operands
+    allowed = _ADAM_LISTS | {name: dtypes for name, dtypes in _ADAM_EXTRAS.items() if name in operands}
+    specs = tuple((name, _spec(operands, name, dtypes)) for name, dtypes in allowed.items())
+    return Case(op, "recorded", shapes, specs, options)
+
+
+def _cases(call: Any) -> list[Case]:
+    if not isinstance(call, dict):
+        raise ValueError(f"it is {call!r}; expected an object with op, shape and operands")
     op, shape, operands = call["op"], call["shape"], call["operands"]
     if op not in OPS:
         raise ValueError(f"op is {op!r}; expected one of {', '.join(OPS)}")
     rank = 3 if op in OPERATORS else 2
-    if len(shape) != rank or not all(type(size) is int and size > 0 for size in shape):
+    if not isinstance(shape, list) or len(shape) != rank or not all(type(size) is int and size > 0 for size in shape):
         raise ValueError(f"shape is {shape!r}; expected {rank} positive integers")
-    for name, spec in operands.items():
-        dtype, _, layout = spec.partition(" ")
-        if name != "steps" and (dtype not in DTYPES or layout not in _LAYOUTS):
-            raise ValueError(f"{name} is {spec!r}; expected a dtype, and perhaps one of {', '.join(_LAYOUTS[1:])}")
-    if op in OPERATORS:
-        operator = OPERATORS[op]
-        names = [operator.names[slot] for slot in operator.slots]
-        if not set(names[: operator.required]) <= set(operands) <= set(names):
-            raise ValueError(f"the operands are {', '.join(operands)}; expected {', '.join(names)}")
-        ordered = tuple((name, operands[name]) for name in names if name in operands)
-        return with_backward([Case(op, "x".join(map(str, shape)), (tuple(shape),), ordered)])
-    tensors, elements = shape
-    shapes = ((-(-elements // tensors),),) * tensors
-    if op == "adam":
-        return [_adam_case(shapes, operands, call.get("options", []))]
-    return [list_case(op, "recorded", shapes, operands["grads" if op == "accumulate" else "x1"])]
+    if (math.prod(shape) if op in OPERATORS else shape[1]) > MAX_ELEMENTS:
+        raise ValueError(f"it has more than the limit of {MAX_ELEMENTS:,} elements")
+    if not isinstance(operands, dict):
+        raise ValueError(f"operands is {operands!r}; expected an object")
+    return _row_cases(call) if op in OPERATORS else [_list_case(call)]
 
 
 def read(path: Path) -> list[Case]:
@@ -56,11 +98,14 @@ def read(path: Path) -> list[Case]:
         calls = json_files.read(path, shape_log.FORMAT_VERSION, "calls")["calls"]
     except json_files.FileFault as fault:
         raise ArgumentError(f"the shapes file {path} {fault}") from None
-    cases = []
+    cases, tensors = [], 0
     for number, call in enumerate(calls, 1):
         try:
             cases += _cases(call)
-        except (KeyError, ValueError, TypeError, AttributeError) as fault:
-            cause = f"it has no {fault}" if isinstance(fault, KeyError) else fault
-            raise ArgumentError(f"the shapes file {path} has a bad call, number {number}: {cause}") from None
+        except (KeyError, ValueError) as fault:
+            cause = f"it has no {fault}" if isinstance(fault, KeyError) else str(fault)
+            raise ArgumentError(f"the shapes file {path} has a bad call, number {number}: {cause:.300}") from None
+        tensors += len(cases[-1].shapes)
+        if tensors > _MAX_TENSORS_IN_A_FILE:
+            raise ArgumentError(f"the shapes file {path} has more than the limit of {_MAX_TENSORS_IN_A_FILE:,} tensors")
     return cases

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.cases.base import DTYPES, Case
+from fused_ops_autotune.cases.base import DTYPES, MAX_ELEMENTS, MAX_TENSORS, Case
 from fused_ops_autotune.cases.catalog import OPS, Shapes, adam_case, list_case, row_case, with_backward
 
 from fused_ops import ArgumentError
@@ -71,7 +71,10 @@ def parse_shape(text: str | Sequence[int]) -> tuple[int, ...]:
     text = text if isinstance(text, str) else "x".join(map(str, text))
     if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text.lower()):
         raise ArgumentError(f"shape is {text!r}; expected BxSxH, such as 2x4096x3072")
-    return tuple(map(int, text.lower().split("x")))
+    sizes = text.lower().split("x")
+    if math.prod(map(float, sizes)) > MAX_ELEMENTS:
+        raise ArgumentError(f"shape is {text!r:.80}, which is too large; expected at most {MAX_ELEMENTS:,} elements")
+    return tuple(map(int, sizes))
 
 
 def only_op(cases: Sequence[Case], op: str | None) -> list[Case]:
@@ -108,7 +111,11 @@ def select(
     if shape is not None:
         sizes = parse_shape(shape)
         label = "x".join(map(str, sizes))
-        rows, lists = {label: sizes}, {label: [sizes[1:]] * sizes[0]} if op else {}
+        rows, lists = {label: sizes}, {}
+        if op is not None and op not in OPERATORS:
+            if sizes[0] > MAX_TENSORS:
+                raise ArgumentError(f"shape is {label!r}, which is too large; expected at most {MAX_TENSORS:,} tensors")
+            lists = {label: [sizes[1:]] * sizes[0]}
     cases = []
     for name, row_shape in rows.items():
         if workload in (None, name) and dtype != "int32":

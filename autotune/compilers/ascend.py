@@ -7,8 +7,10 @@ import re
 import shutil
 import subprocess
 import tempfile
+import types
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
 
@@ -55,10 +57,33 @@ def require(target: Target) -> str:
 
 
 class _Captured(Exception):
-    """Carries the specialised source out of the launch, which must go no further."""
+    """Carries what Triton-Ascend was about to compile out of it, since it must go no further."""
 
 
-def _front_end(job: Job) -> tuple[str, str]:
+def _launch_flags(backend: Any, last_stage: Any, linalg: str, metadata: dict[str, Any]) -> list[str]:
+    """What a real launch would pass to bishengir-compile, between its input and its output."""
+
+    def capture(command: list[str], **_: Any) -> None:
+        raise _Captured(command[2:-2])
+
+    stand_ins = {
+        "subprocess": types.SimpleNamespace(run=capture),
+        "NPUUtils": lambda: types.SimpleNamespace(get_arch=lambda: backend.target.arch),
+    }
+    with mock.patch.dict(backend.add_stages.__globals__, stand_ins), mock.patch.dict(os.environ, _environment()):
+        try:
+            last_stage(linalg, metadata)
+        except _Captured as captured:
+            return captured.args[0]
+    raise RuntimeError("Triton-Ascend did not call bishengir-compile")
+
+
+def _environment() -> dict[str, str]:
+    return os.environ | {"PATH": f"{compiler_path().parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def _front_end(job: Job) -> tuple[str, str, list[str]]:
+    """The TTIR, the linalg IR, and the next compiler's flags."""
     from triton._C.libtriton import ir
     from triton.compiler import make_backend
 
@@ -76,7 +101,7 @@ def _front_end(job: Job) -> tuple[str, str]:
         kernel[(1,)](*pointers, **keywords)
     except _Captured as captured:
         source, target, given = captured.args
-    options = backend.parse_options({"multibuffer": given["multibuffer"], "compile_on_910_95": is_950(job.target)})
+    options = backend.parse_options(given)
     context, stages = ir.context(), dict[str, Any]()
     ir.load_dialects(context)
     backend.add_stages(stages, options)
@@ -84,32 +109,24 @@ def _front_end(job: Job) -> tuple[str, str]:
     metadata = {"hash": "audit", "target": target, **vars(options)}
     module = stages["ttir"](module, metadata)
     try:
-        return str(module), stages["ttadapter"](module, metadata)
+        ttir, linalg = str(module), stages["ttadapter"](module, metadata)
     except subprocess.CalledProcessError as error:
         raise RuntimeError(f"the linalg adapter failed: {error.stderr.decode()[:400]}") from None
+    return ttir, linalg, _launch_flags(backend, stages["npubin"], linalg, metadata)
 
 
 def lower(job: Job) -> Lowered:
-    ttir, linalg = _front_end(job)
-    compiler, on_950 = compiler_path(), is_950(job.target)
+    ttir, linalg, flags = _front_end(job)
+    compiler = compiler_path()
     dumps = {
         "1.0.0": "--bishengir-print-ir-after=hivm-inject-sync",
         "1.1.0": "--mlir-print-ir-after=convert-hivm-to-std",
     }
-    flags = [
-        f"--target={job.target.arch}",
-        f"--enable-auto-multi-buffer={dict(job.options)['multibuffer']}",
-        f"--enable-auto-bind-sub-block={not on_950}",
-        "--enable-hfusion-compile=true",
-        "--enable-triton-kernel-compile=true",
-        "--disable-ffts" if on_950 else "--enable-hivm-compile=true",
-        dumps.get(_release(compiler), "--save-temps=stages"),
-    ]
+    dump = dumps.get(_release(compiler), "--save-temps=stages")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(re.sub(r', mix_mode\s*=\s*"[^"]*"', "", linalg))
-        environment = os.environ | {"PATH": f"{compiler.parent}{os.pathsep}{os.environ['PATH']}"}
-        command = [str(compiler), "kernel.mlir", *flags, "-o", "kernel"]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+        command = [str(compiler), "kernel.mlir", *flags, dump, "-o", "kernel"]
+        done = subprocess.run(command, cwd=folder, env=_environment(), capture_output=True, text=True, timeout=600)
         log, saved = done.stdout + done.stderr, Path(folder, "stages/module.hivm.opt.mlir")
         # The exit code tells little, since the last stage is missing. Success is that the HIVM exists.
         if saved.exists():

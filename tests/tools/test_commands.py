@@ -84,6 +84,42 @@ def test_bench_saves_draws_and_compares(tmp_path):
         command("bench", *SMALL, "--compare", tmp_path / "plot.png")
 
 
+def test_saving_through_a_link_writes_its_target(tmp_path):
+    (tmp_path / "latest.json").symlink_to("runs/1.json")
+    assert command("bench", *SMALL, "--json", tmp_path / "latest.json").exit_code == 0
+    assert (tmp_path / "latest.json").is_symlink()
+    assert len(json.loads((tmp_path / "runs/1.json").read_text())["results"]) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"name": ["a"]}, {"dtype": {}}, {"shape": 7}, {"launches": "1"}, {"wall_seconds": 0}, {"device_seconds": 10**400}],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_malformed_results_file_names_the_field(tmp_path, change):
+    document = json.loads((ROOT / "tests/fixtures/results-1.json").read_text())
+    document["results"][1] |= change
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    with pytest.raises(ArgumentError, match=f"corrupt at result 2: its {next(iter(change))} is"):
+        command("bench", *SMALL, "--compare", tmp_path / "old.json")
+
+
+@pytest.mark.parametrize("name", ["bench", "tune"])
+@pytest.mark.parametrize(
+    ("op", "shape", "cause"),
+    [
+        ("modulate", "99999x99999x99999", "too large"),
+        ("modulate", "1x1x" + "9" * 5000, "too large"),
+        ("adam", "999999x1x1", "too large"),
+        ("modulate", "9999x9999x9999", "nothing was .* memory"),
+    ],
+    ids=["elements", "digits", "tensors", "memory"],
+)
+def test_too_large_a_shape(name, op, shape, cause):
+    with pytest.raises(ArgumentError, match=cause):
+        command(name, "--op", op, "--shape", shape)
+
+
 def test_model_bench(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
     assert (

@@ -1,21 +1,23 @@
+import contextlib
 import json
 import os
+import shutil
 from concurrent.futures import Future
 
 import pytest
 import torch
-from fused_ops_autotune import contest, tune
+from fused_ops_autotune import contest, tune, tuner
 from fused_ops_autotune.accuracy import Verdict
 from fused_ops_autotune.audit import jobs_of
 from fused_ops_autotune.cases import shape_files, workloads
-from fused_ops_autotune.cases.catalog import build, row_case
+from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.timing import Timing
 from support import DEVICE, INTERPRETER, ROOT, python, randn
 
 import fused_ops
-from fused_ops.runtime import scope, tuned_tables
+from fused_ops.runtime import lookup, scope, tuned_tables
 
 SMALL = {"op": "modulate", "shape": "2x16x64", "dtype": "float32"}
 
@@ -146,15 +148,124 @@ def test_records_under_torchrun_and_tunes_what_was_recorded(tmp_path, monkeypatc
     assert "sources: user\n" in python(script, RANK="1").stdout
 
 
-def test_released_files_still_open(tmp_path):
-    cases = shape_files.read(ROOT / "tests/fixtures/shapes-1.json")
-    assert [case.name for case in cases] == ["ada_rms_norm", "ada_rms_norm backward", "adam stochastic"]
-    table = json.loads((ROOT / "tests/fixtures/table-1.json").read_text())
-    path = tmp_path / "interpreter.json"
-    path.write_text(
-        json.dumps(table | {"fingerprint": tuned_tables.fingerprint(), "triton": tuned_tables.triton_version()})
-    )
-    assert tuned_tables.load(path, INTERPRETER) == table["entries"]
+def test_a_released_shapes_file_opens_and_its_released_entries_are_tuned_again(tmp_path, monkeypatch):
+    shapes = ROOT / "tests/fixtures/shapes-1.json"
+    assert [case.name for case in shape_files.read(shapes)] == [
+        "ada_rms_norm",
+        "ada_rms_norm backward",
+        "adam stochastic",
+    ]
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
+    (tmp_path / "configs").mkdir()
+    table = shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "configs/interpreter.json")
+    assert [[tuned.kernel for tuned in tune("adam", shapes=shapes)] for _ in range(2)] == [["adam_update"], []]
+    assert (len(tuned_tables.load(table, INTERPRETER)), len(tuned_tables.outdated(table, INTERPRETER))) == (4, 3)
+
+
+def unusual_calls():
+    def adamw(*dtypes, step=torch.float32):
+        params, grads, *moments = ([randn(40, dtype=dtype).abs()] for dtype in dtypes)
+        steps = [torch.ones((), dtype=step, device=DEVICE)]
+        fused_ops.adamw_step_(params, grads, *moments[:2], steps, lr=0.1, max_exp_avg_sqs=(*moments[2:], None)[0])
+
+    adamw(torch.bfloat16, torch.float32, torch.bfloat16, torch.float32)
+    adamw(*[torch.float16] * 4, torch.bfloat16, step=torch.int64)
+    for rounding in ("nearest", "stochastic"):
+        (param := randn(40, dtype=torch.bfloat16)).grad = randn(40, dtype=torch.bfloat16)
+        optimizer = fused_ops.optim.AccumulatingAdam([param], rounding=rounding)
+        optimizer.accumulate()
+        optimizer.step()
+    (param := randn(40, dtype=torch.float16)).grad = randn(40, dtype=torch.float16)
+    fused_ops.optim.Adam([param], weight_decay=0.1, rounding="kahan", ema_decay=0.5).step()
+
+    x, gate = randn(2, 8, 16).requires_grad_(), randn(2, 16).requires_grad_()
+    fused_ops.ada_layer_norm(x, gate.detach(), gate).sum().backward()
+    fused_ops.gated_residual(x, x, gate.detach()).sum().backward()
+    for result in (0, 1):
+        fused_ops.gated_residual_ada_rms_norm(x, x, gate, gate)[result].sum().backward()
+    fused_ops.gated_residual_ada_rms_norm(x, x, scale=gate)[1].sum().backward()
+
+
+def test_every_recorded_call_tunes_and_then_uses_its_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 1}]])
+    with monkeypatch.context() as patch:
+        patch.setenv("FUSED_OPS_RECORD", str(tmp_path / "shapes.json"))
+        unusual_calls()
+    tune(shapes=tmp_path / "shapes.json")
+    with fused_ops.record_launches() as launches:
+        unusual_calls()
+    assert {launch.kernel for launch in launches if launch.config_source != "user"} == {"adam_advance"}
+
+
+def test_a_broken_offline_compiler_is_told_from_bad_candidates(monkeypatch, capsys):
+    class Broken:
+        def submit(self, job):
+            (future := Future()).set_result(Outcome(["does not compile: no licence"]))
+            return future
+
+    monkeypatch.setattr(tuner, "_compilers", lambda site: contextlib.nullcontext(Broken()))
+    finished = tune(**SMALL)
+    assert "fails on the default of modulate_forward too (does not compile: no licence)" in capsys.readouterr().out
+    assert len(finished) == 3
+    assert not any("compile" in reason for tuned in finished for _, reason in tuned.dropped)
+
+
+@pytest.mark.parametrize("spared", [0, 1], ids=["even the default", "all but the default"])
+def test_nothing_is_saved_as_timed_if_no_candidate_runs(spared, monkeypatch):
+    monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 3}]])
+    site = scope.site_for(DEVICE)
+    run = site.runner.run
+
+    def broken(plan, pointers):
+        if plan.config["programs_per_core"] == 3 or not spared:
+            raise RuntimeError("no compiler")
+        run(plan, pointers)
+
+    monkeypatch.setattr(site.runner, "run", broken)
+    with pytest.raises(fused_ops.ArgumentError, match=r"nothing was tuned: .*no compiler"):
+        tune(**SMALL)
+    assert tuned_tables.load(lookup.table_paths(site)["user"], site.target) == []
+
+
+def test_a_case_that_is_too_large_is_skipped_and_the_sweep_goes_on(tmp_path, monkeypatch, capsys):
+    shapes = [[2**12, 2**12, 2**12], [2, 16, 32], [2, 16, 64]]
+    calls = [{"op": "modulate", "shape": shape, "operands": {"x": "float32"}} for shape in shapes]
+    (path := tmp_path / "shapes.json").write_text(json.dumps({"format_version": 1, "calls": calls}))
+    rotation = tuner.rotation
+
+    def full_device(case, device):
+        if case.shapes[0][2] == 32:
+            raise torch.OutOfMemoryError("out of memory")
+        return rotation(case, device)
+
+    monkeypatch.setattr(tuner, "rotation", full_device)
+    assert [tuned.case for tuned in tune(shapes=path)] == [
+        "modulate 2x16x64 float32",
+        "modulate backward 2x16x64 float32",
+    ]
+    output = capsys.readouterr().out
+    assert (output.count("Skipped: "), "to resume" in output) == (4, False)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        row_case("gated_residual_ada_rms_norm", "", (2, 300, 1024), "bfloat16").having("backward"),
+        list_case("foreach_addcmul_", "", [(50,), (3, 4)], "float32"),
+        list_case("accumulate", "", [(50,)], "float32"),
+        adam_case("", [(50,), (3, 4)], "float32", "clip", "ema"),
+        adam_case("", [(50,)], "float32", "eps_in_root"),
+    ],
+    ids=str,
+)
+def test_the_oracle_is_computed_once_a_case(case):
+    trial = build(case, DEVICE)
+    first = trial.verdicts()
+    trial.run()
+    for name in ("_whole_oracle", "_stepped", "_by_torch", "_terms"):  # whichever of them this trial has
+        setattr(trial, name, None)
+    assert all(verdict.passed for verdict in first)
+    assert trial.verdicts() == first
 
 
 @pytest.mark.parametrize(
@@ -162,6 +273,12 @@ def test_released_files_still_open(tmp_path):
     [
         ({"op": "modulate"}, "has no 'shape'"),
         ({"op": "modulate", "shape": [1, 0, 2], "operands": {}}, "positive integers"),
+        ([], "expected an object"),
+        ({"op": ["adam"], "shape": [1, 8], "operands": {}}, "op is"),
+        ({"op": "modulate", "shape": [1, 2, 4096.0], "operands": {}}, "positive integers"),
+        ({"op": "modulate", "shape": [1, 2, 8], "operands": {"x": "int32"}}, "x is 'int32'"),
+        ({"op": "modulate", "shape": [99999] * 3, "operands": {}}, "more than the limit"),
+        ({"op": "accumulate", "shape": [10**9, 10**9], "operands": {}}, "tensors, more than the limit"),
         ({"op": "adam", "shape": [1, 8], "operands": {}, "options": ["Stochastic"]}, "options is"),
     ],
 )
@@ -171,9 +288,16 @@ def test_bad_shapes_file(tmp_path, call, cause):
         tune(shapes=path)
 
 
-def test_recording_never_stops_training(tmp_path, monkeypatch):
-    (tmp_path / "notes.json").write_text("mine")
-    monkeypatch.setenv("FUSED_OPS_RECORD", os.fspath(tmp_path / "notes.json"))
-    with pytest.warns(UserWarning, match="not recorded"):
-        assert fused_ops.modulate(torch.ones(2, 8, device=DEVICE)).eq(1).all()
-    assert (tmp_path / "notes.json").read_text() == "mine"
+@pytest.mark.parametrize(
+    "content",
+    ["mine", '{"format_version": 1, "calls": [{"shape": [1, 2, 4096.0]}]}', '{"format_version": 1, "calls": [7]}'],
+)
+def test_recording_never_stops_training(tmp_path, monkeypatch, content):
+    (tmp_path / "notes.json").write_text(content)
+    os.mkfifo(tmp_path / "pipe")
+    names = [tmp_path / "notes.json", tmp_path / "pipe", tmp_path, f"~no-such-user/{tmp_path.name}"]
+    for rows, name in enumerate(names, 2):
+        monkeypatch.setenv("FUSED_OPS_RECORD", os.fspath(name))
+        with pytest.warns(UserWarning, match="not recorded"):
+            assert fused_ops.modulate(torch.ones(rows, 8, device=DEVICE)).eq(1).all()
+    assert (tmp_path / "notes.json").read_text() == content

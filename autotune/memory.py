@@ -1,0 +1,42 @@
+"""Cases that are too large for the machine. They are skipped and reported, so that a sweep gets past them."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+import torch
+from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.cases.catalog import build
+
+
+class TooLarge(Exception):
+    """The message completes a sentence that starts with the case."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch_npu and the CPU's allocator raise plain RuntimeErrors."""
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
+
+
+def _host_bytes() -> int:
+    """What a case may take. The rest is for peers' temporaries, and for other programs."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+
+
+@contextlib.contextmanager
+def fitting(case: Case, device: torch.device) -> Iterator[None]:
+    """Raises TooLarge. On a CPU that is estimated beforehand, since the system would end the process instead."""
+    if device.type == "cpu":
+        needed = build(case, torch.device("meta")).bytes_held
+        if needed > _host_bytes():
+            raise TooLarge(f"needs about {needed / 1e9:,.1f} GB, more than half of this machine's memory")
+    gc.collect()  # the last case's trials refer to themselves
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise TooLarge(f"does not fit in the memory of {device}") from None
+        raise
