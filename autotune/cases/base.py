@@ -22,7 +22,8 @@ class Case:
     workload: str
     # Row operators have one shape, (B, S, H). List operators have one for each entry.
     shapes: tuple[tuple[int, ...], ...]
-    # (argument, "dtype [layout]"). The layouts are "transposed", "per-token" and "shared".
+    # (argument, "dtype [layout]"). The layouts are "transposed", "per-token", "shared", and "per-position",
+    # which is per token and shared by the samples.
     operands: tuple[tuple[str, str], ...]
     options: tuple[str, ...] = ()  # "backward", "frozen" (gradients for x only), "misaligned", and Adam's
     # For a backward: the operands that need no gradient, and the results that get none.

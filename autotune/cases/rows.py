@@ -95,6 +95,8 @@ class RowTrial(Trial):
         batch, seq, width = self.case.shapes[0]
         if name in ("weight", "bias") or layout == "shared":
             return self.random((width,), dtype)
+        if layout == "per-position":
+            return self.random((1, seq, width), dtype)
         if name not in ("x", "residual"):  # a chunk of one projection, as in the models
             return self.random((batch, seq if layout == "per-token" else 1, 6, width), dtype)[:, :, 1]
         if layout == "transposed":

@@ -14,7 +14,7 @@ from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime import json_files, shape_log
 
 _SWITCHES = ("stochastic", "l2", "eps_in_root")
-_LAYOUTS = ("transposed", "per-token", "shared")
+_LAYOUTS = ("transposed", "per-token", "per-position", "shared")
 _FLOATS = ("float32", "float16", "bfloat16")
 _ADAM_LISTS = dict.fromkeys(("params", "grads", "exp_avgs", "exp_avg_sqs"), _FLOATS)
 _ADAM_EXTRAS = {

@@ -66,8 +66,11 @@ def readable(name: str, tensor: Tensor, runner: Backend | None = None) -> Tensor
 
 
 def parts(tensor: Any) -> list[Tensor]:
-    """The tensors that hold its values: itself, or what it wraps. None under a tracer or a transform."""
-    if torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    """The tensors that hold its values: itself, or what it wraps.
+
+    There are none while it is traced or transformed. The op that it then goes to checks it, when that runs.
+    """
+    if torch.compiler.is_dynamo_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return []
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return [] if tensor.is_meta else [tensor]

@@ -73,7 +73,7 @@ class Adam(FusedOptimizer, EmaAccess):
         }
         _adam_state.checked_settings(_options.plain(defaults))
         super().__init__(params, defaults, fused_unscale)
-        self._placeholders: dict[Tensor, Tensor] = {}
+        self._placeholders = _ema_start.Placeholders()
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
 
@@ -92,14 +92,17 @@ class Adam(FusedOptimizer, EmaAccess):
 
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
         state = _adam_state.loaded_state(name, saved, param, group)
-        if "ema" in state and _ema_start.is_placeholder(state, group, self._placeholders.get(param)):
-            del state["ema"]
+        if not group["ema_started"] or self._placeholders.is_one(param, state):
+            state.pop("ema", None)
         return state
+
+    def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
+        _adam_state.refuse_foreign_state(checkpoint)
+        return groups
 
     def state_dict(self) -> dict[str, Any]:
         self._warn_if_swapped()
-        if not self._placeholders:  # noted once, before distributed checkpointing loads into this dict's tensors
-            self._placeholders = _ema_start.placeholders(self.param_groups, self.state)
+        self._placeholders.note(self.param_groups, self.state)
         return super().state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,12 +112,13 @@ class Adam(FusedOptimizer, EmaAccess):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
-        self._placeholders = {}
+        self._placeholders = _ema_start.Placeholders()
         # A group added after loading must share the loaded limit.
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
     def _init_group(self) -> None:
         """Fills in missing state. torch.compile runs a method of this name eagerly, so one graph serves all steps."""
+        self._placeholders.settle(self.state)
         for group in self.param_groups:
             for index, param in enumerate(group["params"]):
                 if param.grad is not None:
@@ -181,8 +185,11 @@ class Adam(FusedOptimizer, EmaAccess):
             raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
         groups = [_adam_state.checked_settings(group) for group in self.param_groups]
         max_norm = self._max_grad_norm()
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:
+            self._placeholders.settle(self.state)
         for group in self.param_groups:
-            _ema_start.before_step(group, self.state)
+            _ema_start.mark_start(group, is_eager and not self.state)
         lists, entries = self._gather()
         if not lists.params:
             self._last_step.update(dict.fromkeys(Report._fields))
@@ -203,7 +210,7 @@ class Adam(FusedOptimizer, EmaAccess):
         report = Report(skipped, None if squares is None else torch.empty_like(skipped, dtype=torch.float32))
         control = Control(True, False, float(max_norm or 0), squares, grad_scale, found_inf)
         adam_step_(lists, entries, groups, control, report)
-        if wrappers and not torch.compiler.is_compiling():
+        if wrappers and is_eager:
             torch.autograd.graph.increment_version(wrappers)
         self._last_step["skipped"], self._last_step["grad_norm"] = report
 
@@ -232,8 +239,26 @@ class AdamW(Adam):
         seed: int = 0,
         fused_unscale: bool = True,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__(decoupled_weight_decay=True, **options)
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            max_grad_norm=max_grad_norm,
+            ema_decay=ema_decay,
+            rounding=rounding,
+            state_dtype=state_dtype,
+            seed=seed,
+            fused_unscale=fused_unscale,
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

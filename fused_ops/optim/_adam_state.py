@@ -15,6 +15,7 @@ from fused_ops.optim._options import ParamGroup
 
 ROUNDINGS = ("auto", "nearest", "stochastic", "kahan")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_REQUIRED = ("step", *_checkpoints.MOMENTS)
 
 
 def checked_settings(group: ParamGroup) -> Group:
@@ -69,12 +70,20 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
         state["compensation"] = torch.zeros_like(param, dtype=torch.bfloat16)
 
 
+def refuse_foreign_state(checkpoint: dict[str, Any]) -> None:
+    """Only in a checkpoint of ours can state without a count or moments be the user's own notes."""
+    for group in checkpoint["param_groups"]:
+        for key in () if "rounding" in group else group["params"]:
+            if checkpoint["state"].get(key):
+                _checkpoints.check_keys(_checkpoints.state_name(key), checkpoint["state"][key], _REQUIRED)
+
+
 def loaded_state(name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
     """State that only an option needs may be missing, since the option may be new. The next step makes it."""
     extras = {"ema": torch.float32, "compensation": torch.bfloat16}
-    if saved.keys() - extras.keys():
+    if saved.keys() & set(_REQUIRED):
         # Zero moments under a late step count would give updates of many times the learning rate.
-        _checkpoints.check_keys(name, saved, ("step", *_checkpoints.MOMENTS))
+        _checkpoints.check_keys(name, saved, _REQUIRED)
     state = dict(saved)
     for key, value in saved.items():
         label = f"in {name}, the saved {key}"

@@ -65,6 +65,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             param_group.update(_options.plain(param_group))
+            if param_group.get("fused_unscale", self._step_supports_amp_scaling) != self._step_supports_amp_scaling:
+                raise ArgumentError("fused_unscale is set in a group; expected it as an argument of the optimizer")
             self._check_group(param_group)
             for index, param in enumerate(param_group["params"]):
                 # A quantised model has frozen integer parameters, which no step will touch.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fused_ops.ops import memory
 from fused_ops.optim import _shards
+from fused_ops.optim._ema_start import Placeholders
 
 
 @torch.no_grad()
@@ -27,12 +28,14 @@ def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
 class EmaAccess:
     state: Any
     param_groups: list[dict[str, Any]]
+    _placeholders: Placeholders
     _swapped = False
 
     def _averages(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        self._placeholders.follow_weights(self.state)
         for group in self.param_groups:
             for param in group["params"]:
-                yield param, self.state.get(param, {}).get("ema") if group["ema_started"] else None
+                yield param, self.state.get(param, {}).get("ema")
 
     def _warn_if_swapped(self) -> None:
         if self._swapped:

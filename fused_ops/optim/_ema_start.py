@@ -1,7 +1,8 @@
 """Keeps an average from starting at weights that are about to be replaced.
 
-torch.distributed.checkpoint makes an optimizer's state with a first step at a learning rate of zero, and only then
-loads the weights. So averages from such a step are placeholders, and their group's `ema_started` is false.
+torch.distributed.checkpoint makes an optimizer's state with a first step at a learning rate of zero, takes its
+`state_dict()`, and only then loads into those tensors and the weights. So the averages of such a step are placeholders.
+A group's `ema_started` tells a checkpoint so. A checksum tells us which placeholders the checkpoint did not replace.
 """
 
 from typing import Any
@@ -12,49 +13,48 @@ from torch import Tensor
 from fused_ops.ops import memory
 from fused_ops.optim import _shards
 from fused_ops.optim._options import ParamGroup
-from fused_ops.runtime.upload import is_capturing
 
 State = dict[Tensor, dict[str, Any]]
 
 
-def _is_zero(lr: Any) -> bool:
-    return (not isinstance(lr, Tensor) or lr.is_cpu) and bool(lr == 0)
+def mark_start(group: ParamGroup, is_first_step: bool) -> None:
+    lr = group["lr"]
+    started = not (is_first_step and (not isinstance(lr, Tensor) or lr.is_cpu) and lr == 0)
+    if group["ema_started"] != started:
+        group["ema_started"] = started
 
 
-def _restart(group: ParamGroup, state: State) -> None:
-    """If the weights have not been replaced since the step at zero, this changes nothing."""
-    for param in group["params"]:
-        if "ema" in state.get(param, ()) and not is_capturing(param.device):
-            memory.check_copyable("a parameter", param)
-            memory.check_copyable("an average", state[param]["ema"], written=True)
-            state[param]["ema"].copy_(param)
+def _checksum(ema: Tensor) -> int:
+    memory.check_copyable("an average", ema)
+    return int(_shards.local(ema).view(torch.int32).sum()) if memory.parts(ema) else 0
 
 
-def before_step(group: ParamGroup, state: State) -> None:
-    if torch.compiler.is_compiling():
-        if not group["ema_started"]:
-            group["ema_started"] = True
-    elif not state:
-        group["ema_started"] = not _is_zero(group["lr"])
-    elif not group["ema_started"]:
-        _restart(group, state)
-        group["ema_started"] = True
+class Placeholders:
+    def __init__(self) -> None:
+        self._checksums: dict[Tensor, int] = {}  # by parameter
 
+    def note(self, groups: list[ParamGroup], state: State) -> None:
+        """Call this before handing out the state."""
+        for group in groups:
+            for param in () if group["ema_started"] else group["params"]:
+                if param not in self._checksums and "ema" in state.get(param, ()):
+                    self._checksums[param] = _checksum(state[param]["ema"])
 
-def _checksum(ema: Tensor) -> Tensor:
-    return _shards.local(ema).view(torch.int32).sum()
+    def is_one(self, param: Tensor, state: dict[str, Any]) -> bool:
+        """Whether that state's average is still the noted one."""
+        if param not in self._checksums or "ema" not in state:
+            return False
+        return bool(state.get("step") == 1) and _checksum(state["ema"]) == self._checksums[param]
 
+    @torch.no_grad()
+    def follow_weights(self, state: State) -> None:
+        for param in self._checksums:
+            if self.is_one(param, state.get(param, {})):
+                memory.check_copyable("a parameter", param)
+                self._checksums[param] = _checksum(state[param]["ema"].copy_(param))
 
-def placeholders(groups: list[ParamGroup], state: State) -> dict[Tensor, Tensor]:
-    """A checksum of each parameter's placeholder."""
-    params = [param for group in groups if not group["ema_started"] for param in group["params"]]
-    return {param: _checksum(state[param]["ema"]) for param in params if "ema" in state.get(param, ())}
-
-
-def is_placeholder(loaded: dict[str, Any], group: ParamGroup, checksum: Tensor | None) -> bool:
-    """A partial load marks the whole group as started, but leaves a parameter that it has no state for as it was."""
-    if not group["ema_started"]:
-        return True
-    if checksum is None or loaded["ema"].is_meta:
-        return False
-    return bool(loaded.get("step") == 1) and bool(_checksum(loaded["ema"]) == checksum)
+    def settle(self, state: State) -> None:
+        """Call this before a step, from which on the averages are real."""
+        if self._checksums:
+            self.follow_weights(state)
+            self._checksums.clear()

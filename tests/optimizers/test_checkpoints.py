@@ -1,6 +1,7 @@
 """Loading checks what it loads, and what is saved can be loaded."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -83,7 +84,13 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(kind, message):
 
 @pytest.mark.parametrize(
     ("source", "kind"),
-    [(torch.optim.RMSprop, AdamW), (torch.optim.Adamax, AdamW), (AccumulatingAdam, AdamW), (AdamW, AccumulatingAdam)],
+    [
+        (functools.partial(torch.optim.SGD, momentum=0.5), AdamW),
+        (torch.optim.RMSprop, AdamW),
+        (torch.optim.Adamax, AdamW),
+        (AccumulatingAdam, AdamW),
+        (AdamW, AccumulatingAdam),
+    ],
 )
 def test_another_optimizers_checkpoint_is_refused(source, kind):
     with pytest.raises(ArgumentError, match=r"lacks (step|exp_avg)"):
@@ -148,13 +155,25 @@ def test_a_partial_distributed_load_leaves_no_average_of_the_fresh_weights(kind,
     assert resumed.ema_state_dict(fresh)["1.weight"].eq(5).all()
 
 
-def test_averages_start_from_weights_that_were_loaded_without_the_optimizer():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_placeholder_follows_the_weights_until_something_is_loaded_into_it(compiled):
     model = linears(-1.0)
     optimizer = AdamW(model.parameters(), lr=1.0, betas=(0.0, 0.0), weight_decay=0, ema_decay=0.75)
-    get_state_dict(model, optimizer)
+    _, handed_out = get_state_dict(model, optimizer)
     model.load_state_dict(linears(5.0).state_dict())
-    assert next(optimizer.ema_parameters()).eq(5).all()
-    assert_near(next(step(optimizer).ema_parameters()), [[4.75, 4.75]])
+    handed_out["state"]["1.weight"]["ema"].fill_(8)
+    if compiled:
+        optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    else:
+        assert_near(torch.cat([*optimizer.ema_parameters()]), [[5, 5], [8, 8]])
+    assert_near(torch.cat([*step(optimizer).ema_parameters()]), [[4.75, 4.75], [7, 7]])
+
+
+def test_a_users_own_notes_in_the_state_still_load():
+    optimizer = AdamW([param := randn(2)])
+    optimizer.state[param]["note"] = 7
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[param] == {"note": 7}
 
 
 @pytest.mark.parametrize("name", ["AdamW", "AccumulatingAdam"])

@@ -69,6 +69,11 @@ def test_the_choice_survives_copies_and_is_not_loaded(kind, fused_unscale):
         assert one._step_supports_amp_scaling == fused_unscale
 
 
+def test_the_choice_is_no_group_option():
+    with pytest.raises(ArgumentError, match="set in a group"):
+        AdamW([{"params": [tensor([1.0])], "fused_unscale": False}])
+
+
 def test_sums_cannot_be_held_where_a_scaler_would_miss_them():
     with pytest.raises(ArgumentError, match="fused_unscale=False"):
         AccumulatingAdam([tensor([1.0])], fused_unscale=False).accumulate()

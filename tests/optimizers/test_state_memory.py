@@ -78,6 +78,18 @@ def test_a_freed_parameter_is_never_copied():
         pass
 
 
+def test_nor_is_it_under_compile_and_nor_is_a_freed_average():
+    optimizer = AdamW([param := ones()], lr=0.0, ema_decay=0.5)
+    param.untyped_storage().resize_(0)
+    with pytest.raises((ArgumentError, torch._dynamo.exc.TorchDynamoException), match="freed"):
+        torch.compile(optimizer.step, backend="aot_eager")()
+    optimizer = AdamW([param := ones()], lr=0.0, ema_decay=0.5)
+    optimizer.step()
+    optimizer.state[param]["ema"].untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="freed"):
+        optimizer.state_dict()
+
+
 @pytest.mark.parametrize("rows", ["all", "lower"])
 def test_a_freed_gradient_is_not_accumulated(rows):
     optimizer = AccumulatingAdam([{"params": [param := ones()], "rows": rows}])

@@ -1,6 +1,6 @@
 import gc
+import sys
 import threading
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -137,11 +137,7 @@ def test_memory_is_flat_over_ten_thousand_shapes():
                 x = [buffer[size : 2 * size]]
                 fused_ops.foreach_addcmul_(x, x, x, [size])
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return sys.getallocatedblocks()
 
-    tracemalloc.start()
-    try:
-        full, later = churn(range(1, 3000)), churn(range(3000, 5001))
-    finally:
-        tracemalloc.stop()
-    assert later - full < 300_000  # a leak of one plan a call would be ten times this
+    full, later = churn(range(1, 3000)), churn(range(3000, 5001))
+    assert later - full < 2000  # less than one object for every two calls

@@ -180,6 +180,7 @@ def unusual_calls():
 
     x, gate = randn(2, 8, 16).requires_grad_(), randn(2, 16).requires_grad_()
     fused_ops.ada_layer_norm(x, gate.detach(), gate).sum().backward()
+    fused_ops.modulate(x, randn(1, 8, 16).requires_grad_(), gate).sum().backward()
     fused_ops.gated_residual(x, x, gate.detach()).sum().backward()
     for result in (0, 1):
         fused_ops.gated_residual_ada_rms_norm(x, x, gate, gate)[result].sum().backward()

@@ -36,9 +36,21 @@ class Snapshot:
     zeros: list[int]  # the indices of zero tensors, which have no memory
 
 
-@functools.lru_cache(maxsize=192)
-def _slot(*key: Any) -> list[Any]:
-    """Holds what was worked out for the key, from tensors that must not be part of it."""
+# Each of these caches gives a list, to hold what was worked out for the key from tensors that must not be part of it.
+
+
+@functools.lru_cache(maxsize=64)
+def _recent_metas(role: Role, count: int) -> list[tuple[Any, ListMeta]]:
+    return []
+
+
+@functools.lru_cache(maxsize=64)
+def _equal_meta(*fields: Any) -> list[ListMeta]:
+    return []
+
+
+@functools.lru_cache(maxsize=96)
+def _verdict(meta: ListMeta, places: memory.Places, written: bool) -> list[Snapshot]:
     return []
 
 
@@ -51,14 +63,14 @@ def meta_of(tensors: Sequence[Tensor], strides: Any = None, negated: tuple[int, 
 def _read_meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
     strides = None if role.scalar or all(map(Tensor.is_contiguous, tensors)) else tuple(map(Tensor.stride, tensors))
     meta = meta_of(tensors, strides, tuple(itertools.compress(itertools.count(), map(Tensor.is_neg, tensors))))
-    known = _slot(meta.shapes, meta.strides, meta.dtypes, meta.devices, meta.negated)
+    known = _equal_meta(meta.shapes, meta.strides, meta.dtypes, meta.devices, meta.negated)
     if not known:
         known.append(meta)
     return known[0]
 
 
 def _meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
-    recent = _slot(role, len(tensors))
+    recent = _recent_metas(role, len(tensors))
     for guards, meta in recent:
         if guards.check(*tensors):
             return meta
@@ -77,7 +89,7 @@ def snapshot(role: Role, tensors: Sequence[Tensor]) -> Snapshot:
         for index, tensor in enumerate(tensors):
             memory.check(f"{role.name}[{index}]", tensor)
         raise
-    known = _slot(meta, places, role.written)
+    known = _verdict(meta, places, role.written)
     if not known:
         zeros = memory.check_list(role.name, tensors, places, meta.strides is None, role.written)
         known.append(Snapshot(meta, np.array(places.addresses, np.int64), zeros))
