@@ -38,12 +38,19 @@ class NoContest(Exception):
     """The default could not be compared with anything, so nothing may be saved as timed."""
 
 
+class BadDefault(NoContest):
+    pass
+
+
 @dataclasses.dataclass
 class Candidate:
     changes: dict[str, int]
     compiled: "Future[Outcome] | None" = None
     seconds: float = float("inf")
     dropped: str | None = None  # the reason
+
+    def was_dropped_as(self, reason: str) -> bool:
+        return self.dropped is not None and self.dropped.startswith(reason)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +136,7 @@ class Contest:
                 candidate.compiled = None
         default = self._control
         if fault := self._inaccuracy(default, screen):
-            raise NoContest(f"has a default config that {fault}")
+            raise BadDefault(f"has a default config that {fault}")
         default.seconds = self._time({}, trials, clock, _TIMING_SECONDS)
         tried = [default]
 
@@ -150,11 +157,9 @@ class Contest:
         if all(combined.changes != candidate.changes for candidate in tried):
             self._submit(combined, compilers)
             attempt(combined)
-        possible = [
-            candidate.dropped or "" for candidate in tried[1:] if "is impossible" not in (candidate.dropped or "")
-        ]
-        if possible and all(reason.startswith("does not compile") for reason in possible):
-            raise NoContest(f"has no candidate that compiles. The first {possible[0]}")
+        possible = [candidate for candidate in tried[1:] if not candidate.was_dropped_as("is impossible")]
+        if possible and all(candidate.was_dropped_as("does not compile") for candidate in possible):
+            raise NoContest(f"has no candidate that compiles. The first {possible[0].dropped}")
 
         # The least of many noisy times flatters the winner, so it meets the default again, in turns.
         winner = min(tried, key=lambda candidate: candidate.seconds)

@@ -14,7 +14,7 @@ from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import MissingCompiler
-from fused_ops_autotune.contest import Contest, NoContest, OutOfTime, Tuned
+from fused_ops_autotune.contest import BadDefault, Contest, NoContest, OutOfTime, Tuned
 from fused_ops_autotune.terminal import print_table, progress, say, settings
 from fused_ops_autotune.timing import Clock, rotation
 
@@ -61,6 +61,21 @@ def _compilers(site: scope.Site) -> contextlib.AbstractContextManager[pool.Pool 
         except MissingCompiler as missing:
             say(f"Candidates will compile one at a time: {missing}")
     return contextlib.nullcontext()
+
+
+def _run(contest: Contest, clock: Clock, compilers: pool.Pool | None, deadline: float) -> Tuned:
+    """A default that came from a table may no longer work. The next source's then takes its place."""
+    trials = rotation(contest.case, clock.device)
+    while True:
+        try:
+            return contest.run(trials, clock, compilers, deadline)
+        except BadDefault:
+            default = contest.default
+            if default.config_source not in lookup.STORED_SOURCES:
+                raise
+        lookup.reject(default._problem, contest.target, default.config)
+        contest = next(one for one in _contests([contest.case], contest.target) if one.entry == contest.entry)
+        contest.start_compiling(compilers)
 
 
 def _report(finished: Sequence[Tuned], backend: str, verbose: bool) -> None:
@@ -124,7 +139,7 @@ def tune(
                     break
                 try:
                     with memory.fitting(contest.case, site.device):
-                        tuned = contest.run(rotation(contest.case, site.device), clock, compilers, deadline)
+                        tuned = _run(contest, clock, compilers, deadline)
                 except (memory.TooLarge, NoContest) as cause:
                     skipped.append(f"{contest.default.kernel} on {contest.case} {cause}")
                     continue

@@ -228,6 +228,24 @@ def test_nothing_is_saved_as_timed_if_no_candidate_runs(spared, monkeypatch):
     assert tuned_tables.load(lookup.table_paths(site)["user"], site.target) == []
 
 
+def test_an_entry_that_no_longer_compiles_is_replaced(monkeypatch):
+    monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 1}]])
+    monkeypatch.setattr(lookup, "_rejected", {})
+    selection, site = {"op": "foreach_addcmul_", "shape": "1x1x64"}, scope.site_for(DEVICE)
+    tune(**selection)
+    (entry,) = tuned_tables.load(path := lookup.table_paths(site)["user"], site.target)
+    tuned_tables.merge(path, site.target, [entry | {"config": entry["config"] | {"blocks_per_program": 7}}])
+    run = site.runner.run
+
+    def refusing(plan, pointers):
+        assert plan.config["blocks_per_program"] != 7
+        run(plan, pointers)
+
+    monkeypatch.setattr(site.runner, "run", refusing)
+    tune(**selection, retune=True)
+    assert tuned_tables.load(path, site.target)[0]["config"]["blocks_per_program"] != 7
+
+
 def test_a_case_that_is_too_large_is_skipped_and_the_sweep_goes_on(tmp_path, monkeypatch, capsys):
     shapes = [[2**12, 2**12, 2**12], [2, 16, 32], [2, 16, 64]]
     calls = [{"op": "modulate", "shape": shape, "operands": {"x": "float32"}} for shape in shapes]
