@@ -55,9 +55,23 @@ def _allow_runtime_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def _allow_scalar_masks() -> None:
+    """Triton gives a comparison its operands' type, and so broadcasts it to integers, which 3.9 refuses as a mask."""
+    create_splat = interpreter.interpreter_builder.create_splat
+
+    def splat(*args: Any) -> Any:
+        for arg in args:
+            if isinstance(arg, interpreter.TensorHandle) and arg.data.dtype == bool:
+                arg.dtype = tl.int1
+        return create_splat(*args)
+
+    interpreter.interpreter_builder.create_splat = splat
+
+
 def _patch_and_run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     _allow_helper_calls()
     _allow_runtime_loop_bounds()
+    _allow_scalar_masks()
     builder = interpreter.interpreter_builder
     # Its overflow checks take a third of the time, and report only in debug mode.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
