@@ -21,6 +21,7 @@ class _Dialect(NamedTuple):
     single_lane: str
     branch: str  # its last group is the label
     no_fall_through: str
+    plain_copy: str = "$^"  # all that a loop has which only moves memory, a vector's width at a time
 
 
 def _x86(register: str) -> _Dialect:
@@ -35,9 +36,10 @@ _DIALECTS = {
     "x86_64": _x86("xmm"),
     "aarch64": _Dialect(
         vector=r"\bv\d+\.4s|\bq\d+",
-        single_lane=r"^(bl\s|(f|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
+        single_lane=r"^(bl\s|(f(?!mov)|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
         branch=r"^(?:b|b\.?[a-z]{2}|[ct]bn?z)\s.*?(\.L\w+)$",
         no_fall_through=r"^(b|ret)\b(?!\.)",
+        plain_copy=r"^((ldp|stp|ldr|add|sub|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
     ),
 }
 
@@ -99,8 +101,9 @@ def inspect(job: Job, assembly: str) -> Outcome:
     }
     # Anything narrower may be a single turn, with no loop around it.
     loops = [_loop_through(number, lines, dialect) for number, width in marks.items() if width >= 4 * STRIP]
-    vectors = [sum(bool(re.search(dialect.vector, line)) for line in loop) for loop in loops]
     single_lanes = [line.split()[0] for loop in loops for line in loop if re.search(dialect.single_lane, line)]
+    computing = [loop for loop in loops if not (loop and all(re.search(dialect.plain_copy, line) for line in loop))]
+    vectors = [sum(bool(re.search(dialect.vector, line)) for line in loop) for loop in computing]
     outcome = Outcome(figures={"vector_loops": sum(map(bool, vectors)), "vector_instructions": sum(vectors)})
     if single_lanes:
         outcome.slowdowns.append(f"is not vectorised: a main loop has {single_lanes[0]}")

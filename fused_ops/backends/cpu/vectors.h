@@ -179,8 +179,12 @@ typedef struct { vf32 parts[STRIP / LANES]; } Sums;
 /* The parts take turns, so that after each strip they are back in place, and all stay in registers. */
 INLINE void add_to(Sums *sums, vf32 lanes) {
   vf32 sum = sums->parts[0] + lanes;
-  UNROLLED for (int part = 1; part < STRIP / LANES; part++) sums->parts[part - 1] = sums->parts[part];
-  sums->parts[STRIP / LANES - 1] = sum;
+  /* Through `sum`, because clang would turn a plain shift of the array into a call of memmove. */
+  UNROLLED for (int part = STRIP / LANES - 1; part >= 0; part--) {
+    vf32 displaced = sums->parts[part];
+    sums->parts[part] = sum;
+    sum = displaced;
+  }
 }
 
 /* Adds the upper half to the lower until one lane is left. */
@@ -205,6 +209,8 @@ INLINE vi32 as_upper_halves(vi16 halves) {
 #elif defined(__AVX2__)
   __asm__("vpmovzxwd %1, %0" : "=v"(words) : "v"(halves));
   words <<= 16;
+#elif defined(__aarch64__)
+  __asm__("shll %0.4s, %1.4h, #16" : "=w"(words) : "w"(halves));
 #else
   words = CONVERT(halves, vi32) << 16;
 #endif
