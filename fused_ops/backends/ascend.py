@@ -31,7 +31,6 @@ def is_950(target: Target) -> bool:
 class Ascend(Accelerator):
     name = "ascend"
     device_type = "npu"
-    has_private_formats = True
     own_parameters = frozenset({"multibuffer"})
     reads_any_rows = False  # its block copies need plain rows
     list_paths = 1

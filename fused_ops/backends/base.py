@@ -30,7 +30,6 @@ class Backend:
     name: str
     device_type: str | None = None  # of the tensors that it can run; None for any
     has_kernels = True
-    has_private_formats = False
     own_parameters: frozenset[str] = frozenset()  # of block configs, beside those that every backend has
     reads_any_rows = True  # a transposed x, and rows that overlap
     list_paths = 2  # see `kernels.walk.span`

@@ -56,7 +56,7 @@ def needs_copy(tensor: Tensor, runner: Backend | None = None) -> bool:
     """`runner` knows its device's formats. A tensor of one element has the same memory in all of them."""
     if is_lazy(tensor):
         return True
-    return runner is not None and runner.has_private_formats and bool(runner.in_private_formats([tensor]))
+    return runner is not None and bool(runner.in_private_formats([tensor]))
 
 
 def readable(name: str, tensor: Tensor, runner: Backend | None = None) -> Tensor:

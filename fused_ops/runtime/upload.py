@@ -55,13 +55,9 @@ def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream_id:
     return host.to(device) if stream_id is None else host.pin_memory().to(device, non_blocking=True)
 
 
-def is_capturing(device: torch.device) -> bool:
-    return has_streams(device) and torch.get_device_module(device).is_current_stream_capturing()
-
-
 def refuse_capture(name: str, device: torch.device) -> None:
     """For a CPU tensor that is about to be read: every replay of a graph would see the value that it has now."""
-    if is_capturing(device):
+    if has_streams(device) and torch.get_device_module(device).is_current_stream_capturing():
         raise ArgumentError(f"{name} is on the CPU while a graph is being captured; expected a tensor on {device}")
 
 
