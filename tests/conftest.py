@@ -1,4 +1,5 @@
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -34,3 +35,12 @@ def _isolated(monkeypatch, tmp_path):
 def every_backend(request, monkeypatch):
     if request.param != "default":
         monkeypatch.setenv("FUSED_OPS_BACKEND", request.param)
+
+
+@pytest.fixture(autouse=True)
+def _forget_accelerate():
+    """It keeps the first Accelerator's settings for the whole process, and a docs example or a Trainer makes one too."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(True)
+        state.GradientState._reset_state()

@@ -2,7 +2,6 @@ import pytest
 import torch
 import toy
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 
 from fused_ops.optim import AdamW
 
@@ -11,13 +10,6 @@ CLIPPERS = {
     "the optimizer clips": {"fused_unscale": False, "max_grad_norm": toy.CLIP},
     "the default": {},
 }
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
 
 
 class Run:
