@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import memory
 from fused_ops.ops.lists import foreach
-from fused_ops.ops.registration import is_unobserved
+from fused_ops.ops.registration import is_unobserved, register
 from fused_ops.ops.rows.dispatch import call, needs_gradient
 from fused_ops.ops.rows.forward import forward
 from fused_ops.ops.rows.operators import Operands, RowOperator
@@ -31,6 +31,25 @@ def _check_writable(outs: _Named) -> None:
             memory.check(name, part, written=True)
             if overlaps_itself(part.shape, part.stride()):
                 raise ArgumentError(f"{name} is written, but some of its elements share memory; expected no overlap")
+
+
+def _check_when_run(outs: Sequence[Tensor], names: Sequence[str]) -> Tensor:
+    _check_writable(dict(zip(names, outs, strict=True)))
+    return outs[0].new_ones((), dtype=torch.bool)
+
+
+_CHECK_WHEN_RUN = register(
+    "_check_outputs(Tensor[] outs, str[] names) -> Tensor",
+    _check_when_run,
+    lambda outs, names: outs[0].new_empty((), dtype=torch.bool),
+)
+
+
+def _permit(outs: _Named) -> Tensor | None:
+    """A traced tensor has no memory yet, so the graph gets an op that checks it. Each write waits for the result."""
+    if not (outs and torch.compiler.is_compiling()):
+        return None
+    return _CHECK_WHEN_RUN([out.detach() for out in outs.values()], list(outs))
 
 
 def _check_distinct(outs: _Named) -> None:
@@ -66,7 +85,9 @@ def _is_plain(out: Tensor) -> bool:
     return out.is_contiguous() and not memory.needs_copy(out, scope.site_for(out.device).runner)
 
 
-def _copy(out: Tensor, result: Tensor) -> Tensor:
+def _copy(out: Tensor, result: Tensor, permit: Tensor | None) -> Tensor:
+    if permit is not None:
+        result = torch.where(permit.to(result.device), result, 0)
     return out if scope.is_dry_run() else out.copy_(result)
 
 
@@ -74,7 +95,7 @@ def rows_into(operator: RowOperator, operands: Operands, eps: float, outs: Mappi
     """`outs` has an item for each result, starting with "out", which may be x itself. Any may be None."""
     given = {name: out for name, out in outs.items() if out is not None}
     inputs = {name: tensor for name, tensor in zip(operator.names, operands, strict=True) if tensor is not None}
-    direct = None
+    direct, permit = None, _permit(given)
     if given:
         _check_writable(given)
         _check_distinct(given)
@@ -90,7 +111,7 @@ def rows_into(operator: RowOperator, operands: Operands, eps: float, outs: Mappi
         results = [result for result in forward(operator, operands, eps, True, direct) if result is not None]
         torch.autograd.graph.increment_version(direct)
     return [
-        result.to(results[0].dtype) if out is None else out if out is result else _copy(out, result)
+        result.to(results[0].dtype) if out is None else out if out is result else _copy(out, result, permit)
         for out, result in zip(outs.values(), results, strict=True)
     ]
 
@@ -127,14 +148,14 @@ def addcmul_into(
         inputs = _by_name("x1", x1) | _by_name("x2", x2) | _by_name("x3", x3) | {"scalars": scalars}
         _check_apart(_by_name("out", targets), inputs, _same_entry)
     if not is_direct:
-        _copy_prefixes(outs, foreach.foreach_addcmul(x1, x2, x3, scalars))
+        _copy_prefixes(outs, foreach.foreach_addcmul(x1, x2, x3, scalars), _permit(_by_name("out", outs)))
         return
     for index in awkward:
         targets[index] = torch.empty_like(x1[index])
     foreach.addcmul_into(x1, x2, x3, scalars, targets)
-    _copy_prefixes([outs[index] for index in awkward], [targets[index] for index in awkward])
+    _copy_prefixes([outs[index] for index in awkward], [targets[index] for index in awkward], None)
 
 
-def _copy_prefixes(outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def _copy_prefixes(outs: Sequence[Tensor], results: Sequence[Tensor], permit: Tensor | None) -> None:
     for out, result in zip(outs, results, strict=True):
-        _copy(out, torch.cat([result.reshape(-1), out.reshape(-1)[result.numel() :]]).view(out.shape))
+        _copy(out, torch.cat([result.reshape(-1), out.reshape(-1)[result.numel() :]]).view(out.shape), permit)

@@ -160,6 +160,19 @@ def test_no_mode_switches_off_the_checks_of_outputs(mode):
     assert torch.equal(out, before)
 
 
+@pytest.mark.parametrize("make", [addcmul_out, norm_out])
+def test_a_freed_output_is_refused_under_compile(make):
+    given, call, written = make()
+    torch.compiler.reset()
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    compiled(**cloned(given))
+    for name in written:
+        trial = cloned(given)
+        with pytest.raises(ArgumentError, match=f"^{name}.* storage has been freed or shrunk"):
+            compiled(**trial | {name: freed(given[name])})
+        torch.testing.assert_close(trial, given, rtol=0, atol=0)
+
+
 def test_one_output_twice_is_refused_under_compile():
     x, out = randn(4), randn(4)
     call = torch.compile(aclnn.foreach_addcmul_scalar_list, backend="aot_eager")

@@ -46,6 +46,7 @@ def test_opcheck_every_other_op():
         accumulating = fused_ops.optim.AccumulatingAdam(params)
         accumulating.accumulate()
         accumulating.step()
+        torch.ops.fused_ops._check_outputs(*lists(1), ["out[0]", "out[1]"])  # only a compiled graph calls it
     registered = {
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")
     }
@@ -87,3 +88,9 @@ def test_list_operators_and_aclnn_compile():
         ours, theirs = (torch.utils._pytree.tree_leaves((f(*a), a)) for f, a in ((compiled, inputs), (program, copies)))
         for got, expected in zip(ours, theirs, strict=True):
             assert_near(got, expected, 0)
+    for spoilt, name in [(inputs[0][2][1], "exp_avgs"), (inputs[-1], "out")]:
+        size = spoilt.untyped_storage().nbytes()
+        spoilt.untyped_storage().resize_(0)
+        with pytest.raises(fused_ops.ArgumentError, match=f"{name}.* freed"):
+            compiled(*inputs)
+        spoilt.untyped_storage().resize_(size)

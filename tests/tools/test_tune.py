@@ -185,6 +185,9 @@ def unusual_calls():
     for result in (0, 1):
         fused_ops.gated_residual_ada_rms_norm(x, x, gate, gate)[result].sum().backward()
     fused_ops.gated_residual_ada_rms_norm(x, x, scale=gate)[1].sum().backward()
+    x = randn(2, 3, 8, 16, dtype=torch.bfloat16).requires_grad_()
+    for rows in (1, 8):  # broadcast over only one of the batch dimensions
+        fused_ops.modulate(x, *randn(2, 2, 1, rows, 16, dtype=torch.bfloat16).requires_grad_()).sum().backward()
 
 
 def test_every_recorded_call_tunes_and_then_uses_its_entry(tmp_path, monkeypatch):

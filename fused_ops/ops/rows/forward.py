@@ -61,7 +61,7 @@ def recorded_operands(operator: RowOperator, metas: Sequence[Any], transposed: b
             if slot == X and transposed:
                 layout = " transposed"
             elif GATE <= slot <= SHIFT and at_rank_of(metas[X][0], shape)[-2] > 1:
-                shared = math.prod(shape[:-2]) < math.prod(metas[X][0][:-2])
+                shared = math.prod(shape[:-2]) == 1 < math.prod(metas[X][0][:-2])
                 layout = " per-position" if shared else " per-token"
             operands[operator.names[slot]] = dtype_name(dtype) + layout
     return operands

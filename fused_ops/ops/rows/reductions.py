@@ -21,9 +21,13 @@ class Reduction(NamedTuple):
     # None if that kernel writes the total itself.
     partials: tuple[int, int, int] | None
     total_shape: tuple[int, ...]
-    total_dtype: torch.dtype
+    dtype: torch.dtype  # the gradient's
     # Set for an operand that is broadcast over only some batch dimensions: torch sums the total down to it.
     ranked_shape: tuple[int, ...] | None = None
+
+    @property
+    def total_dtype(self) -> torch.dtype:
+        return torch.float32 if self.ranked_shape else self.dtype
 
 
 def reduction_for(shape: Sequence[int], dtype: torch.dtype, x_shape: Sequence[int], chunks: int) -> Reduction:
@@ -35,14 +39,14 @@ def reduction_for(shape: Sequence[int], dtype: torch.dtype, x_shape: Sequence[in
     partials = None if seq > 1 else (batch, chunks, width)
     if own_batch == batch:
         return Reduction(partials, tuple(shape), dtype)
-    return Reduction(partials, (*x_shape[:-2], seq, width), torch.float32, ranked)
+    return Reduction(partials, (*x_shape[:-2], seq, width), dtype, ranked)
 
 
 def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Launch | None:
     jobs = [reduction.partials for reduction in reductions if reduction.partials]
     if not jobs:
         return None
-    dtypes = " ".join(dtype_name(reduction.total_dtype) for reduction in reductions if reduction.partials)
+    dtypes = " ".join(dtype_name(reduction.dtype) for reduction in reductions if reduction.partials)
     problem = Problem("column_sums", dtypes, max(jobs, key=lambda job: job[1]), reads=4)
     choice = look_up(problem, site)
     block = choice[0]["block_h"]
