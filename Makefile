@@ -76,8 +76,8 @@ audit-full: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 
 # After any edit under fused_ops/kernels/, so that the shipped tiles are known to fit.
 tables: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
-	$(ASCEND)/bin/python -m fused_ops_autotune.fit Ascend910B2,Ascend910B4,Ascend910_9382 $(OLD_BISHENGIR) ""
-	$(ASCEND)/bin/python -m fused_ops_autotune.fit Ascend950PR ""
+	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2,Ascend910B4,Ascend910_9382 $(OLD_BISHENGIR) ""
+	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 	rm -rf fused_ops/configs/interpreter.json build/tuned
 	FUSED_OPS_BACKEND=interpreter FUSED_OPS_CONFIG_DIR=build/tuned $(DEV)/bin/fused-ops tune --workload dit-xl
 	cp build/tuned/interpreter.json fused_ops/configs/

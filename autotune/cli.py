@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from fused_ops_autotune import audit as auditing
-from fused_ops_autotune import benchmark, machine, model_benchmark, plots, results, tuner
-from fused_ops_autotune import check as checking
+from fused_ops_autotune import machine
+from fused_ops_autotune.auditing import command as auditing
+from fused_ops_autotune.benchmarking import model_steps, operators, plots, results
 from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
 from fused_ops_autotune.timing import Clock
+from fused_ops_autotune.tuning import command as tuning
 
 from fused_ops import ArgumentError
 
@@ -70,7 +72,7 @@ def bench(
     if model is not None:
         if any(option is not None for option in (op, workload, dtype, shape, kind, plot, compare, budget)):
             raise ArgumentError("--model goes only with --blocks, --no-compile and --json")
-        model_benchmark.run(model, blocks, with_compile, json_path)
+        model_steps.run(model, blocks, with_compile, json_path)
         return
     cases = workloads.only_kind(workloads.select(op, workload, dtype, shape), kind)
     old = None if compare is None else results.load(compare)
@@ -78,10 +80,10 @@ def bench(
         plots.check_can_draw(plot)
     clock = Clock(machine.device())
     document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
-    cases = benchmark.quick_subset(cases) if quick else cases
+    cases = operators.quick_subset(cases) if quick else cases
     if shape is None or machine.cpu_work() is machine.CpuWork.TINY:
         cases = workloads.sized_for_machine(cases)
-    for result in benchmark.measure(cases, clock, quick, with_compile, float("inf") if budget is None else budget):
+    for result in operators.measure(cases, clock, quick, with_compile, float("inf") if budget is None else budget):
         document["results"].append(result)
         if json_path is not None:  # each time, so that an interrupted run keeps its results
             results.save(document, json_path)
@@ -100,12 +102,12 @@ def tune(
     dtype: Dtype = None,
     workload: Workload = None,
     shapes: Annotated[Path | None, typer.Option(metavar="FILE", help="Calls that FUSED_OPS_RECORD noted.")] = None,
-    budget: Budget = tuner.DEFAULT_BUDGET,
+    budget: Budget = tuning.DEFAULT_BUDGET,
     retune: Annotated[bool, typer.Option("--retune", help="Tune again what this release has tuned.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="List every dropped candidate, and why.")] = False,
 ) -> None:
     """Find the fastest block configs for this device, and save them. Ctrl-C keeps what is finished."""
-    tuner.tune(op, shape, dtype, workload, shapes, budget, retune, verbose)
+    tuning.tune(op, shape, dtype, workload, shapes, budget, retune, verbose)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from fused_ops.backends.gpu import warp_size
-from fused_ops.runtime.targets import Target
+from fused_ops.backends.targets import Target
 from fused_ops.runtime.tiling import FAMILIES, Config, Problem, cover, power_of_two_above, power_of_two_below
 
 Group = list[dict[str, int]]

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from fused_ops_autotune.audit import jobs_of
+from fused_ops_autotune.auditing.command import jobs_of
+from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import adam_case, build, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.pool import Pool
-from fused_ops_autotune.model_benchmark import saved_bytes
 
 import fused_ops
 from fused_ops.ops.rows.operators import OPERATORS

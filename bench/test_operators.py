@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmark import peer_runs
+from fused_ops_autotune.benchmarking.operators import peer_runs
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.timing import rotation

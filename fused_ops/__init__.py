@@ -2,9 +2,9 @@
 
 from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
-from fused_ops.integrations.patching import patch, unpatch
-from fused_ops.ops.lists.adamw_step import adamw_step_
-from fused_ops.ops.lists.foreach import foreach_addcmul, foreach_addcmul_
+from fused_ops.integrations.diffusers.patching import patch, unpatch
+from fused_ops.ops.adam.functions import adamw_step_
+from fused_ops.ops.foreach.functions import foreach_addcmul, foreach_addcmul_
 from fused_ops.ops.rows.functions import (
     ada_layer_norm,
     ada_rms_norm,

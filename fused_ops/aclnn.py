@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.errors import INVALID_PARAMETER, TILING_ERROR, ArgumentError
-from fused_ops.ops import outputs
-from fused_ops.ops.checks import (
+from fused_ops.checks import (
     FLOATS,
     check_device,
     check_dtype,
@@ -18,11 +16,13 @@ from fused_ops.ops.checks import (
     check_tensors,
     is_number,
 )
-from fused_ops.ops.lists import foreach
-from fused_ops.ops.lists.adam import Lists
-from fused_ops.ops.lists.adam_groups import Group
-from fused_ops.ops.lists.adamw_step import step_one_group
-from fused_ops.ops.lists.steps import STEP_DTYPES
+from fused_ops.errors import INVALID_PARAMETER, TILING_ERROR, ArgumentError
+from fused_ops.ops import outputs
+from fused_ops.ops.adam.counts import STEP_DTYPES
+from fused_ops.ops.adam.functions import step_one_group
+from fused_ops.ops.adam.groups import Group
+from fused_ops.ops.adam.step import Lists
+from fused_ops.ops.foreach import functions as foreach
 from fused_ops.ops.rows import operators
 
 __all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]

@@ -39,7 +39,7 @@ def every_backend(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _forget_accelerate():
-    """It keeps the first Accelerator's settings for the whole process, and a docs example or a Trainer makes one too."""
+    """It keeps the first Accelerator's settings for the whole process, and the docs' examples make one too."""
     yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(True)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune.accuracy import judge
+from fused_ops_autotune.cases.accuracy import judge
 
 import fused_ops
 from fused_ops import backends
-from fused_ops.runtime.overlap import span
+from fused_ops.multi_tensor.overlap import span
 
 DEVICE = backends.accelerator() or torch.device("cpu")
 INTERPRETER = backends.INTERPRETER.describe(torch.device("cpu"))

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from fused_ops_autotune import accuracy
+from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.foreach import Sample
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
-from fused_ops.ops.lists.adam_groups import Group
+from fused_ops.ops.adam.groups import Group
+from fused_ops.ops.adam.step import Control, Entries, Lists, Report, adam_step_
 
 _LR, _BETAS, _EPS, _DECAY, _EMA_DECAY, _MAX_NORM, _LOSS_SCALE, _STEP = 1e-2, (0.9, 0.999), 1e-8, 0.1, 0.99, 1.0, 4.0, 9
 _STATE = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "max_exp_avg_sqs": "max_exp_avg_sq"}

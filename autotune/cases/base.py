@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fused_ops_autotune.accuracy import Verdict
+from fused_ops_autotune.cases.accuracy import Verdict
 from torch import Tensor
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fused_ops_autotune import accuracy
+from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case, Trial
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.lists.foreach import accumulate_
+from fused_ops.ops.foreach.functions import accumulate_
 
 # Elements of a tensor, roughly
 _MOST_JUDGED_ON_A_CPU, _MOST_JUDGED_ON_A_DEVICE = 2**17, 2**21

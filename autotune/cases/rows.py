@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune import accuracy
+from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case, Trial
 from torch import Tensor
 

@@ -15,7 +15,7 @@ from unittest import mock
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
 
 from fused_ops.backends.ascend import has_triton_ascend, is_950
-from fused_ops.runtime.targets import Target
+from fused_ops.backends.targets import Target
 
 _INSTALL = "in an environment without triton: pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11"
 

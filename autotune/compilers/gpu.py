@@ -11,7 +11,7 @@ from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use
 
 from fused_ops.backends.ascend import has_triton_ascend
 from fused_ops.backends.gpu import GPU, is_amd, warp_size
-from fused_ops.runtime.targets import Target
+from fused_ops.backends.targets import Target
 
 # What to look for: 128-bit loads, 128-bit stores, float64, floating-point atomics
 _NVIDIA = (

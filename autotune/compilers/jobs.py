@@ -9,9 +9,9 @@ import torch
 
 from fused_ops import record_launches
 from fused_ops.backends.gpu import is_amd
+from fused_ops.backends.targets import Target
 from fused_ops.runtime import scope
 from fused_ops.runtime.launch import Launch, bind
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import power_of_two_below
 
 

@@ -10,8 +10,8 @@ from fused_ops.backends.cpu import CPU
 from fused_ops.backends.gpu import GPU
 from fused_ops.backends.interpreter import INTERPRETER
 from fused_ops.backends.plain_torch import TORCH
+from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError
-from fused_ops.runtime.targets import Target
 
 BACKENDS = {backend.name: backend for backend in (ASCEND, GPU, CPU, INTERPRETER, TORCH)}
 _ACCELERATORS = {backend.device_type: backend for backend in BACKENDS.values() if isinstance(backend, Accelerator)}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fused_ops.backends.base import Accelerator
+from fused_ops.backends.targets import Target
 from fused_ops.runtime import tiling
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import FAMILIES, Config, Problem, column_block, cover, power_of_two_below
 
 _INSTALL_HELP = (

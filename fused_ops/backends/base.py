@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fused_ops.backends.targets import Target
 from fused_ops.runtime import tiling
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import Config, Problem
 
 if TYPE_CHECKING:

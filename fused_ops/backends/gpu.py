@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from fused_ops.backends.base import Accelerator
+from fused_ops.backends.targets import Target
 from fused_ops.runtime import tiling
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import FAMILIES, Config, Problem, clamp, column_block, cover, power_of_two_below
 
 

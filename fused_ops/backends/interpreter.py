@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from fused_ops.backends.base import Backend, Pointers, triton_obstacle
+from fused_ops.backends.targets import Target
 from fused_ops.errors import warn_once
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import Problem, clamp, power_of_two_above
 
 if TYPE_CHECKING:

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops import memory
-from fused_ops.ops.lists import foreach
+from fused_ops.multi_tensor.overlap import Region, overlapping_pairs, overlaps_itself
+from fused_ops.ops.foreach import functions as foreach
 from fused_ops.ops.registration import is_unobserved, register
 from fused_ops.ops.rows.dispatch import call, needs_gradient
 from fused_ops.ops.rows.forward import forward
 from fused_ops.ops.rows.operators import Operands, RowOperator
-from fused_ops.runtime import scope
-from fused_ops.runtime.overlap import Region, overlapping_pairs, overlaps_itself
+from fused_ops.runtime import memory, scope
 
 _Named = Mapping[str, Tensor]
 

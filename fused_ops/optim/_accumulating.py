@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_ops.checks import check_shape
 from fused_ops.errors import ArgumentError
-from fused_ops.ops import memory
-from fused_ops.ops.checks import check_shape
-from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
-from fused_ops.ops.lists.adam_groups import Group, check_ranges
-from fused_ops.ops.lists.foreach import accumulate_
+from fused_ops.ops.adam.groups import Group, check_ranges
+from fused_ops.ops.adam.step import Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.foreach.functions import accumulate_
 from fused_ops.optim import _checkpoints, _options, _shards
 from fused_ops.optim._base import FusedOptimizer, check_parameter
 from fused_ops.optim._checkpoints import MOMENTS
 from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup
+from fused_ops.runtime import memory
 from fused_ops.runtime.scope import is_dry_run
 
 _ROWS = ("all", "upper", "lower")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_ops.checks import check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.checks import check_tensor
-from fused_ops.ops.lists.adam import Control, Entries, Lists, Report, adam_step_
-from fused_ops.ops.lists.grad_norm import sum_of_squares
+from fused_ops.ops.adam.step import Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.list_norms.squares import sum_of_squares
 from fused_ops.optim import _adam_state, _ema_start, _options, _shards
 from fused_ops.optim._base import FusedOptimizer
 from fused_ops.optim._ema import EmaAccess

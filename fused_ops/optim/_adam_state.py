@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.checks import check_number
 from fused_ops.errors import ArgumentError
-from fused_ops.ops import memory
-from fused_ops.ops.checks import check_number
-from fused_ops.ops.lists.adam_groups import Group, check_ranges, zero_if_rounded_below
+from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
 from fused_ops.optim import _checkpoints, _options
 from fused_ops.optim._base import check_parameter
 from fused_ops.optim._options import ParamGroup
+from fused_ops.runtime import memory
 
 ROUNDINGS = ("auto", "nearest", "stochastic", "kahan")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_ops.checks import FLOATS, check_dtype, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.checks import FLOATS, check_dtype, check_tensor
 from fused_ops.optim import _checkpoints, _loss_scaling, _options
 from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.checks import FLOATS, check_dtype, check_shape, check_tensor, is_number
 from fused_ops.errors import ArgumentError
-from fused_ops.ops import memory
-from fused_ops.ops.checks import FLOATS, check_dtype, check_shape, check_tensor, is_number
 from fused_ops.optim._options import ParamGroup
+from fused_ops.runtime import memory
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

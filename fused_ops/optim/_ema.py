@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.ops import memory
 from fused_ops.optim import _shards
 from fused_ops.optim._ema_start import Placeholders
+from fused_ops.runtime import memory
 
 
 @torch.no_grad()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.ops import memory
 from fused_ops.optim import _shards
 from fused_ops.optim._options import ParamGroup
+from fused_ops.runtime import memory
 
 State = dict[Tensor, dict[str, Any]]
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.lists.adam_groups import zero_if_rounded_below
+from fused_ops.ops.adam.groups import zero_if_rounded_below
 
 ParamGroup = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.ops.lists.grad_norm import sum_of_squares
+from fused_ops.ops.list_norms.squares import sum_of_squares
 from fused_ops.ops.registration import is_unobserved
 
 

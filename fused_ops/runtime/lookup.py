@@ -4,10 +4,10 @@ import functools
 import math
 from pathlib import Path
 
+from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError, warn_once
 from fused_ops.runtime import tiling, tuned_tables
 from fused_ops.runtime.scope import Site, forget_plans
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import Config, Problem
 from fused_ops.runtime.tuned_tables import Entry
 

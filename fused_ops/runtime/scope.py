@@ -12,9 +12,9 @@ import torch
 
 from fused_ops import backends
 from fused_ops.backends.base import Backend
+from fused_ops.backends.targets import Target
 from fused_ops.errors import warn_once
 from fused_ops.runtime import tiling
-from fused_ops.runtime.targets import Target
 
 if TYPE_CHECKING:
     from fused_ops.runtime.launch import Launch

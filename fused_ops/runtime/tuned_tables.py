@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fused_ops import backends
+from fused_ops.backends.targets import Target
 from fused_ops.errors import warn_once
 from fused_ops.runtime import json_files, tiling
 from fused_ops.runtime.json_files import FileFault, NewerFormat
-from fused_ops.runtime.targets import Target
 
 FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
@@ -46,7 +46,7 @@ def path_in(folder: Path, target: Target) -> Path:
 
 @functools.cache
 def fingerprint() -> str:
-    sources = (path.read_text(encoding="utf-8") for path in sorted((_PACKAGE / "kernels").glob("*.py")))
+    sources = (path.read_text(encoding="utf-8") for path in sorted((_PACKAGE / "kernels").rglob("*.py")))
     return hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
 
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from diffusers.models import normalization
-from fused_ops_autotune.model_benchmark import saved_bytes
+from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from support import DEVICE, randn
 from tiny_models import FAMILIES, make, outcome
 
@@ -89,6 +89,16 @@ def test_float64_and_pickled_models_are_right(family):
     twin = pickle.loads(pickle.dumps(patched_copy(model)))
     assert_same(outcome(twin, inputs), outcome(model, inputs))
     assert_same(outcome(twin.double(), inputs), outcome(model.double(), inputs))
+
+
+@families
+def test_a_model_that_the_first_release_pickled_opens(family):
+    model, inputs = make(family)
+    today = pickle.dumps(patched_copy(model), protocol=2)  # which spells each path out as a line
+    released = today.replace(b"fused_ops.integrations.diffusers.", b"fused_ops.integrations.")
+    assert released != today
+    with torch.no_grad():
+        torch.testing.assert_close(pickle.loads(released)(**inputs), pickle.loads(today)(**inputs), rtol=0, atol=0)
 
 
 def test_chunked_feed_forward():

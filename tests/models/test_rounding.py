@@ -12,7 +12,7 @@ from support import DEVICE, exact, randn
 from tiny_models import FAMILIES, make, outcome
 
 import fused_ops
-from fused_ops.integrations import adaln_modules, dit, final_norm, flux, ltx, sd3, sites, wan
+from fused_ops.integrations.diffusers import adaln_modules, dit, final_norm, flux, fusions, ltx, sd3, wan
 
 
 def unfuse_and_record(patch):
@@ -26,8 +26,8 @@ def unfuse_and_record(patch):
 
         return record
 
-    patch.setattr(sites, "_fit", lambda *_: False)
-    for module in (adaln_modules, dit, final_norm, flux, ltx, sd3, sites, wan):
+    patch.setattr(fusions, "_fit", lambda *_: False)
+    for module in (adaln_modules, dit, final_norm, flux, ltx, sd3, fusions, wan):
         for name in sorted(vars(module).keys() & {"ada_norm", "gated_add", "gated_add_norm", "gained_norm"}):
             patch.setattr(module, name, recording(getattr(module, name)))
     return calls
@@ -64,7 +64,7 @@ def check_site(site, arguments, plain, autocast):
     wide_norm = copy.deepcopy(norm).to("cpu", torch.float64)
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast), fused_ops.record_launches() as launches:
         results = listed(site(**arguments | given))
-    assert launches or (site is sites.gated_add and "gate" not in given)
+    assert launches or (site is fusions.gated_add and "gate" not in given)
     # Under autocast, a norm may do the next layer's cast for it.
     kept = slice(1 if autocast and "norm" in arguments else 0, None)
     assert [result.dtype for result in results[kept]] == [result.dtype for result in listed(plain)[kept]]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import DEVICE, FLOATS, ROW_OPS, Guarded, adamw_oracle, assert_within_rounding, compare_rows, exact, tensor
 
 import fused_ops
-from fused_ops.runtime.overlap import Region, overlap, overlaps_itself
+from fused_ops.multi_tensor.overlap import Region, overlap, overlaps_itself
 
 
 def strided(data, guarded, shape, dtype):

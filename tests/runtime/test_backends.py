@@ -60,7 +60,8 @@ def test_import_is_light_and_triton_still_compiles_after_interpreting():
     program = """
 import sys, torch, fused_ops
 assert not {"triton", "typer", "rich", "matplotlib", "filelock", "diffusers", "torch_npu"} & set(sys.modules)
-from fused_ops_autotune import audit, chips
+from fused_ops_autotune.auditing import command as audit
+from fused_ops_autotune import chips
 from fused_ops_autotune.cases.catalog import build, row_case
 from fused_ops_autotune.compilers import gpu
 case = row_case("ada_layer_norm", "", (1, 4, 1024), "bfloat16")
@@ -91,7 +92,7 @@ def test_use_config():
 
 def test_an_impossible_config_stops_a_list_before_any_write():
     x = [torch.ones(4), torch.ones(4, dtype=torch.bfloat16)]
-    target = fused_ops.runtime.targets.Target("ascend", "small", "Ascend910B2")
+    target = fused_ops.backends.targets.Target("ascend", "small", "Ascend910B2")
     with fused_ops.runtime.scope.planning_for(target), use_config("foreach_addcmul", block=8192):
         with pytest.raises(ArgumentError, match="impossible config"):
             fused_ops.foreach_addcmul_(x[::-1], x[::-1], x[::-1], [1, 1])

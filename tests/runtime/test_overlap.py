@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import fused_ops
 from fused_ops import ArgumentError, aclnn
-from fused_ops.runtime import overlap
-from fused_ops.runtime.overlap import Region
+from fused_ops.multi_tensor import overlap
+from fused_ops.multi_tensor.overlap import Region
 
 SIDE = 12
 slices = st.builds(

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 from bad_kernels import findings
-from fused_ops_autotune import audit
+from fused_ops_autotune.auditing import command as audit
 from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case, with_backward
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.pool import Pool
@@ -42,10 +42,10 @@ def test_real_launches_are_vectorised_on_this_cpu(compilers):
 def all_kernels():
     """A jit function that no other calls is a kernel."""
     defined, called = set(), set()
-    for path in (ROOT / "fused_ops/kernels").glob("*.py"):
+    for path in (ROOT / "fused_ops/kernels").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
-                defined.add((path.stem, node.name))
+                defined.add((f"{path.parent.name}.{path.stem}", node.name))
             elif isinstance(node, ast.Call):
                 called.add(ast.unparse(node.func).removeprefix("walk."))
     return {f"{module}.{name}" for module, name in defined if name not in called}

@@ -2,7 +2,8 @@ import json
 
 import pytest
 import torch
-from fused_ops_autotune import accuracy, machine
+from fused_ops_autotune import machine
+from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.catalog import build, row_case
 from fused_ops_autotune.cli import app
 from support import DEVICE, ROOT, python

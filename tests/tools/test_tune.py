@@ -6,14 +6,16 @@ from concurrent.futures import Future
 
 import pytest
 import torch
-from fused_ops_autotune import contest, tune, tuner
-from fused_ops_autotune.accuracy import Verdict
-from fused_ops_autotune.audit import jobs_of
+from fused_ops_autotune import tune
+from fused_ops_autotune.auditing.command import jobs_of
 from fused_ops_autotune.cases import shape_files, workloads
+from fused_ops_autotune.cases.accuracy import Verdict
 from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.timing import Timing
+from fused_ops_autotune.tuning import command as tuner
+from fused_ops_autotune.tuning import contest
 from support import DEVICE, INTERPRETER, ROOT, python, randn
 
 import fused_ops

@@ -14,8 +14,8 @@ from fused_ops.backends.base import Backend, Pointers, triton_obstacle
 from fused_ops.backends.cpu import huge_pages
 from fused_ops.backends.cpu.launcher import Launcher, find_launcher
 from fused_ops.backends.cpu.toolchain import INSTALL_HELP, CompilerError, Options, instruction_set, processor_name
+from fused_ops.backends.targets import Target
 from fused_ops.runtime import tiling
-from fused_ops.runtime.targets import Target
 from fused_ops.runtime.tiling import FAMILIES, Config, Problem, clamp, cover, power_of_two_above
 
 if TYPE_CHECKING:

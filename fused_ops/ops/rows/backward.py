@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fused_ops import reference
+from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.checks import FLOATS, check_device, check_dtype, check_shape
 from fused_ops.ops.rows.forward import describe, flat_shape, readable, recorded_operands, with_rank_of
 from fused_ops.ops.rows.operators import (
     BRANCH,
@@ -151,7 +151,7 @@ def _plan(operator: RowOperator, metas: Sequence[Any], request: Request, site: S
         workspace += 4 * math.prod(reduction.partials or (0,))
         workspace += 4 * math.prod(reduction.total_shape) * bool(reduction.ranked_shape)
     arguments = tiles.arguments | {"NORM": operator.norm, "SHIFT_PER_TOKEN": SHIFT in full_size}
-    function = f"rows_backward.{tiles.kernel}_backward"
+    function = f"rows.backward.{tiles.kernel}_backward"
     return _Plan(
         gradients,
         plan_launch(site, problem, choice, function, tiles.units, arguments, workspace),

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fused_ops import reference
 from fused_ops.errors import ArgumentError
-from fused_ops.ops import memory
 from fused_ops.ops.rows.operators import (
     BRANCH,
     GATE,
@@ -27,7 +26,7 @@ from fused_ops.ops.rows.operators import (
 )
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.views import View, view_of
-from fused_ops.runtime import shape_log
+from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import Launch, announce_torch, dtype_name, launch, plan_launch, replanning
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.scope import Site, site_for
@@ -94,7 +93,7 @@ def _plan(operator: RowOperator, metas: Sequence[Any], eps: float, site: Site) -
     tiles = partition(problem, choice[0], site, dict(zip(SLOTS[:WEIGHT], views, strict=False)))
     arguments = tiles.arguments | {"eps": float(eps), "NORM": operator.norm}
     workspace = sum(view.copy_bytes for view in views)
-    function = f"rows_forward.{tiles.kernel}_forward"
+    function = f"rows.forward.{tiles.kernel}_forward"
     copies = [(slot, view) for slot, view in enumerate(views) if view.copy_shapes]
     return _Plan(plan_launch(site, problem, choice, function, tiles.units, arguments, workspace), copies)
 

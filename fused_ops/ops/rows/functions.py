@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_ops.ops.checks import check_number
+from fused_ops.checks import check_number
 from fused_ops.ops.rows import operators
 from fused_ops.ops.rows.dispatch import call
 

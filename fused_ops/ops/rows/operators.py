@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 
 # Operands travel in this order, with None for those that are absent. x is the first argument, whatever its name.
 SLOTS = ("x", "branch", "gate", "scale", "shift", "weight", "bias")

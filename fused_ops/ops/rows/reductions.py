@@ -56,4 +56,4 @@ def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Launch | No
         groups, terms, width = jobs[slot] if slot < len(jobs) else (0, 0, 0)
         arguments |= {f"groups{slot}": groups, f"terms{slot}": terms, f"width{slot}": width}
     units = sum(groups * ceil_div(width, block) for groups, _, width in jobs)
-    return plan_launch(site, problem, choice, "column_sums.column_sums", units, arguments)
+    return plan_launch(site, problem, choice, "rows.column_sums.column_sums", units, arguments)

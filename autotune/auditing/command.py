@@ -1,0 +1,107 @@
+"""`fused-ops audit`: compiles the library's real launches for a chip that need not be there."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from fused_ops_autotune import machine
+from fused_ops_autotune.auditing import extra_cases
+from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.compilers import pool
+from fused_ops_autotune.compilers.jobs import Job, Outcome, record_jobs
+from fused_ops_autotune.terminal import print_table, progress, say
+
+from fused_ops import ArgumentError, backends
+from fused_ops.backends.targets import Target
+from fused_ops.runtime import json_files
+from fused_ops.runtime.launch import Launch
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass
+class Item:
+    """One distinct compilation, and the cases that lead to it."""
+
+    launch: Launch
+    job: Job
+    cases: list[Case]
+    is_workload: bool  # and so held to the speed checks too
+
+    def misses(self, outcome: Outcome) -> list[str]:
+        max_grid = backends.of(self.job.target).max_grid(self.job.target)
+        too_large = [f"has a grid of {self.launch.grid[0]}"] * (self.launch.grid[0] > max_grid)
+        return [*too_large, *outcome.errors, *(outcome.slowdowns if self.is_workload else ())]
+
+
+def jobs_of(case: Case, target: Target) -> list[tuple[Launch, Job]]:
+    return record_jobs(lambda: build(case, torch.device("meta")).run(), target)
+
+
+def items_for(target: Target, op: str | None = None, workload: str | None = None) -> list[Item]:
+    real = workloads.select(workload=workload, whole_flux=True)
+    others = [] if workload else [*extra_cases.option_cases(), *extra_cases.edge_cases()]
+    items: dict[Job, Item] = {}
+    for cases, is_workload in ((real, True), (others, False)):
+        for case in workloads.only_op(cases, op):
+            for launch, job in jobs_of(case, target):
+                item = items.setdefault(job, Item(launch, job, [], is_workload))
+                item.cases.append(case)
+                item.launch = max(item.launch, launch, key=lambda one: one.grid)
+    return list(items.values())
+
+
+def _part_of(items: list[Item], part: str) -> list[Item]:
+    found = re.fullmatch(r"(\d+)/(\d+)", part)
+    if found is None or not 1 <= int(found[1]) <= int(found[2]):
+        raise ArgumentError(f"part is {part!r}; expected K/N with 1 <= K <= N")
+    # Sorted, so that every part has some of each kernel.
+    return sorted(items, key=lambda item: item.job.function)[int(found[1]) - 1 :: int(found[2])]
+
+
+def _row(result: dict[str, Any]) -> list[Any]:
+    cases, config = result["cases"], result["config"]
+    tile = f"{config['block_rows']}x{config['block_h']}" if "block_h" in config else config.get("block")
+    if "buffer_bytes" in result:
+        usage = f"{result['buffer_bytes'] / 1024:.0f} KB" + ", double buffered" * result["double_buffered"]
+    elif "vector_loops" in result:
+        usage = f"{result['vector_loops']} vector loops"
+    else:
+        usage = f"{result['registers']} registers x {result['threads']}" if "registers" in result else "-"
+    more = f" (+{len(cases) - 1})" * (len(cases) > 1)
+    return [
+        result["kernel"],
+        cases[0] + more,
+        tile,
+        result["config_source"],
+        usage,
+        "; ".join(result["misses"]) or "ok",
+    ]
+
+
+def audit(target: Target, op: str | None, workload: str | None, part: str, json_path: Path | None) -> bool:
+    compiler = pool.require(target)
+    items = _part_of(items_for(target, op, workload), part)
+    if not items:
+        raise ArgumentError("no launch has that op, workload and part together")
+    results = []
+    with pool.Pool() as compilers, progress() as bar:
+        futures = [compilers.submit(item.job) for item in items]
+        for item, future in bar.track(zip(items, futures, strict=True), len(items), description="compiling"):
+            outcome, launch = future.result(), item.launch
+            described = {"kernel": launch.kernel, "function": item.job.function, "grid": launch.grid[0]}
+            described |= {"config": launch.config, "config_source": launch.config_source}
+            cases = list(dict.fromkeys(map(str, item.cases)))
+            results.append(described | {"cases": cases, **outcome.figures, "misses": item.misses(outcome)})
+    title = f"Compiled for {target.arch} with {compiler}. Nothing was run."
+    print_table(title, ["kernel", "case", "tile", "config", "on chip", "verdict"], map(_row, results))
+    missed = sum(bool(result["misses"]) for result in results)
+    say(f"{target.arch}, {compiler}: {len(results) - missed} of {len(results)} compilations pass.")
+    if json_path is not None:
+        header = {"format_version": FORMAT_VERSION, "target": target.arch, "compiler": compiler}
+        json_files.write(json_path, header | {"versions": machine.versions(), "results": results}, "results")
+    return not missed

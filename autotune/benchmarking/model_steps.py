@@ -1,0 +1,92 @@
+"""`fused-ops bench --model`: whole training and inference steps, patched and not."""
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from fused_ops_autotune import machine
+from fused_ops_autotune.benchmarking import results
+from fused_ops_autotune.benchmarking.models import build_model
+from fused_ops_autotune.terminal import print_table, say
+from fused_ops_autotune.timing import Clock
+from torch import Tensor
+
+import fused_ops
+
+
+def saved_bytes(forward: Callable[[], Any], excluded: Iterable[Tensor] = ()) -> int:
+    """What autograd keeps for backward, with each storage counted once."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    for tensor in excluded:
+        storages.pop(id(tensor.untyped_storage()), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _train(model: Any, inputs: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
+    model(**inputs)[0].float().square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@torch.no_grad()
+def _infer(model: Any, inputs: dict[str, Any]) -> None:
+    model(**inputs)
+
+
+def _measure(step: Callable[[], None], clock: Clock) -> dict[str, Any]:
+    timing, peak = clock.time([step], 0.5), None
+    if clock.device.type != "cpu":
+        module = torch.get_device_module(clock.device)
+        module.reset_peak_memory_stats()
+        step()
+        peak = module.max_memory_allocated() - clock.held_bytes
+    with fused_ops.record_launches() as launches:
+        step()
+    return {"wall_seconds": timing.wall, "device_seconds": timing.device, "peak_bytes": peak, "launches": len(launches)}
+
+
+def _print(document: results.Document) -> None:
+    rows = []
+    for plain in [result for result in document["results"] if not result["patched"]]:
+        fused = next(r for r in document["results"] if r["patched"] and r["step"] == plain["step"])
+        times = [f"{result['wall_seconds'] * 1e3:,.2f}" for result in (plain, fused)]
+        peaks = [result["peak_bytes"] and f"{result['peak_bytes'] / 2**20:,.0f}" for result in (plain, fused)]
+        rows.append((plain["step"], *times, f"{plain['wall_seconds'] / fused['wall_seconds']:.3g}", *peaks))
+    columns = ["step", "plain ms", "patched ms", "speed-up", "plain peak MiB", "patched peak MiB"]
+    print_table(results.caption(document), columns, rows)
+    saved = document["saved_bytes"]
+    say(f"Saved for backward, parameters apart: {saved['plain']:,} bytes plain, {saved['patched']:,} patched.")
+
+
+def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
+    """Both sides use torch's fused AdamW, so that only the patch is compared."""
+    model, inputs = build_model(name, blocks, machine.device(), machine.cpu_work())
+    clock = Clock(machine.device())
+    document = results.new_document(clock.device, blocks=blocks, saved_bytes={})
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
+    for side in ("plain", "patched"):
+        if side == "patched":
+            say(str(fused_ops.patch(model)))
+        torch.compiler.reset()
+        document["saved_bytes"][side] = saved_bytes(lambda: model(**inputs), model.parameters())
+        forms = {"eager": model} | ({"compiled": torch.compile(model)} if with_compile else {})
+        for form, runner in forms.items():
+            steps = {"training": functools.partial(_train, runner, inputs, optimizer)}
+            for kind, step in (steps | {"inference": functools.partial(_infer, runner, inputs)}).items():
+                model.train(kind == "training")
+                labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "patched": side == "patched"}
+                document["results"].append(labels | described | _measure(step, clock))
+        model.train()
+    _print(document)
+    if json_path is not None:
+        results.save(document, json_path)

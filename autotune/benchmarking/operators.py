@@ -1,0 +1,97 @@
+"""`fused-ops bench`: each operator beside its peers and a plain copy, all in one run."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from fused_ops_autotune.cases import too_large
+from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.terminal import progress, say
+from fused_ops_autotune.timing import Clock, Timing, rotation
+
+import fused_ops
+from fused_ops.ops.rows.operators import OPERATORS
+
+_QUICK = {  # workload -> the names of its cases
+    "flux1": [*OPERATORS, *(f"{op} backward" for op in OPERATORS)],
+    "dit-xl": [
+        "ada_layer_norm",
+        "ada_layer_norm backward",
+        "foreach_addcmul_",
+        "adam",
+        "adam stochastic",
+        "adam clip ema",
+    ],
+}
+
+
+def quick_subset(cases: Sequence[Case]) -> list[Case]:
+    """FLUX.1's row operators, DiT-XL's AdaLN, and the common steps on DiT-XL's parameters."""
+    return [case for case in cases if case.name in _QUICK.get(case.workload, ())] or list(cases)
+
+
+def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], Any]]:
+    """Compiling a list of hundreds of tensors takes minutes, so that is done for one trial only."""
+    only_one = name == "compile" and trials[0].case.op not in OPERATORS
+    return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
+
+
+def _figures(timing: Timing) -> dict[str, float | None]:
+    return {"wall_seconds": timing.wall, "device_seconds": timing.device}
+
+
+def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> dict[str, Any]:
+    trials = rotation(case, clock.device)
+    accurate = all(verdict.passed for verdict in trials[0].verdicts())
+    with fused_ops.record_launches() as launches:
+        trials[0].run()
+    contenders, unavailable = {"ours": [trial.run for trial in trials]}, {}
+    for name in trials[0].peers():
+        if name != "compile" or with_compile:
+            try:
+                runs = peer_runs(trials, name)
+                runs[0]()
+                contenders[name] = runs
+            except Exception as error:  # another library's fault must not cost the rest of the run
+                unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    timings = clock.time_in_turns(contenders, seconds)
+    ours = timings.pop("ours")
+    if with_compile:
+        torch.compiler.reset()
+    return {
+        "name": case.name,
+        "workload": case.workload,
+        "dtype": case.dtype,
+        "shape": list(case.shapes[0]) if case.op in OPERATORS else [len(case.shapes), case.elements],
+        "accurate": accurate,
+        "launches": len(launches),
+        "bytes": trials[0].bytes_moved,
+        **_figures(ours),
+        "share_of_copy": trials[0].bytes_moved / ours.seconds / clock.copy_bandwidth,
+        "peers": {name: _figures(timing) for name, timing in timings.items()},
+        "unavailable_peers": unavailable,
+    }
+
+
+def measure(
+    cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float
+) -> Iterator[dict[str, Any]]:
+    """A quick run compiles only the norms' peers. No case starts after `budget` seconds."""
+    deadline, skipped = time.monotonic() + budget, []
+    with progress() as bar:
+        for done, case in enumerate(bar.track(cases, description="timing")):
+            if time.monotonic() > deadline:
+                say(f"The budget is spent; {len(cases) - done} cases were not timed.")
+                return
+            compiles = with_compile and (not quick or case.op.endswith("norm"))
+            try:
+                with too_large.fitting(case, clock.device):
+                    result = _measure(case, clock, 0.02 if quick else 0.05, compiles)
+            except too_large.TooLarge as cause:
+                skipped.append(f"{case} {cause}")
+                say(f"Skipped: {skipped[-1]}.")
+            else:
+                yield result
+    if len(skipped) == len(cases):
+        raise fused_ops.ArgumentError(f"nothing was timed: {skipped[0]}")

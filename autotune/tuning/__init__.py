@@ -1,0 +1,1 @@
+"""`fused-ops tune`. Not named `tune`, which is the public function."""

@@ -1,0 +1,160 @@
+"""`fused-ops tune`: tunes ahead of time, on scratch tensors, into the user's table."""
+
+import collections
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from fused_ops_autotune import machine
+from fused_ops_autotune.auditing.command import jobs_of
+from fused_ops_autotune.cases import shape_files, too_large, workloads
+from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.compilers import pool
+from fused_ops_autotune.compilers.jobs import MissingCompiler
+from fused_ops_autotune.terminal import print_table, progress, say, settings
+from fused_ops_autotune.timing import Clock, rotation
+from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, OutOfTime, Tuned
+
+from fused_ops import ArgumentError
+from fused_ops.backends.targets import Target
+from fused_ops.checks import check_number
+from fused_ops.runtime import lookup, scope, tiling, tuned_tables
+
+DEFAULT_BUDGET = 440.0  # with start-up, under eight minutes
+_COMPILE_AHEAD = 8  # contests
+
+
+def _cases(
+    op: str | None, shape: str | Sequence[int] | None, dtype: str | None, workload: str | None, shapes: Path | None
+) -> list[Case]:
+    if shapes is None:
+        cases = workloads.select(op, workload, dtype, shape)
+        return workloads.sized_for_machine(cases) if shape is None else cases
+    if shape is not None or workload is not None:
+        raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
+    cases = [case for case in workloads.only_op(shape_files.read(shapes), op) if dtype in (None, case.dtype)]
+    if not cases:
+        raise ArgumentError(f"the shapes file {shapes} has no call to tune")
+    return cases
+
+
+def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
+    contests: dict[object, Contest] = {}
+    for case in cases:
+        for launch, _ in jobs_of(case, target):
+            is_setup = "backward" in case.options and launch.kernel.endswith("forward")
+            if tiling.FAMILIES[launch.kernel] != "fixed" and not is_setup:
+                contest = Contest(case, launch, target)
+                contests.setdefault(tuned_tables.key(contest.entry), contest)
+    # Should the budget run out, it is the small second launches that are left.
+    return sorted(contests.values(), key=lambda contest: contest.default.kernel == "column_sums")
+
+
+def _compilers(site: scope.Site) -> contextlib.AbstractContextManager[pool.Pool | None]:
+    if site.device.type != "cpu":  # where compilers would take the cores that are being timed
+        try:
+            pool.require(site.target)
+            return pool.Pool()
+        except MissingCompiler as missing:
+            say(f"Candidates will compile one at a time: {missing}")
+    return contextlib.nullcontext()
+
+
+def _run(contest: Contest, clock: Clock, compilers: pool.Pool | None, deadline: float) -> Tuned:
+    """A default that came from a table may no longer work. The next source's then takes its place."""
+    trials = rotation(contest.case, clock.device)
+    while True:
+        try:
+            return contest.run(trials, clock, compilers, deadline)
+        except BadDefault:
+            default = contest.default
+            if default.config_source not in lookup.STORED_SOURCES:
+                raise
+        lookup.reject(default._problem, contest.target, default.config)
+        contest = next(one for one in _contests([contest.case], contest.target) if one.entry == contest.entry)
+        contest.start_compiling(compilers)
+
+
+def _report(finished: Sequence[Tuned], backend: str, verbose: bool) -> None:
+    rows = []
+    for tuned in finished:
+        changes = {name: value for name, value in tuned.best.items() if value != tuned.default[name]}
+        reasons = collections.Counter(reason.partition(":")[0] for _, reason in tuned.dropped)
+        times = (f"{seconds * 1e6:,.1f}" for seconds in (tuned.default_seconds, tuned.best_seconds))
+        gain, dropped = tuned.default_seconds / tuned.best_seconds, [f"{n} {reason}" for reason, n in reasons.items()]
+        rows.append((tuned.kernel, tuned.case, *times, f"{gain:.2f}", settings(changes) or "none", "; ".join(dropped)))
+    columns = ["kernel", "case", "default µs", "best µs", "gain", "changes", "dropped"]
+    print_table(f"Time of the whole call, on the {backend} backend", columns, rows)
+    for tuned in finished if verbose else ():
+        for changes, reason in tuned.dropped:
+            say(f"{tuned.kernel}, {tuned.case}: {settings(changes)} {reason}")
+
+
+def tune(
+    op: str | None = None,
+    shape: str | Sequence[int] | None = None,
+    dtype: str | torch.dtype | None = None,
+    workload: str | None = None,
+    shapes: str | os.PathLike[str] | None = None,
+    budget: float | None = None,
+    retune: bool = False,
+    verbose: bool = False,
+) -> list[Tuned]:
+    """Tune block configs for this machine's device, and save each to the user's table as it is found.
+
+    The arguments are the options of `fused-ops tune`. What this release has already tuned is passed over, unless
+    `retune`. A case that is too large, or whose candidates cannot run, is skipped and reported. If the table cannot be
+    written, that is a warning, and nothing is tuned.
+    """
+    budget = DEFAULT_BUDGET if budget is None else budget
+    check_number("budget", budget)
+    deadline = time.monotonic() + budget
+    dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+    cases = _cases(op, shape, dtype, workload, None if shapes is None else Path(shapes))
+    site = scope.site_for(machine.device())
+    if not site.backend.has_kernels:
+        raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
+    path = lookup.table_paths(site)["user"]
+    tuned_tables.forget()
+    scope.forget_plans()
+    stored = set(map(tuned_tables.key, tuned_tables.load(path, site.target)))
+    known = set() if retune else stored - tuned_tables.outdated(path, site.target)
+    contests = _contests(cases, site.target)
+    pending = [contest for contest in contests if tuned_tables.key(contest.entry) not in known]
+    if not tuned_tables.merge(path, site.target, []):  # find out now, not after minutes of work
+        return []
+
+    finished: list[Tuned] = []
+    skipped: list[str] = []
+    try:
+        with _compilers(site) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
+            clock, waiting = Clock(site.device), collections.deque(pending)
+            for index, contest in enumerate(bar.track(pending, description="tuning")):
+                while waiting and len(pending) - len(waiting) <= index + _COMPILE_AHEAD * bool(compilers):
+                    waiting.popleft().start_compiling(compilers)
+                if time.monotonic() > deadline:
+                    break
+                try:
+                    with too_large.fitting(contest.case, site.device):
+                        tuned = _run(contest, clock, compilers, deadline)
+                except (too_large.TooLarge, NoContest) as cause:
+                    skipped.append(f"{contest.default.kernel} on {contest.case} {cause}")
+                    continue
+                notes = {"method": "timed", "seconds": tuned.best_seconds, "default_seconds": tuned.default_seconds}
+                tuned_tables.merge(path, site.target, [contest.entry | {"config": tuned.best} | notes])
+                finished.append(tuned)
+    finally:
+        scope.forget_plans()
+        if finished:
+            _report(finished, site.target.backend, verbose)
+        say(f"{len(finished)} tuned and {len(contests) - len(pending)} tuned before, in {path}")
+        for line in skipped:
+            say(f"Skipped: {line}.")
+        if left := len(pending) - len(finished) - len(skipped):
+            say(f"{left} are left. Run the same command again to resume.")
+    if skipped and len(skipped) == len(contests):
+        raise ArgumentError(f"nothing was tuned: {skipped[0]}")
+    return finished

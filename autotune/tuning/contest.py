@@ -1,0 +1,178 @@
+"""Finds the best config for one kernel on one case."""
+
+import contextlib
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from fused_ops_autotune.auditing.command import jobs_of
+from fused_ops_autotune.cases import too_large
+from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.workloads import scaled_down
+from fused_ops_autotune.compilers.jobs import Outcome
+from fused_ops_autotune.compilers.pool import Pool
+from fused_ops_autotune.search_spaces import space
+from fused_ops_autotune.terminal import say
+from fused_ops_autotune.timing import Clock
+
+import fused_ops
+from fused_ops.backends.targets import Target
+from fused_ops.runtime.launch import Launch
+from fused_ops.runtime.tuned_tables import Entry
+
+_GLANCE_SECONDS, _TIMING_SECONDS = 0.001, 0.01
+_TOO_SLOW = 1.25  # times the best so far, at a glance
+_LARGE_FOR_A_CPU_ORACLE = 2**20  # elements. Above it, only the winner is checked at full size
+_MARGIN = 0.99  # a winner must be this much of the default, or less
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class NoContest(Exception):
+    """The default could not be compared with anything, so nothing may be saved as timed."""
+
+
+class BadDefault(NoContest):
+    pass
+
+
+@dataclasses.dataclass
+class Candidate:
+    changes: dict[str, int]
+    compiled: "Future[Outcome] | None" = None
+    seconds: float = float("inf")
+    dropped: str | None = None  # the reason
+
+    def was_dropped_as(self, reason: str) -> bool:
+        return self.dropped is not None and self.dropped.startswith(reason)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    kernel: str
+    case: str
+    default: dict[str, int]
+    best: dict[str, int]
+    default_seconds: float
+    best_seconds: float
+    dropped: list[tuple[dict[str, int], str]]  # (changes to the default, reason)
+
+
+class Contest:
+    def __init__(self, case: Case, default: Launch, target: Target) -> None:
+        self.case, self.default, self.target = case, default, target
+        problem = default._problem
+        self.entry: Entry = {"kernel": problem.kernel, "variant": problem.variant, "shape": list(problem.shape)}
+        self.groups = [[Candidate(changes) for changes in group] for group in space(problem, target, default.config)]
+        self._control = Candidate({})  # the default, through the same compiler and checks as the others
+
+    def _using(self, changes: dict[str, int]) -> contextlib.AbstractContextManager[None]:
+        return fused_ops.use_config(self.default.kernel, **self.default.config | changes)
+
+    def _submit(self, candidate: Candidate, compilers: Pool | None) -> None:
+        try:
+            with self._using(candidate.changes):
+                jobs = [job for launch, job in jobs_of(self.case, self.target) if launch.kernel == self.default.kernel]
+        except fused_ops.ArgumentError as error:
+            candidate.dropped = f"is impossible: {error}"
+        else:
+            candidate.compiled = None if compilers is None else compilers.submit(jobs[0])
+
+    def start_compiling(self, compilers: Pool | None) -> None:
+        self._submit(self._control, compilers)
+        for group in self.groups:
+            for candidate in group:
+                self._submit(candidate, compilers)
+
+    def _trusts_compilers(self) -> bool:
+        """If they fail on the default too, their verdicts say nothing about the candidates."""
+        errors = [] if self._control.compiled is None else self._control.compiled.result().errors
+        if errors:
+            say(
+                f"The offline compiler fails on the default of {self.default.kernel} too ({errors[0]}). "
+                "Its candidates will compile on the device, one at a time."
+            )
+        return not errors
+
+    def _time(self, changes: dict[str, int], trials: Sequence[Trial], clock: Clock, seconds: float) -> float:
+        with self._using(changes):
+            return clock.time([trial.run for trial in trials], seconds).seconds
+
+    def _inaccuracy(self, candidate: Candidate, trial: Trial) -> str | None:
+        try:
+            with self._using(candidate.changes):
+                missed = [verdict.name for verdict in trial.verdicts() if not verdict.passed]
+        except Exception as error:  # the device's compiler has limits that the offline one does not know
+            if too_large.is_out_of_memory(error) and candidate is self._control:
+                raise
+            return f"does not compile or launch: {str(error).strip().splitlines()[-1:]}"
+        return f"misses the accuracy standard in {', '.join(missed)}" if missed else None
+
+    def _objection(
+        self, candidate: Candidate, screen: Trial, trials: Sequence[Trial], clock: Clock, best: float
+    ) -> str | None:
+        if candidate.compiled is not None:
+            outcome = candidate.compiled.result()
+            if faults := outcome.errors + [fault for fault in outcome.slowdowns if fault.startswith("spills")]:
+                return faults[0]
+        if inaccuracy := self._inaccuracy(candidate, screen):
+            return inaccuracy
+        if self._time(candidate.changes, trials, clock, _GLANCE_SECONDS) > _TOO_SLOW * best:
+            return "is too slow"
+        return None
+
+    def run(self, trials: Sequence[Trial], clock: Clock, compilers: Pool | None, deadline: float) -> Tuned:
+        is_large = trials[0].device.type == "cpu" and self.case.elements > _LARGE_FOR_A_CPU_ORACLE
+        screen = build(scaled_down(self.case), trials[0].device) if is_large else trials[0]
+        if not self._trusts_compilers():
+            compilers = None
+            for candidate in itertools.chain(*self.groups):
+                candidate.compiled = None
+        default = self._control
+        if fault := self._inaccuracy(default, screen):
+            raise BadDefault(f"has a default config that {fault}")
+        default.seconds = self._time({}, trials, clock, _TIMING_SECONDS)
+        tried = [default]
+
+        def attempt(candidate: Candidate) -> None:
+            if time.monotonic() > deadline:
+                raise OutOfTime
+            best = min(other.seconds for other in tried)
+            candidate.dropped = candidate.dropped or self._objection(candidate, screen, trials, clock, best)
+            if not candidate.dropped:
+                candidate.seconds = self._time(candidate.changes, trials, clock, _TIMING_SECONDS)
+            tried.append(candidate)
+
+        combined = Candidate({})
+        for group in self.groups:
+            for candidate in group:
+                attempt(candidate)
+            combined.changes |= min([default, *group], key=lambda candidate: candidate.seconds).changes
+        if all(combined.changes != candidate.changes for candidate in tried):
+            self._submit(combined, compilers)
+            attempt(combined)
+        possible = [candidate for candidate in tried[1:] if not candidate.was_dropped_as("is impossible")]
+        if possible and all(candidate.was_dropped_as("does not compile") for candidate in possible):
+            raise NoContest(f"has no candidate that compiles. The first {possible[0].dropped}")
+
+        # The least of many noisy times flatters the winner, so it meets the default again, in turns.
+        winner = min(tried, key=lambda candidate: candidate.seconds)
+        before = after = default.seconds
+        if winner is not default:
+            rounds = [
+                [self._time(c.changes, trials, clock, _TIMING_SECONDS) for c in (default, winner)] for _ in range(3)
+            ]
+            before, after = map(statistics.median, zip(*rounds, strict=True))
+            if after > _MARGIN * before:
+                winner.dropped, winner, after = "did not win when timed again", default, before
+            elif is_large and (inaccuracy := self._inaccuracy(winner, trials[0])):
+                winner.dropped, winner, after = inaccuracy, default, before
+        dropped = [(candidate.changes, candidate.dropped) for candidate in tried if candidate.dropped]
+        config = self.default.config
+        return Tuned(self.default.kernel, str(self.case), config, config | winner.changes, before, after, dropped)

@@ -1,0 +1,1 @@
+"""`patch`, and the diffusers forwards that it replaces."""

@@ -1,0 +1,1 @@
+"""Kernels of the norms, modulation and gated residuals."""

@@ -1,0 +1,252 @@
+"""Backward of every row operator. `x` is what was normalised, and `unit_x` its normalised value.
+
+Gradients of x's size are written in place. For the others each part of a sample writes one float32 row of partial
+sums, and `column_sums` adds those up. A gradient that is not wanted is None.
+"""
+
+import triton
+import triton.language as tl
+
+from fused_ops.kernels.rows.statistics import row_sums
+from fused_ops.kernels.rows.tiles import (
+    LAYER,
+    first_column,
+    load_operand,
+    load_statistic,
+    load_strided,
+    load_vector,
+    locate,
+    store_tile,
+)
+
+
+@triton.jit
+def _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd, sample, row, live, cols,
+          H: tl.constexpr, NORM: tl.constexpr, EVICT: tl.constexpr):
+    dy = load_operand(d_out, d_out_batch, d_out_row, sample, row, live, cols, H, EVICT)
+    if x is None:
+        unit_x = tl.full((), 0.0, tl.float32)
+    else:
+        unit_x = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
+    if NORM == LAYER:
+        unit_x -= mean
+    if NORM is not None:
+        unit_x *= rstd
+    return dy, unit_x
+
+
+@triton.jit
+def _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H: tl.constexpr):
+    factor = 1.0 + load_operand(scale, scale_batch, scale_row, sample, row, live, cols, H, "")
+    return factor, factor * load_vector(weight, 0, cols, H, 1.0)
+
+
+@triton.jit
+def _through_norm(d_unit, unit_x, rstd, level, slope, H: tl.constexpr, NORM: tl.constexpr):
+    """`level` and `slope` are the row sums of d_unit and of d_unit * unit_x."""
+    if NORM == LAYER:
+        d_unit -= (level * (1.0 / H))[:, None]
+    if NORM is not None:
+        d_unit = (d_unit - unit_x * (slope * (1.0 / H))[:, None]) * rstd
+    return d_unit
+
+
+@triton.jit
+def _stream_gradients(dx, gate_sum, d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
+                      gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, cols,
+                      H: tl.constexpr, EVICT: tl.constexpr):
+    if d_summed is not None:
+        dx += load_operand(d_summed, d_summed_batch, d_summed_row, sample, row, live, cols, H, EVICT)
+    if d_gate is not None:
+        product = dx * load_operand(branch, branch_batch, branch_row, sample, row, live, cols, H, EVICT)
+        if gate_row is None:
+            gate_sum += product
+        else:
+            store_tile(d_gate, product, token, live, cols, H)
+    store_tile(d_x, dx, token, live, cols, H)
+    if d_branch is not None:
+        if gate is not None:
+            dx *= load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
+        store_tile(d_branch, dx, token, live, cols, H)
+    return gate_sum
+
+
+@triton.jit
+def _modulation_gradients(dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
+                          d_scale, d_shift, d_weight, d_bias, token, live, cols,
+                          H: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr):
+    """While scale is the same for every row, the sums of dy and dy * unit_x give all four gradients."""
+    if SHIFT_PER_TOKEN:
+        store_tile(d_shift, dy, token, live, cols, H)
+    if (bias is not None and scale_row is None) or (d_shift is not None and not SHIFT_PER_TOKEN):
+        dy_sum += dy
+    if scale_row is None:
+        if d_scale is not None or d_weight is not None:
+            dy_x_sum += dy * unit_x
+    else:
+        affine = unit_x * load_vector(weight, 0, cols, H, 1.0) + load_vector(bias, 0, cols, H, 0.0)
+        store_tile(d_scale, dy * affine, token, live, cols, H)
+        if d_weight is not None:
+            dy_x_sum += dy * factor * unit_x
+        if d_bias is not None:
+            bias_sum += dy * factor
+    return dy_sum, dy_x_sum, bias_sum
+
+
+@triton.jit
+def _store_partial(pointer, sums, part, cols, H: tl.constexpr):
+    if pointer is not None:
+        tl.store(pointer + tl.cast(part, tl.int64) * H + cols[None, :], sums, cols[None, :] < H)
+
+
+@triton.jit
+def _store_partials(dy_sum, dy_x_sum, bias_sum, gate_sum, scale, scale_batch, scale_row, gate_row, weight, bias,
+                    d_gate, d_scale, d_shift, d_weight, d_bias, sample, part, cols,
+                    H: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr):
+    dy_total = tl.sum(dy_sum, 0)[None, :]
+    dy_x_total = tl.sum(dy_x_sum, 0)[None, :]
+    if gate_row is None:
+        _store_partial(d_gate, tl.sum(gate_sum, 0)[None, :], part, cols, H)
+    if not SHIFT_PER_TOKEN:
+        _store_partial(d_shift, dy_total, part, cols, H)
+    if scale_row is None:
+        scale_total = dy_x_total * load_vector(weight, 0, cols, H, 1.0)
+        if bias is not None:
+            scale_total += dy_total * load_vector(bias, 0, cols, H, 0.0)
+        _store_partial(d_scale, scale_total, part, cols, H)
+        factor = 1.0 + load_vector(scale, sample * scale_batch, cols, H, 0.0)
+        _store_partial(d_weight, dy_x_total * factor, part, cols, H)
+        _store_partial(d_bias, dy_total * factor, part, cols, H)
+    else:
+        _store_partial(d_weight, dy_x_total, part, cols, H)
+        _store_partial(d_bias, tl.sum(bias_sum, 0)[None, :], part, cols, H)
+
+
+@triton.jit
+def _empty_sums(ROWS: tl.constexpr, COLS: tl.constexpr):
+    zeros = tl.zeros((ROWS, COLS), tl.float32)
+    return zeros, zeros, zeros, zeros
+
+
+@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "units"])
+def on_chip_backward(
+    d_out, d_summed, x, branch, gate, scale, weight, bias, means, rstds,
+    d_x, d_branch, d_gate, d_scale, d_shift, d_weight, d_bias,
+    d_out_batch, d_out_row, d_summed_batch, d_summed_row, x_batch, x_row, branch_batch, branch_row,
+    gate_batch, gate_row, scale_batch, scale_row,
+    seq, chunks, chunk_rows, units, origin,
+    H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
+    TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
+    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
+        part = unit // COLUMN_BLOCKS
+        sample, first, count = locate(part, seq, chunks, chunk_rows)
+        col = first_column(unit, origin, COLUMN_BLOCKS, HEAD)
+        head_cols = col + tl.arange(0, HEAD)
+        head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum = _empty_sums(ROWS, HEAD)
+        if HOLD:
+            head_factor, head_gain = _gain(scale, scale_batch, None, weight, sample, first, None, head_cols, H)
+        if TAIL > 0:
+            tail_cols = (col + HEAD) + tl.arange(0, TAIL)
+            tail_dy_sum, tail_dy_x_sum, tail_bias_sum, tail_gate_sum = _empty_sums(ROWS, TAIL)
+            if HOLD:
+                tail_factor, tail_gain = _gain(scale, scale_batch, None, weight, sample, first, None, tail_cols, H)
+
+        for done in tl.range(0, count, ROWS, num_stages=STAGES):
+            row = first + done
+            token = sample * seq + row
+            live = tl.arange(0, ROWS) < count - done
+            mean = load_statistic(means, token, live)
+            rstd = load_statistic(rstds, token, live)
+            head_dy, head_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, 1, mean, rstd,
+                                    sample, row, live, head_cols, H, NORM, EVICT)
+            if not HOLD:
+                head_factor, head_gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, head_cols, H)
+            if TAIL > 0:
+                tail_dy, tail_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, 1, mean, rstd,
+                                        sample, row, live, tail_cols, H, NORM, EVICT)
+                if not HOLD:
+                    tail_factor, tail_gain = _gain(scale, scale_batch, scale_row, weight,
+                                                   sample, row, live, tail_cols, H)
+
+            head_dy_sum, head_dy_x_sum, head_bias_sum = _modulation_gradients(
+                head_dy, head_x, head_factor, head_dy_sum, head_dy_x_sum, head_bias_sum, scale_row, weight, bias,
+                d_scale, d_shift, d_weight, d_bias, token, live, head_cols, H, SHIFT_PER_TOKEN)
+            head_d_unit = head_dy * head_gain
+            level = tl.zeros((ROWS,), tl.float32)
+            slope = level
+            if NORM is not None:
+                level = row_sums(head_d_unit)
+                slope = row_sums(head_d_unit * head_x)
+            if TAIL > 0:
+                tail_dy_sum, tail_dy_x_sum, tail_bias_sum = _modulation_gradients(
+                    tail_dy, tail_x, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row, weight, bias,
+                    d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, SHIFT_PER_TOKEN)
+                tail_d_unit = tail_dy * tail_gain
+                level += row_sums(tail_d_unit)
+                slope += row_sums(tail_d_unit * tail_x)
+                tail_gate_sum = _stream_gradients(
+                    _through_norm(tail_d_unit, tail_x, rstd, level, slope, H, NORM), tail_gate_sum,
+                    d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
+                    gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, tail_cols, H, EVICT)
+            head_gate_sum = _stream_gradients(
+                _through_norm(head_d_unit, head_x, rstd, level, slope, H, NORM), head_gate_sum,
+                d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
+                gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, head_cols, H, EVICT)
+
+        _store_partials(head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum, scale, scale_batch, scale_row,
+                        gate_row, weight, bias, d_gate, d_scale, d_shift, d_weight, d_bias,
+                        sample, part, head_cols, H, SHIFT_PER_TOKEN)
+        if TAIL > 0:
+            _store_partials(tail_dy_sum, tail_dy_x_sum, tail_bias_sum, tail_gate_sum, scale, scale_batch, scale_row,
+                            gate_row, weight, bias, d_gate, d_scale, d_shift, d_weight, d_bias,
+                            sample, part, tail_cols, H, SHIFT_PER_TOKEN)
+
+
+@triton.jit(do_not_specialize=["chunks", "units"])
+def looping_backward(
+    d_out, d_summed, x, branch, gate, scale, weight, bias, means, rstds,
+    d_x, d_branch, d_gate, d_scale, d_shift, d_weight, d_bias,
+    d_out_batch, d_out_row, d_summed_batch, d_summed_row, x_batch, x_row, branch_batch, branch_row,
+    gate_batch, gate_row, scale_batch, scale_row,
+    x_col, seq, chunks, units,
+    H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EVICT: tl.constexpr,
+):
+    """Two passes over H. A part is one tile tall, so tall tiles keep the partial sums small."""
+    for part in range(tl.program_id(0), units, tl.num_programs(0)):
+        sample, row, count = locate(part, seq, chunks, ROWS)
+        token = sample * seq + row
+        live = tl.arange(0, ROWS) < count
+        mean = load_statistic(means, token, live)
+        rstd = load_statistic(rstds, token, live)
+
+        level = tl.zeros((ROWS,), tl.float32)
+        slope = level
+        if NORM is not None:
+            for col in range(0, H, BLOCK):
+                cols = col + tl.arange(0, BLOCK)
+                dy, unit_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
+                                   sample, row, live, cols, H, NORM, "")
+                factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
+                if NORM == LAYER:
+                    level += row_sums(dy * gain)
+                slope += row_sums(dy * gain * unit_x)
+
+        for col in range(0, H, BLOCK):
+            cols = col + tl.arange(0, BLOCK)
+            dy, unit_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
+                               sample, row, live, cols, H, NORM, EVICT)
+            factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
+            dy_sum, dy_x_sum, bias_sum, gate_sum = _empty_sums(ROWS, BLOCK)
+            dy_sum, dy_x_sum, bias_sum = _modulation_gradients(
+                dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
+                d_scale, d_shift, d_weight, d_bias, token, live, cols, H, SHIFT_PER_TOKEN)
+            gate_sum = _stream_gradients(
+                _through_norm(dy * gain, unit_x, rstd, level, slope, H, NORM), gate_sum,
+                d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
+                gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, cols, H, EVICT)
+            _store_partials(dy_sum, dy_x_sum, bias_sum, gate_sum, scale, scale_batch, scale_row,
+                            gate_row, weight, bias, d_gate, d_scale, d_shift, d_weight, d_bias,
+                            sample, part, cols, H, SHIFT_PER_TOKEN)

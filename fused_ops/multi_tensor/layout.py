@@ -1,0 +1,132 @@
+"""Checks a list operator's tensors from their metadata, and sorts them into buckets that one launch can serve."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
+from fused_ops.errors import ArgumentError
+from fused_ops.multi_tensor.overlap import contiguous_strides, is_dense, overlaps_itself, span
+
+
+class Role(NamedTuple):
+    """What one list is to an operator. The first list sets each entry's shape and device."""
+
+    name: str
+    written: bool = False
+    dtypes: tuple[torch.dtype, ...] = FLOATS
+    same_dtype: bool = False  # as the first list
+    scalar: bool = False  # one element an entry
+    read: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class ListMeta:
+    """`snapshots` makes one for each distinct list, so it is compared by identity."""
+
+    shapes: tuple[Sequence[int], ...]
+    strides: tuple[Sequence[int], ...] | None  # None if all are contiguous
+    dtypes: tuple[torch.dtype, ...]
+    devices: tuple[torch.device, ...]
+    negated: tuple[int, ...] = ()  # the indices of lazily negated views
+
+    def strides_of(self, index: int) -> Sequence[int]:
+        return self.strides[index] if self.strides else contiguous_strides(self.shapes[index])
+
+
+# For each list, the entries that its tensors belong to. None means one tensor for every entry.
+Owners = tuple[tuple[int, ...] | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    device: torch.device
+    dtypes: tuple[torch.dtype | None, ...]  # by list; None if no entry has one
+    entries: np.ndarray
+    numels: np.ndarray
+    places: np.ndarray  # [entry, list] -> index in that list, or -1
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    buckets: list[Bucket]
+    strays: list[tuple[int, int, int]]  # (list, index, entry) of tensors not dense in the first list's order
+    # For each tensor, list after list:
+    entries: np.ndarray
+    span_bytes: np.ndarray
+    written: np.ndarray
+
+
+def check_metas(roles: Sequence[Role], metas: Sequence[ListMeta], owners: Owners) -> None:
+    lead_name, lead = roles[0].name, metas[0]
+    for role, meta, owned in zip(roles, metas, owners, strict=True):
+        entries = range(len(lead.shapes)) if owned is None else owned
+        if len(meta.shapes) != len(entries):
+            raise ArgumentError(f"{role.name} has {len(meta.shapes)} tensors; expected {len(entries)}")
+        for index, entry in enumerate(entries):
+            name = f"{role.name}[{index}]"
+            check_dtype(name, meta.dtypes[index], (lead.dtypes[entry],) if role.same_dtype else role.dtypes)
+            check_device(name, meta.devices[index], f"{lead_name}[{entry}]", lead.devices[entry])
+            if not role.scalar:
+                check_shape(name, meta.shapes[index], lead.shapes[entry])
+            elif math.prod(meta.shapes[index]) != 1:
+                raise ArgumentError(f"{name} has shape {list(meta.shapes[index])}; expected one element")
+
+
+def _is_stray(meta: ListMeta, index: int, lead: ListMeta, entry: int) -> bool:
+    shape = meta.shapes[index]
+    if (meta.strides is None and lead.strides is None) or math.prod(shape) <= 1:
+        return False
+    lead_strides = lead.strides_of(entry)
+    if not is_dense(shape, lead_strides):  # then it is staged contiguously
+        lead_strides = contiguous_strides(shape)
+    return any(size > 1 and a != b for size, a, b in zip(shape, meta.strides_of(index), lead_strides, strict=True))
+
+
+def _buckets(metas: Sequence[ListMeta], places: np.ndarray) -> list[Bucket]:
+    """An entry joins the first bucket on its device whose dtypes agree with those that it has."""
+    found: list[tuple[torch.device, list[torch.dtype | None], list[int]]] = []
+    for entry, row in enumerate(places.tolist()):
+        device = metas[0].devices[entry]
+        dtypes = [meta.dtypes[index] if index >= 0 else None for meta, index in zip(metas, row, strict=True)]
+        for other_device, others, entries in found:
+            if device == other_device and all(a is b or not (a and b) for a, b in zip(dtypes, others, strict=True)):
+                others[:] = [a or b for a, b in zip(dtypes, others, strict=True)]
+                entries.append(entry)
+                break
+        else:
+            found.append((device, dtypes, [entry]))
+    numels = np.array([math.prod(shape) for shape in metas[0].shapes], np.int64)
+    return [Bucket(device, tuple(dtypes), np.array(rows), numels[rows], places[rows]) for device, dtypes, rows in found]
+
+
+@functools.lru_cache(maxsize=64)
+def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owners) -> Layout:
+    check_metas(roles, metas, owners)
+    count = len(metas[0].shapes)
+    places = np.full((count, len(roles)), -1)
+    strays, entries, span_bytes, written = [], [], [], []
+    for column, (role, meta, owned) in enumerate(zip(roles, metas, owners, strict=True)):
+        for index, entry in enumerate(range(count) if owned is None else owned):
+            shape = meta.shapes[index]
+            length = math.prod(shape)
+            if _is_stray(meta, index, metas[0], entry):
+                strides = meta.strides_of(index)
+                if role.written and overlaps_itself(shape, strides):
+                    raise ArgumentError(
+                        f"{role.name}[{index}] is written, but some of its elements share memory (shape {list(shape)}, "
+                        f"strides {list(strides)}); expected a tensor that is not expanded"
+                    )
+                strays.append((column, index, entry))
+                length = span(shape, strides)
+            places[entry, column] = index
+            entries.append(entry)
+            span_bytes.append(length * meta.dtypes[index].itemsize)
+            written.append(role.written)
+    arrays = np.array(entries, np.int64), np.array(span_bytes, np.int64), np.array(written, bool)
+    return Layout(_buckets(metas, places), strays, *arrays)

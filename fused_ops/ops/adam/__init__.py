@@ -1,0 +1,1 @@
+"""The Adam step, under `adamw_step_`, `aclnn` and the optimizers."""

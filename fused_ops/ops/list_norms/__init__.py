@@ -1,0 +1,1 @@
+"""The norms of a list's tensors, and gradient clipping."""

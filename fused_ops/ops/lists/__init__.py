@@ -1,1 +1,0 @@
-"""Operators on lists of tensors, and the engine that they share."""

@@ -1,0 +1,115 @@
+"""The one gate for raw memory. Every tensor whose address reaches a kernel, or that we copy, passes it on every call.
+
+A tensor's shape promises nothing about its memory. Sharding frameworks free a storage and keep the shape, autograd
+makes zero tensors with no memory, a negated view holds the other sign, and a wrapper subclass holds other tensors.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_ops.backends.base import Backend
+from fused_ops.errors import ArgumentError
+from fused_ops.multi_tensor.overlap import span
+
+_nbytes_of = operator.attrgetter("nbytes")
+
+
+def check(name: str, tensor: Tensor, written: bool = False) -> None:
+    """Refuse a tensor that neither a kernel nor a copy could safely use."""
+    try:
+        address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        address, available = None, 0
+    length = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
+    if length == 0 or tensor.is_meta:
+        return
+    itemsize = tensor.element_size()
+    offset = tensor.storage_offset() * itemsize
+    if address is not None and offset + length * itemsize > available and not tensor._is_zerotensor():
+        raise ArgumentError(f"{name} has shape {list(tensor.shape)}, but its storage has been freed or shrunk")
+    if address is None or address == offset:  # the storage starts at null
+        if not tensor._is_zerotensor():
+            raise ArgumentError(f"{name} is a {type(tensor).__name__} with no memory of its own; expected a plain one")
+        if written:
+            raise ArgumentError(f"{name} is written, but it is one of autograd's zero tensors, which cannot change")
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values. A copy's does."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def plain_copy(tensor: Tensor, strides: Sequence[int] | None = None) -> Tensor:
+    """In fresh memory. Not `empty_like` or a format cast: torch_npu's keep a private format, or relabel its source."""
+    if strides is None:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    else:
+        copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor.detach())
+
+
+def needs_copy(tensor: Tensor, runner: Backend | None = None) -> bool:
+    """`runner` knows its device's formats. A tensor of one element has the same memory in all of them."""
+    if is_lazy(tensor):
+        return True
+    return runner is not None and bool(runner.in_private_formats([tensor]))
+
+
+def readable(name: str, tensor: Tensor, runner: Backend | None = None) -> Tensor:
+    """The tensor, or a copy, such that memory holds its values where its strides say."""
+    check(name, tensor)
+    return plain_copy(tensor) if needs_copy(tensor, runner) else tensor
+
+
+def parts(tensor: Any) -> list[Tensor]:
+    """The tensors that hold its values: itself, or what it wraps.
+
+    There are none while it is traced or transformed. The op that it then goes to checks it, when that runs.
+    """
+    if torch.compiler.is_dynamo_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return []
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return [] if tensor.is_meta else [tensor]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = [getattr(tensor, name) for name in names]
+    return [part for one in inner if isinstance(one, Tensor) for part in parts(one)]
+
+
+def check_copyable(name: str, tensor: Tensor, written: bool = False) -> None:
+    """Before one of torch's operators reads or writes it. They understand wrappers, but trust a freed storage."""
+    for part in parts(tensor):
+        check(name, part, written)
+
+
+class Places(NamedTuple):
+    """All that `check` reads of a list, beside its shapes, strides, dtypes and devices.
+
+    A list in the same places has the same verdict. A zero tensor's storage starts at null, so the first two show it.
+    """
+
+    addresses: tuple[int, ...]
+    offsets: tuple[int | torch.SymInt, ...]
+    storage_bytes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Places":
+        return cls(
+            addresses=tuple(map(Tensor.data_ptr, tensors)),
+            offsets=tuple(map(Tensor.storage_offset, tensors)),
+            storage_bytes=tuple(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))),
+        )
+
+
+def check_list(name: str, tensors: Sequence[Tensor], places: Places, contiguous: bool, written: bool) -> list[int]:
+    """`check` for each tensor. Returns the indices of the zero tensors."""
+    # A contiguous tensor that fills a real storage from its start, as most do, needs no closer look.
+    from_the_start = contiguous and all(places.addresses) and not any(places.offsets)
+    if from_the_start and all(map(operator.le, map(_nbytes_of, tensors), places.storage_bytes)):
+        return []
+    for index, tensor in enumerate(tensors):
+        check(f"{name}[{index}]", tensor, written)
+    return [index for index, tensor in enumerate(tensors) if tensor._is_zerotensor()]
