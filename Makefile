@@ -74,13 +74,10 @@ audit-full: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	set -e; for target in $(NPUS) Ascend950PR; do $(ASCEND)/bin/fused-ops audit --target $$target; done
 	set -e; for target in $(NPUS); do BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target; done
 
-# After any edit under fused_ops/kernels/, so that the shipped tiles are known to fit.
-tables: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
-	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2,Ascend910B4,Ascend910_9382 $(OLD_BISHENGIR) ""
+# After a kernel's revision is raised, or a workload is added. The first table serves all of $(NPUS).
+tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
+	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
-	rm -rf fused_ops/configs/interpreter.json build/tuned
-	FUSED_OPS_BACKEND=interpreter FUSED_OPS_CONFIG_DIR=build/tuned $(DEV)/bin/fused-ops tune --workload dit-xl
-	cp build/tuned/interpreter.json fused_ops/configs/
 
 ci: lint test test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
 
@@ -111,6 +108,6 @@ $(ASCEND)/ready: pyproject.toml
 	  $(ASCEND)/bin/python -m pip uninstall -q -y triton; \
 	fi
 	$(ASCEND)/bin/python -m pip install -q triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2' \
-	  filelock joblib rich typer hypothesis pytest pytest-xdist
+	  filelock joblib rich typer typing-extensions hypothesis pytest pytest-xdist
 	$(ASCEND)/bin/python -m pip install -q --no-deps -e .
 	touch $@

@@ -17,6 +17,6 @@ for origin in dist/*.whl "git+file://$root"; do
   "$python" -m pip --python env/bin/python install -q --no-deps "$origin"
   site=$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   echo "$dependencies" > "$site/dependencies.pth"
-  test -f "$site/fused_ops/py.typed" -a -f "$site/fused_ops/configs/interpreter.json"
+  test -f "$site/fused_ops/py.typed" -a -f "$site/fused_ops/configs/ascend910b2.json"
   env/bin/fused-ops check | grep "backend: cpu"
 done

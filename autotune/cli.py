@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from fused_ops_autotune import machine
 from fused_ops_autotune.auditing import command as auditing
-from fused_ops_autotune.benchmarking import model_steps, operators, plots, results
+from fused_ops_autotune.benchmarking import command as benchmarking
+from fused_ops_autotune.benchmarking import model_steps
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
-from fused_ops_autotune.timing import Clock
+from fused_ops_autotune.info import print_info
 from fused_ops_autotune.tuning import command as tuning
 
 from fused_ops import ArgumentError
@@ -39,7 +39,7 @@ def _exit(passed: bool) -> None:
 @app.command()
 def info() -> None:
     """Show versions, devices, each device's backend and why, and the tuned tables in force."""
-    machine.print_info()
+    print_info()
 
 
 @app.command()
@@ -75,24 +75,17 @@ def bench(
         model_steps.run(model, blocks, with_compile, json_path)
         return
     cases = workloads.only_kind(workloads.select(op, workload, dtype, shape), kind)
-    old = None if compare is None else results.load(compare)
-    if plot is not None:
-        plots.check_can_draw(plot)
-    clock = Clock(machine.device())
-    document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
-    cases = operators.quick_subset(cases) if quick else cases
-    if shape is None or machine.cpu_work() is machine.CpuWork.TINY:
-        cases = workloads.sized_for_machine(cases)
-    for result in operators.measure(cases, clock, quick, with_compile, float("inf") if budget is None else budget):
-        document["results"].append(result)
-        if json_path is not None:  # each time, so that an interrupted run keeps its results
-            results.save(document, json_path)
-    results.print_results(document)
-    if plot is not None:
-        plots.draw(document, plot)
-    if old is not None:
-        results.print_comparison(old, document)
-    _exit(all(result["accurate"] for result in document["results"]))
+    accurate = benchmarking.bench(
+        cases,
+        keep_sizes=shape is not None,
+        quick=quick,
+        with_compile=with_compile,
+        budget=float("inf") if budget is None else budget,
+        json_path=json_path,
+        plot=plot,
+        compare=compare,
+    )
+    _exit(accurate)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""This machine: its device, its backend and its versions. `fused-ops info` prints them."""
+"""This machine: its device, its backend and its versions."""
 
 import enum
 import importlib.metadata
@@ -6,12 +6,11 @@ import os
 import platform
 
 import torch
-from fused_ops_autotune.terminal import print_table, say
 
 import fused_ops
 from fused_ops import backends
 from fused_ops.backends.cpu.toolchain import processor_name
-from fused_ops.runtime import lookup, scope, tuned_tables
+from fused_ops.runtime import scope
 
 
 class CpuWork(enum.Enum):
@@ -19,13 +18,13 @@ class CpuWork(enum.Enum):
     REAL = enum.auto()
 
 
-def _requested() -> str | None:
+def requested_backend() -> str | None:
     return scope.current().backend or os.environ.get("FUSED_OPS_BACKEND")
 
 
 def device() -> torch.device:
     """Where the commands work: on the accelerator, unless a backend for CPU tensors was asked for."""
-    requested = _requested()
+    requested = requested_backend()
     if requested and backends.named(requested, "FUSED_OPS_BACKEND").device_type == "cpu":
         return torch.device("cpu")
     return backends.accelerator() or torch.device("cpu")
@@ -41,8 +40,8 @@ def cpu_work() -> CpuWork | None:
 
 def missing_kernels() -> str | None:
     """Why no kernel can run here, unless that is what was asked for."""
-    choice = backends.choose(device(), _requested())
-    return None if choice.backend.has_kernels or _requested() else choice.reason
+    choice = backends.choose(device(), requested_backend())
+    return None if choice.backend.has_kernels or requested_backend() else choice.reason
 
 
 def device_name(where: torch.device) -> str:
@@ -59,32 +58,3 @@ def versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             found[package] = "not installed"
     return found
-
-
-def print_info() -> None:
-    print_table("Versions", ["package", "version"], versions().items())
-    devices = [torch.device("cpu")]
-    if accelerator := backends.accelerator():
-        devices += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-    rows, tables, advice = [], {}, {}
-    for where in devices:
-        try:
-            choice = backends.choose(where, _requested())
-        except (fused_ops.ArgumentError, RuntimeError) as error:
-            rows.append((where, device_name(where), "none", str(error)))
-            continue
-        rows.append((where, device_name(where), choice.backend.name, choice.reason))
-        if choice.backend.has_kernels:
-            site = scope.site_for(where)
-            for source, path in lookup.table_paths(site).items():
-                entries = len(tuned_tables.load(path, site.target))
-                tables[path] = (source, path, f"{entries} usable entries" if os.path.exists(path) else "absent")
-                if outdated := len(tuned_tables.outdated(path, site.target)):
-                    advice[path] = (
-                        f"{outdated} entries of {path} were tuned with other kernels or another Triton. "
-                        "They are used, but tuning again may help: run `fused-ops tune`."
-                    )
-    print_table("Devices", ["device", "name", "backend", "why"], rows)
-    print_table("Tuned tables, in look-up order", ["source", "file", "state"], tables.values())
-    for line in advice.values():
-        say(line)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from fused_ops_autotune.auditing.command import jobs_of
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from fused_ops_autotune.cases import workloads
-from fused_ops_autotune.cases.catalog import adam_case, build, row_case
+from fused_ops_autotune.cases.catalog import adam_case, build, covered_by, row_case
 from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 
 import fused_ops
@@ -56,11 +56,8 @@ def test_launches_and_workspace(case, matches_baseline):
     launches = launches_of(case)
     workspace = sum(launch.workspace_bytes for launch in launches)
     matches_baseline(str(case), launches=len(launches), workspace_bytes=workspace)
-    assert (
-        1
-        <= len(launches)
-        <= (4 if "clip" in case.options else 2 if case.op == "adam" or "backward" in case.options else 1)
-    )
+    assert sorted(launch.kernel for launch in launches) == sorted(kernel.name for kernel in covered_by(case))
+    assert len(launches) <= (4 if "clip" in case.options else 3 if case.op == "clip_grad_norm_" else 2)
     if (case.op, case.workload) == ("adam", "dit-xl"):
         assert workspace < 0.001 * case.elements * getattr(torch, case.dtype).itemsize
 
@@ -88,8 +85,8 @@ def test_compilations_over_200_shapes(matches_baseline):
     for batch in (1, 2, 3, 16, 33):
         for seq in (1, 2, 16, 17, *range(77, 30000, 832)):
             case = row_case("ada_layer_norm", "sweep", (batch, seq, 3072), "bfloat16")
-            for launch, job in jobs_of(case, H100) + jobs_of(case.having("backward"), H100):
-                kernels[job] = launch.kernel
+            for plan, job in jobs_of(case, H100) + jobs_of(case.having("backward"), H100):
+                kernels[job] = plan.report.kernel
     with Pool() as compilers:
         binaries = {compilers.submit(job).result().figures["binary"]: kernel for job, kernel in kernels.items()}
     counts = collections.Counter(binaries.values())

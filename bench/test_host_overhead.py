@@ -1,5 +1,7 @@
 """Host time, as dry runs on the CPU. Each figure is a ratio of two times taken in turns."""
 
+import functools
+import json
 import statistics
 import sys
 import timeit
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import fused_ops
+from fused_ops.runtime import scope
 from fused_ops.runtime.lookup import look_up
 
 
@@ -62,16 +65,29 @@ def test_ada_layer_norm(report):
 
 
 def test_config_look_up(report):
-    with fused_ops.use_backend("interpreter"), fused_ops.record_launches(dry_run=True) as launches:
+    plans = []
+    with fused_ops.use_backend("interpreter"), scope.changed(dry_run=True, observer=lambda plan, _: plans.append(plan)):
         fused_ops.modulate(torch.ones(2, 8))
-    problem, site = launches[0]._problem, launches[0]._site
-    assert look_up(problem, site)[0] == launches[0].config
-    seconds = statistics.median(timeit.repeat(lambda: look_up(problem, site), number=1000)) / 1000
+    known = plans[0].configured
+    again = functools.partial(look_up, known.kernel, known.problem, known.site)
+    assert again() is known
+    seconds = statistics.median(timeit.repeat(again, number=1000)) / 1000
     report("microseconds for a config look-up", 1e6 * seconds, "about 1")
 
 
+IMPORT = """
+import json, sys, time, torch, triton
+before, start = set(sys.modules), time.perf_counter()
+import fused_ops
+seconds = time.perf_counter() - start
+packages = {name.partition(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names)
+print(json.dumps({"seconds": seconds, "packages": sorted(packages)}))
+"""
+
+
 def test_import(report):
-    program = "import time, torch, triton; t = time.perf_counter(); import fused_ops; print(time.perf_counter() - t)"
-    times = [float(check_output([sys.executable, "-c", program])) for _ in range(3)]
-    assert min(times) > 0
-    report("seconds to import fused_ops after torch and Triton", statistics.median(times), "under 0.3")
+    """What makes an import slow is another package, or a part of torch that torch itself leaves for later."""
+    runs = [json.loads(check_output([sys.executable, "-c", IMPORT])) for _ in range(3)]
+    assert runs[0]["packages"] == ["fused_ops"]
+    seconds = statistics.median(run["seconds"] for run in runs)
+    report("seconds to import fused_ops after torch and Triton", seconds, "under 0.3")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.abi.adam import STEP_DTYPES, Lists
 from fused_ops.checks import (
     FLOATS,
     check_device,
@@ -18,12 +19,11 @@ from fused_ops.checks import (
 )
 from fused_ops.errors import INVALID_PARAMETER, TILING_ERROR, ArgumentError
 from fused_ops.ops import outputs
-from fused_ops.ops.adam.counts import STEP_DTYPES
 from fused_ops.ops.adam.functions import step_one_group
 from fused_ops.ops.adam.groups import Group
-from fused_ops.ops.adam.step import Lists
 from fused_ops.ops.foreach import functions as foreach
 from fused_ops.ops.rows import operators
+from fused_ops.ops.rows.records import Operands
 
 __all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]
 
@@ -51,7 +51,7 @@ def _check_like(name: str, tensor: Tensor | None, lead_name: str, lead: Tensor, 
         check_shape(name, tensor.shape, *shapes)
 
 
-def _check_numbers(**values: Any) -> None:
+def _check_numbers(**values: object) -> None:
     for name, value in values.items():
         if not is_number(value):
             raise ArgumentError(f"{name} is {value!r}; expected a number")
@@ -86,9 +86,11 @@ def apply_adam_w_v2(
     if step.numel() != 1:
         raise ArgumentError(f"step has shape {list(step.shape)}; expected one element")
     _check_numbers(lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay, eps=eps)
-    lists = Lists([var], [grad], [m], [v], [step], [given["max_grad_norm"]] if amsgrad else [])
+    maxima = [given["max_grad_norm"]] if amsgrad else []
+    lists = Lists(params=[var], grads=[grad], exp_avgs=[m], exp_avg_sqs=[v], steps=[step], max_exp_avg_sqs=maxima)
+    group = Group(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, maximize=bool(maximize))
     with torch.no_grad():
-        step_one_group(lists, Group(lr, beta1, beta2, 0.0, eps, weight_decay, maximize=bool(maximize)), bool(amsgrad))
+        step_one_group(lists, group, bool(amsgrad))
 
 
 def ada_layer_norm_v2(
@@ -120,7 +122,7 @@ def ada_layer_norm_v2(
     if bias is not None:
         check_dtype("bias", bias.dtype, (x.dtype, torch.float32) if weight is None else (weight.dtype,))
     _check_numbers(epsilon=epsilon)
-    operands = (x, None, None, scale, shift, weight, bias)
+    operands = Operands(x=x, scale=scale, shift=shift, weight=weight, bias=bias)
     result, mean, rstd = outputs.rows_into(operators.ADA_LAYER_NORM, operands, float(epsilon), outs)
     return result, mean, rstd
 
@@ -138,7 +140,8 @@ def modulate(
         if tensor is not None and x.numel() == 0 and tensor.numel() != 0:
             raise ArgumentError(f"x is empty, but {name} has shape {list(tensor.shape)}; expected it to be empty too")
     _check_like("out", out, "x", x, x.shape)
-    return outputs.rows_into(operators.MODULATE, (x, None, None, scale, shift, None, None), 0.0, {"out": out})[0]
+    (result,) = outputs.rows_into(operators.MODULATE, Operands(x=x, scale=scale, shift=shift), 0.0, {"out": out})
+    return result
 
 
 def _check_foreach_dtypes(lists: dict[str, Sequence[Tensor]], scalars: Tensor) -> None:

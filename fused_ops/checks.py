@@ -3,18 +3,21 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from fused_ops.errors import INVALID_PARAMETER, NULL_POINTER, ArgumentError
-from fused_ops.runtime.launch import dtype_name
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_tensor(name: str, value: Any) -> None:
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         if value is None:
             raise ArgumentError(f"{name} is None; expected a tensor", NULL_POINTER)
@@ -24,14 +27,14 @@ def check_tensor(name: str, value: Any) -> None:
         raise ArgumentError(f"{name} is a {given} tensor; expected a dense one")
 
 
-def check_list(name: str, value: Any) -> None:
+def check_list(name: str, value: object) -> None:
     if not isinstance(value, (list, tuple)):
         if value is None:
             raise ArgumentError(f"{name} is None; expected a list of tensors", NULL_POINTER)
         raise ArgumentError(f"{name} is of type {type(value).__name__}; expected a list of tensors")
 
 
-def check_tensors(name: str, values: Sequence[Any]) -> None:
+def check_tensors(name: str, values: Sequence[object]) -> None:
     for index, value in enumerate(values):
         check_tensor(f"{name}[{index}]", value)
 
@@ -53,11 +56,11 @@ def check_device(name: str, device: torch.device, other_name: str, other: torch.
         raise ArgumentError(f"{name} is on {device}; expected {other}, where {other_name} is")
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, (float, int, numbers.Real))  # the first two are quick, and torch.compile knows them
 
 
-def check_number(name: str, value: Any, below: float = math.inf, up_to: float = math.inf) -> None:
+def check_number(name: str, value: object, below: float = math.inf, up_to: float = math.inf) -> None:
     """A real number from zero on. NaN fails."""
     if not is_number(value) or not (0 <= value < below and value <= up_to):
         interval = f"[0, {up_to}]" if up_to < below else f"[0, {below})"

@@ -6,6 +6,8 @@ import triton.language as tl
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import Job, Pointer
 
+from fused_ops.backends.calls import JitFunction
+
 
 @triton.jit(do_not_specialize=["n"])
 def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
@@ -43,14 +45,17 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
             tl.store(y + lanes, value - tl.sum(value, 0))
 
 
-class _FaultyJob(Job):
-    def bound(self):
-        return faulty, [pointer.stand_in() for pointer in self.pointers], dict(self.arguments + self.options)
-
-
 def findings(compilers: pool.Pool, target, fault, block):
     options = {"ascend": (("multibuffer", True),), "gpu": (("num_warps", 1),), "cpu": ()}[target.backend]
     arguments = (("n", 3), ("FAULT", fault), ("BLOCK", block))
-    job = _FaultyJob("", (Pointer(torch.float32),) * 2, arguments, options, target, 4 * block, 4 * block)
+    job = Job(
+        function=JitFunction(__name__, "faulty"),
+        pointers=(Pointer(torch.float32),) * 2,
+        arguments=arguments,
+        options=options,
+        target=target,
+        read_bytes=4 * block,
+        written_bytes=4 * block,
+    )
     outcome = compilers.submit(job).result()
     return "; ".join(outcome.errors + outcome.slowdowns)

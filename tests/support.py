@@ -1,5 +1,6 @@
 """Tensors with guard bytes, and oracles made of PyTorch's own operators in float64."""
 
+import contextlib
 import io
 import os
 import subprocess
@@ -12,7 +13,8 @@ from fused_ops_autotune.cases.accuracy import judge
 
 import fused_ops
 from fused_ops import backends
-from fused_ops.multi_tensor.overlap import span
+from fused_ops.runtime import scope
+from fused_ops.runtime.strides import span
 
 DEVICE = backends.accelerator() or torch.device("cpu")
 INTERPRETER = backends.INTERPRETER.describe(torch.device("cpu"))
@@ -48,6 +50,14 @@ def assert_accurate(got, oracle, limit=1e-6):
 
 def assert_near(got, expected, tolerance=1e-6):
     torch.testing.assert_close(exact(got), exact(torch.as_tensor(expected)), rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def observed():
+    """Collects each launch's plan and pointers."""
+    seen = []
+    with scope.changed(observer=lambda plan, pointers: seen.append((plan, pointers))):
+        yield seen
 
 
 class Guarded:

@@ -5,20 +5,19 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.auditing import extra_cases
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
-from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.compilers import pool
-from fused_ops_autotune.compilers.jobs import Job, Outcome, record_jobs
+from fused_ops_autotune.compilers.jobs import Job, Outcome, jobs_of
 from fused_ops_autotune.terminal import print_table, progress, say
 
 from fused_ops import ArgumentError, backends
 from fused_ops.backends.targets import Target
 from fused_ops.runtime import json_files
-from fused_ops.runtime.launch import Launch
+from fused_ops.runtime.plans import Plan
+from fused_ops.runtime.specs import KERNELS
 
 FORMAT_VERSION = 1
 
@@ -27,32 +26,36 @@ FORMAT_VERSION = 1
 class Item:
     """One distinct compilation, and the cases that lead to it."""
 
-    launch: Launch
+    plan: Plan  # of those that lead to it, the one with the largest grid
     job: Job
     cases: list[Case]
     is_workload: bool  # and so held to the speed checks too
 
     def misses(self, outcome: Outcome) -> list[str]:
         max_grid = backends.of(self.job.target).max_grid(self.job.target)
-        too_large = [f"has a grid of {self.launch.grid[0]}"] * (self.launch.grid[0] > max_grid)
-        return [*too_large, *outcome.errors, *(outcome.slowdowns if self.is_workload else ())]
-
-
-def jobs_of(case: Case, target: Target) -> list[tuple[Launch, Job]]:
-    return record_jobs(lambda: build(case, torch.device("meta")).run(), target)
+        (programs,) = self.plan.call.grid
+        misses = [f"has a grid of {programs}"] if programs > max_grid else []
+        return [*misses, *outcome.errors, *(outcome.slowdowns if self.is_workload else ())]
 
 
 def items_for(target: Target, op: str | None = None, workload: str | None = None) -> list[Item]:
-    real = workloads.select(workload=workload, whole_flux=True)
+    real = workloads.select(op if workload else None, workload, whole_flux=True)
     others = [] if workload else [*extra_cases.option_cases(), *extra_cases.edge_cases()]
     items: dict[Job, Item] = {}
-    for cases, is_workload in ((real, True), (others, False)):
-        for case in workloads.only_op(cases, op):
-            for launch, job in jobs_of(case, target):
-                item = items.setdefault(job, Item(launch, job, [], is_workload))
-                item.cases.append(case)
-                item.launch = max(item.launch, launch, key=lambda one: one.grid)
+    for case in workloads.only_op([*real, *others], op):
+        for plan, job in jobs_of(case, target):
+            item = items.setdefault(job, Item(plan, job, [], is_workload=case in real))
+            item.cases.append(case)
+            item.plan = max(item.plan, plan, key=lambda one: one.call.grid)
     return list(items.values())
+
+
+def unreached(items: list[Item]) -> list[str]:
+    """The kernels and jit functions that none of the items compiles."""
+    kernels = {item.plan.configured.kernel for item in items}
+    functions = {item.job.function for item in items}
+    names = [name for name, kernel in KERNELS.items() if kernel not in kernels]
+    return names + sorted({one.name for kernel in KERNELS.values() for one in kernel.functions if one not in functions})
 
 
 def _part_of(items: list[Item], part: str) -> list[Item]:
@@ -63,20 +66,19 @@ def _part_of(items: list[Item], part: str) -> list[Item]:
     return sorted(items, key=lambda item: item.job.function)[int(found[1]) - 1 :: int(found[2])]
 
 
-def _row(result: dict[str, Any]) -> list[Any]:
-    cases, config = result["cases"], result["config"]
-    tile = f"{config['block_rows']}x{config['block_h']}" if "block_h" in config else config.get("block")
+def _row(item: Item, result: dict[str, Any]) -> list[Any]:
+    cases = result["cases"]
     if "buffer_bytes" in result:
-        usage = f"{result['buffer_bytes'] / 1024:.0f} KB" + ", double buffered" * result["double_buffered"]
+        usage = f"{result['buffer_bytes'] / 1024:.0f} KB" + (", double buffered" if result["double_buffered"] else "")
     elif "vector_loops" in result:
         usage = f"{result['vector_loops']} vector loops"
     else:
         usage = f"{result['registers']} registers x {result['threads']}" if "registers" in result else "-"
-    more = f" (+{len(cases) - 1})" * (len(cases) > 1)
+    more = f" (+{len(cases) - 1})" if len(cases) > 1 else ""
     return [
         result["kernel"],
         cases[0] + more,
-        tile,
+        item.plan.call.config.describe_tile(),
         result["config_source"],
         usage,
         "; ".join(result["misses"]) or "ok",
@@ -85,23 +87,27 @@ def _row(result: dict[str, Any]) -> list[Any]:
 
 def audit(target: Target, op: str | None, workload: str | None, part: str, json_path: Path | None) -> bool:
     compiler = pool.require(target)
-    items = _part_of(items_for(target, op, workload), part)
+    selected = items_for(target, op, workload)
+    escaped = unreached(selected) if op is None and workload is None else []
+    items = _part_of(selected, part)
     if not items:
         raise ArgumentError("no launch has that op, workload and part together")
     results = []
     with pool.Pool() as compilers, progress() as bar:
         futures = [compilers.submit(item.job) for item in items]
         for item, future in bar.track(zip(items, futures, strict=True), len(items), description="compiling"):
-            outcome, launch = future.result(), item.launch
-            described = {"kernel": launch.kernel, "function": item.job.function, "grid": launch.grid[0]}
+            outcome, launch = future.result(), item.plan.report
+            described = {"kernel": launch.kernel, "function": item.job.function.name, "grid": launch.grid[0]}
             described |= {"config": launch.config, "config_source": launch.config_source}
             cases = list(dict.fromkeys(map(str, item.cases)))
             results.append(described | {"cases": cases, **outcome.figures, "misses": item.misses(outcome)})
     title = f"Compiled for {target.arch} with {compiler}. Nothing was run."
-    print_table(title, ["kernel", "case", "tile", "config", "on chip", "verdict"], map(_row, results))
+    print_table(title, ["kernel", "case", "tile", "config", "on chip", "verdict"], map(_row, items, results))
     missed = sum(bool(result["misses"]) for result in results)
     say(f"{target.arch}, {compiler}: {len(results) - missed} of {len(results)} compilations pass.")
+    if escaped:
+        say(f"No case launches {', '.join(escaped)}. Every kernel needs one.")
     if json_path is not None:
         header = {"format_version": FORMAT_VERSION, "target": target.arch, "compiler": compiler}
         json_files.write(json_path, header | {"versions": machine.versions(), "results": results}, "results")
-    return not missed
+    return not missed and not escaped

@@ -1,4 +1,4 @@
-"""`fused-ops bench`: each operator beside its peers and a plain copy, all in one run."""
+"""Times each operator beside its peers and a plain copy, all in one run."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.catalog import ROW_NORMS
 from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
 
@@ -84,7 +85,7 @@ def measure(
             if time.monotonic() > deadline:
                 say(f"The budget is spent; {len(cases) - done} cases were not timed.")
                 return
-            compiles = with_compile and (not quick or case.op.endswith("norm"))
+            compiles = with_compile and (not quick or case.op in ROW_NORMS)
             try:
                 with too_large.fitting(case, clock.device):
                     result = _measure(case, clock, 0.02 if quick else 0.05, compiles)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from fused_ops_autotune import machine
+from fused_ops_autotune.cases.catalog import ROW_NORMS
 from fused_ops_autotune.terminal import print_table, say
 
 from fused_ops import ArgumentError
@@ -109,7 +110,7 @@ def _training_ratios(results: list[dict[str, Any]], peer: str) -> list[float]:
 
 
 def _print_summary(results: list[dict[str, Any]], peer: str) -> None:
-    norms = [result for result in results if result["name"].split()[0].endswith("norm")]
+    norms = [result for result in results if result["name"].split()[0] in ROW_NORMS]
     forward = [ratio for result in norms if "backward" not in result["name"] and (ratio := speedup(result, peer))]
     for label, ratios in [
         ("Norms, forward", forward),

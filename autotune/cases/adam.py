@@ -12,15 +12,27 @@ from typing import Any
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Trial
-from fused_ops_autotune.cases.foreach import Sample
+from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.sampling import Sample
 from torch import Tensor
 
 import fused_ops
+from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
+from fused_ops.ops.adam.dispatch import adam_step_
 from fused_ops.ops.adam.groups import Group
-from fused_ops.ops.adam.step import Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.adam.records import Control, Entries, Report
+from fused_ops.ops.adam.specs import ADVANCE, UPDATE
+from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
+from fused_ops.runtime.specs import AnyKernel
 
-_LR, _BETAS, _EPS, _DECAY, _EMA_DECAY, _MAX_NORM, _LOSS_SCALE, _STEP = 1e-2, (0.9, 0.999), 1e-8, 0.1, 0.99, 1.0, 4.0, 9
+_LR = 1e-2
+_BETAS = (0.9, 0.999)
+_EPS = 1e-8
+_DECAY = 0.1
+_EMA_DECAY = 0.99
+_MAX_NORM = 1.0
+_LOSS_SCALE = 4.0
+_STEP = 9
 _STATE = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "max_exp_avg_sqs": "max_exp_avg_sq"}
 _EXTRA_STATE = {"emas": "ema", "compensations": "compensation"}
 _Lists = dict[str, list[Tensor]]
@@ -39,10 +51,19 @@ class AdamTrial(Trial):
         for tensor in self.lists.get("compensations", ()):
             tensor.mul_(2.0**-12)
         sizes = {name: sum(tensor.nbytes for tensor in tensors) for name, tensors in self.lists.items()}
-        self.bytes_moved = 2 * sum(sizes.values()) - sizes["grads"] * ("clip" not in case.options)
+        self.bytes_moved = 2 * sum(sizes.values()) - (0 if "clip" in case.options else sizes["grads"])
         self.bytes_held = sum(sizes.values())
         self.steps = [torch.full((), _STEP, dtype=step_dtype, device=device) for _ in case.shapes]
         self.optimizer = None if self.is_recorded or "functional" in case.options else self._ours()
+
+    @staticmethod
+    def covers(case: Case) -> list[AnyKernel]:
+        kernels: list[AnyKernel] = [UPDATE]
+        if "steps" not in dict(case.operands) and not {"functional", "eps_in_root"} & set(case.options):
+            kernels.append(ADVANCE)
+        if "clip" in case.options:
+            kernels += [CHUNK_SQUARES, TOTAL_SQUARES]
+        return kernels
 
     def _adopt(self, optimizer: Any, lists: _Lists, keys: dict[str, str], steps: list[Tensor]) -> Any:
         for index, param in enumerate(lists["params"]):
@@ -76,17 +97,24 @@ class AdamTrial(Trial):
 
     def _run_as_recorded(self) -> None:
         options, everyone = self.case.options, range(len(self.steps))
-        optional = [everyone if name in self.lists else () for name in ("max_exp_avg_sqs", "emas", "compensations")]
         zeros = [0] * len(everyone)
-        stochastic = "stochastic" in options or "compensations" in self.lists
-        decay = 0.0 if "eps_in_root" in options else _DECAY
-        group = Group(_LR, *_BETAS, _EMA_DECAY, _EPS, decay, decoupled="l2" not in options, stochastic=stochastic)
-        control = Control(eps_in_root="eps_in_root" in options)
+        owners = {name: everyone for name in OPTIONAL_LISTS if name in self.lists}
+        beta1, beta2 = _BETAS
+        group = Group(
+            lr=_LR,
+            beta1=beta1,
+            beta2=beta2,
+            eps=_EPS,
+            weight_decay=0.0 if "eps_in_root" in options else _DECAY,
+            ema_decay=_EMA_DECAY,
+            decoupled="l2" not in options,
+            stochastic="stochastic" in options or "compensations" in self.lists,
+        )
         adam_step_(
             Lists(**self.lists, steps=self.steps),
-            Entries(zeros, everyone, zeros, *optional),
+            Entries(groups=zeros, numbers=everyone, offsets=zeros, owners=owners),
             [group],
-            control,
+            Control(eps_in_root="eps_in_root" in options),
             Report(),
         )
 
@@ -132,9 +160,9 @@ class AdamTrial(Trial):
 
         return optimi.AdamW(self.lists["params"], lr=_LR, betas=_BETAS, weight_decay=_DECAY, eps=_EPS).step
 
-    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+    def peers(self) -> Peers:
         step = functools.partial(self._torch_step, self.lists, _STEP)
-        peers: dict[str, Callable[[], Callable[[], Any]]] = {
+        peers: Peers = {
             "eager": step,
             "compile": lambda: torch.compile(step(capturable=self.device.type != "cpu")),
             "native": lambda: step(fused=True),

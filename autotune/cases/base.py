@@ -4,13 +4,16 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from fused_ops_autotune.cases.accuracy import Verdict
 from torch import Tensor
 
+from fused_ops.runtime.specs import AnyKernel
+
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
+
+Peers = dict[str, Callable[[], Callable[[], object]]]
 
 MAX_ELEMENTS = 2**40  # of a case
 MAX_TENSORS = 100_000  # in a list
@@ -74,12 +77,17 @@ class Trial(abc.ABC):
         wide = torch.float64 if tensor.is_floating_point() else torch.int64
         return tensor.detach().to(self.oracle_device).to(wide, copy=True)
 
+    @staticmethod
     @abc.abstractmethod
-    def run(self) -> Any:
+    def covers(case: Case) -> list[AnyKernel]:
+        """The kernels that the case is there to check and tune. Setting it up may launch others."""
+
+    @abc.abstractmethod
+    def run(self) -> object:
         """Our operator, once."""
 
     @abc.abstractmethod
-    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+    def peers(self) -> Peers:
         """For each peer, a function that sets it up and returns its equivalent of `run`."""
 
     @abc.abstractmethod

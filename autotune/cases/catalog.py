@@ -1,42 +1,65 @@
 """Makes cases, and builds their trials."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from fused_ops_autotune.cases.adam import AdamTrial
 from fused_ops_autotune.cases.base import Case, Trial
-from fused_ops_autotune.cases.foreach import AccumulateTrial, AddcmulTrial
+from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
 from fused_ops_autotune.cases.rows import RowTrial
 
+from fused_ops.abi.roles import Role
+from fused_ops.checks import dtype_name
 from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.runtime.specs import AnyKernel
 
 Shapes = Sequence[Sequence[int]]
 
-_TRIALS: dict[str, Callable[[Case, torch.device], Trial]] = {
+_TRIALS: dict[str, type[Trial]] = {
     **dict.fromkeys(OPERATORS, RowTrial),
-    "foreach_addcmul": AddcmulTrial,
-    "foreach_addcmul_": AddcmulTrial,
-    "accumulate": AccumulateTrial,
+    **dict.fromkeys(ELEMENTWISE, ElementwiseTrial),
     "adam": AdamTrial,
 }
 OPS = tuple(_TRIALS)
+ROW_NORMS = tuple(name for name, operator in OPERATORS.items() if operator.norm)
+FLOATS = ("float32", "float16", "bfloat16")
+
+
+def _free_dtypes(roles: Sequence[Role]) -> dict[str, tuple[str, ...]]:
+    return {
+        role.name: tuple(map(dtype_name, role.dtypes)) for role in roles if len(role.dtypes) > 1 and not role.same_dtype
+    }
+
+
+# Every list operator but Adam -> the lists whose dtype a case chooses -> the choices
+LIST_OPS = {name: _free_dtypes(operator.arguments) for name, operator in ELEMENTWISE.items()}
 
 
 def build(case: Case, device: torch.device) -> Trial:
     return _TRIALS[case.op](case, device)
 
 
+def covered_by(case: Case) -> list[AnyKernel]:
+    return _TRIALS[case.op].covers(case)
+
+
+def dtypes_of(list_op: str) -> tuple[str, ...]:
+    return next(iter(LIST_OPS[list_op].values()))
+
+
 def row_case(op: str, workload: str, shape: Sequence[int], dtype: str, modulation: str = "", **specs: str) -> Case:
     """`modulation` is the spec of gate, scale and shift. `specs` replace an operand's; "" leaves it out."""
     operator = OPERATORS[op]
     defaults = {"x": dtype, "residual": dtype} | dict.fromkeys(("gate", "scale", "shift"), modulation or dtype) | specs
-    names = [operator.names[slot] for slot in operator.slots]
+    names = [operator.labels[name] for name in operator.arguments]
     return Case(op, workload, (tuple(shape),), tuple((name, defaults[name]) for name in names if defaults.get(name)))
 
 
-def list_case(op: str, workload: str, shapes: Shapes, dtype: str) -> Case:
-    operands = (("grads", dtype),) if op == "accumulate" else (("x1", dtype),)
-    return Case(op, workload, tuple(map(tuple, shapes)), operands)
+def list_case(op: str, workload: str, shapes: Shapes, dtype: str, others: str = "") -> Case:
+    """`others` is the dtype of the lists after the first, for an operator that can mix them."""
+    first, *rest = LIST_OPS[op]
+    operands = ((first, dtype), *((name, others or dtype) for name in rest))
+    return Case(op, workload, tuple(map(tuple, shapes)), operands, (f"from-{others}",) if others else ())
 
 
 def adam_case(workload: str, shapes: Shapes, dtype: str, *options: str, moments: str = "") -> Case:
@@ -49,7 +72,7 @@ def adam_case(workload: str, shapes: Shapes, dtype: str, *options: str, moments:
         "kahan": ("compensations", "bfloat16"),
     }
     operands |= dict(state for option, state in extras.items() if option in options)
-    labels = (*options, *[f"{moments}-state"] * (moments != dtype))
+    labels = options if moments == dtype else (*options, f"{moments}-state")
     return Case("adam", workload, tuple(map(tuple, shapes)), tuple(operands.items()), labels)
 
 
@@ -80,8 +103,8 @@ def adam_variants(workload: str, shapes: Shapes) -> list[Case]:
 
 def small_cases(shape: Sequence[int], shapes: Shapes, workload: str = "small") -> list[Case]:
     """Every operator in every dtype."""
-    floats = ("float32", "float16", "bfloat16")
-    rows = [row_case(op, workload, shape, dtype, weight=dtype, bias=dtype) for op in OPERATORS for dtype in floats]
-    lists = [list_case(op, workload, shapes, dtype) for op in OPS[-4:-2] for dtype in (*floats, "int32")]
-    sums = [list_case("accumulate", workload, shapes, dtype) for dtype in floats]
-    return [*with_backward(rows), *lists, *sums, *adam_variants(workload, shapes)]
+    rows = [row_case(op, workload, shape, dtype, weight=dtype, bias=dtype) for op in OPERATORS for dtype in FLOATS]
+    lists = [list_case(op, workload, shapes, dtype) for op in LIST_OPS for dtype in dtypes_of(op)]
+    mixes = [("float32", "bfloat16"), ("bfloat16", "float16"), ("float16", "float32")]
+    mixed = [list_case(op, workload, shapes, *mix) for op, free in LIST_OPS.items() if len(free) > 1 for mix in mixes]
+    return [*with_backward(rows), *lists, *mixed, *adam_variants(workload, shapes)]

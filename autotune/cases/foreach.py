@@ -1,71 +1,85 @@
-"""Trials of the elementwise list operators."""
+"""Trials of the elementwise list operators.
+
+The oracle and peers of `foreach_NAME` are `Tensor.NAME` and `torch._foreach_NAME`, with the same arguments. So a new
+operator needs a line here only if torch's differs.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.sampling import Sample, sample_of
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.foreach.functions import accumulate_
+from fused_ops.checks import dtype_name
+from fused_ops.ops.foreach.accumulate import ACCUMULATE, accumulate_
+from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
+from fused_ops.runtime.specs import AnyKernel
 
-# Elements of a tensor, roughly
-_MOST_JUDGED_ON_A_CPU, _MOST_JUDGED_ON_A_DEVICE = 2**17, 2**21
-
-
-def sample_of(case: Case) -> list[int]:
-    """The first and last entry of each shape. Judging these needs no float64 copy of a whole model."""
-    entries = list(enumerate(case.shapes))
-    ends = [{shape: index for index, shape in order}.values() for order in (entries, reversed(entries))]
-    return sorted({*ends[0], *ends[1]})
+ELEMENTWISE = LIST_OPERATORS | {ACCUMULATE.name: ACCUMULATE}
+_TORCH_NAMES = {"accumulate": "add_"}
+_SCALAR_KEYWORDS = {"foreach_addcmul": "value"}  # by formula, for the tensor method
 
 
-def _judged_elements(tensor: Tensor) -> Tensor:
-    """A view of all, or of an even spread that ends with the last. The odd step visits every lane."""
-    flat = tensor.detach().view(-1)
-    step = len(flat) // (_MOST_JUDGED_ON_A_CPU if tensor.is_cpu else _MOST_JUDGED_ON_A_DEVICE) | 1
-    return flat[(len(flat) - 1) % step :: step]
-
-
-class Sample:
-    """The judged elements of a list. Each judged run starts from the same values, so one oracle serves them all."""
-
-    def __init__(self, case: Case, tensors: Sequence[Tensor]) -> None:
-        self.views = [_judged_elements(tensors[index]) for index in sample_of(case)]
-        self.start = [view.clone() for view in self.views]
-
-    def restore(self) -> None:
-        for view, values in zip(self.views, self.start, strict=True):
-            view.copy_(values)
-
-
-class AddcmulTrial(Trial):
+class ElementwiseTrial(Trial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
-        self.lists = [[self.random(shape, case.dtype) for shape in case.shapes] for _ in range(3)]
+        self.operator = operator = ELEMENTWISE[case.op]
+        self.torch_name = _TORCH_NAMES.get(case.op, case.op.removeprefix("foreach_"))
+        self.scalar_keyword = _SCALAR_KEYWORDS.get(operator.formula.name)
+        self.lists = []
+        for role in operator.arguments:
+            dtype = dict(case.operands).get(role.name, case.dtype if role.same_dtype else dtype_name(role.dtypes[0]))
+            self.lists.append([self.random(shape, dtype) for shape in case.shapes])
+        # Near 1, so that a thousand runs in place neither overflow nor reach the subnormals, which are slow.
         numbers = range(len(case.shapes))
-        self.scalars: list[Any] = [n % 7 - 3 if case.dtype == "int32" else (n % 7 - 2.5) / 64 for n in numbers]
-        self.in_place = case.op.endswith("_")
-        self.bytes_moved = self.bytes_held = 4 * sum(tensor.nbytes for tensor in self.lists[0])
+        self.scalars = [n % 7 - 3 if case.dtype == "int32" else 1 - (n % 7 + 0.3) / 256 for n in numbers]
 
-    def run(self) -> Any:
-        return getattr(fused_ops, self.case.op)(*self.lists, self.scalars)
+        sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in self.lists]
+        self.bytes_held = sum(sizes) + (sizes[0] if operator.returns_results else 0)
+        self.bytes_moved = sizes[0] + sum(
+            size for role, size in zip(operator.arguments, sizes, strict=True) if role.read
+        )
+
+    @staticmethod
+    def covers(case: Case) -> list[AnyKernel]:
+        return [ELEMENTWISE[case.op].formula.kernel]
+
+    def run(self) -> list[Tensor]:
+        """The results, wherever they are."""
+        if self.operator is ACCUMULATE:
+            sums, grads = self.lists
+            accumulate_(sums, grads, held=[True] * len(sums))
+            return sums
+        scalars = [self.scalars] if self.operator.scalars else []
+        results = getattr(fused_ops, self.case.op)(*self.lists, *scalars)
+        return results if self.operator.returns_results else self.lists[0]
+
+    def _one_by_torch(self, tensors: Sequence[Tensor], scalar: float) -> Tensor:
+        method = getattr(Tensor, self.torch_name)
+        if self.scalar_keyword:
+            return method(*tensors, **{self.scalar_keyword: scalar})
+        return method(*tensors, scalar) if self.operator.scalars else method(*tensors)
 
     def _eager(self) -> list[Tensor]:
-        addcmul = Tensor.addcmul_ if self.in_place else Tensor.addcmul
-        return [addcmul(x1, x2, x3, value=scalar) for x1, x2, x3, scalar in zip(*self.lists, self.scalars, strict=True)]
+        return [self._one_by_torch(tensors, scalar) for *tensors, scalar in zip(*self.lists, self.scalars, strict=True)]
 
-    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
-        function: Any = torch._foreach_addcmul_ if self.in_place else torch._foreach_addcmul
-        # torch_npu has its own kernel only for scalars in a CPU tensor.
-        scalars = torch.tensor(self.scalars) if self.device.type == "npu" else self.scalars
+    def _native(self) -> Callable[[], object]:
+        function = functools.partial(getattr(torch, f"_foreach_{self.torch_name}"), *self.lists)
+        if not self.operator.scalars:
+            return function
+        if self.scalar_keyword == "value" and self.device.type == "npu":
+            return functools.partial(function, torch.tensor(self.scalars))  # only then has torch_npu a list kernel
+        return functools.partial(function, self.scalars)
+
+    def peers(self) -> Peers:
         return {
             "eager": lambda: self._eager,
             "compile": lambda: torch.compile(self._eager, dynamic=False),
-            "native": lambda: functools.partial(function, *self.lists, scalars),
+            "native": self._native,
         }
 
     @functools.cached_property
@@ -73,8 +87,9 @@ class AddcmulTrial(Trial):
         return [Sample(self.case, tensors) for tensors in self.lists]
 
     def _by_torch(self, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        """`convert` copies, since the method may work in place."""
         entries = zip(sample_of(self.case), *(sample.start for sample in self._samples), strict=True)
-        return torch.cat([torch.addcmul(*map(convert, xs), value=self.scalars[index]) for index, *xs in entries])
+        return torch.cat([self._one_by_torch([*map(convert, xs)], self.scalars[index]) for index, *xs in entries])
 
     @functools.cached_property
     def _oracle(self) -> Tensor:
@@ -83,47 +98,9 @@ class AddcmulTrial(Trial):
 
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
         self._samples[0].restore()
-        results = self.run() or self.lists[0]
-        verdict = accuracy.judge("out", torch.cat(Sample(self.case, results).views), self._oracle)
+        got = torch.cat(Sample(self.case, self.run()).views)
+        verdict = accuracy.judge(self.operator.result.name, got, self._oracle)
         if with_eager:
-            theirs = self._by_torch(Tensor.detach).to(self.oracle_device)
-            verdict = verdict._replace(eager_error=accuracy.relative_error(theirs, self._oracle))
-        return [verdict]
-
-
-class AccumulateTrial(Trial):
-    def __init__(self, case: Case, device: torch.device) -> None:
-        super().__init__(case, device)
-        dtypes = dict(case.operands)
-        self.sums = [self.random(shape, "float32") for shape in case.shapes]
-        self.grads = [self.random(shape, dtypes["grads"]) for shape in case.shapes]
-        self.bytes_moved = sum(
-            2 * total.nbytes + grad.nbytes for total, grad in zip(self.sums, self.grads, strict=True)
-        )
-        self.bytes_held = sum(tensor.nbytes for tensor in (*self.sums, *self.grads))
-
-    def run(self) -> None:
-        accumulate_(self.sums, self.grads, [True] * len(self.sums))
-
-    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
-        return {"native": lambda: functools.partial(torch._foreach_add_, self.sums, self.grads)}
-
-    @functools.cached_property
-    def _sample(self) -> Sample:
-        return Sample(self.case, self.sums)
-
-    def _terms(self) -> tuple[Tensor, Tensor]:
-        return torch.cat(self._sample.start), torch.cat(Sample(self.case, self.grads).views)
-
-    @functools.cached_property
-    def _oracle(self) -> Tensor:
-        return torch.add(*map(self.exact, self._terms()))
-
-    def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
-        self._sample.restore()
-        self.run()
-        verdict = accuracy.judge("sums", torch.cat(self._sample.views), self._oracle)
-        if with_eager:
-            theirs = torch.add(*self._terms()).to(self.oracle_device)
+            theirs = self._by_torch(lambda tensor: tensor.to(got.dtype, copy=True)).to(self.oracle_device)
             verdict = verdict._replace(eager_error=accuracy.relative_error(theirs, self._oracle))
         return [verdict]

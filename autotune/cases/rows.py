@@ -8,10 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Trial
+from fused_ops_autotune.cases.base import Case, Peers, Trial
 from torch import Tensor
 
 import fused_ops
+from fused_ops.ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.ops.rows.operators import GATED_RESIDUAL, OPERATORS
+from fused_ops.runtime.specs import AnyKernel
 
 _Results = dict[str, Tensor]
 
@@ -29,9 +32,9 @@ def eager(op: str, **given: Tensor) -> _Results:
             return results
     dtype = x.dtype
     weight, bias = (given[name].to(dtype) if name in given else None for name in ("weight", "bias"))
-    if op.endswith("layer_norm"):
+    if op in ("ada_layer_norm", "gated_residual_ada_layer_norm"):
         x = F.layer_norm(x, x.shape[-1:], weight, bias, 1e-5)
-    elif op.endswith("rms_norm"):
+    elif op in ("ada_rms_norm", "gated_residual_ada_rms_norm"):
         x = F.rms_norm(x, x.shape[-1:], weight, 1e-6)
     if "scale" in given:
         x = x * (1 + given["scale"])
@@ -75,7 +78,9 @@ class RowTrial(Trial):
         for name, tensor in self.given.items():
             frozen = name in case.frozen or ("frozen" in case.options and name not in ("x", "residual"))
             tensor.requires_grad_(self.backward and not frozen)
-        names = ["out"] * (case.op != "gated_residual") + ["new_residual"] * ("residual" in self.given)
+        names = [] if case.op == "gated_residual" else ["out"]
+        if "residual" in self.given:
+            names.append("new_residual")
         used = [name for name in names if self.backward and name not in case.unused]
         self.incoming = {name: self.random(case.shapes[0], case.dtype) for name in used}
         self._expected: _Results = {}
@@ -90,6 +95,13 @@ class RowTrial(Trial):
             self.bytes_moved += sum(sizes.values()) - unread - passed_through
         storages = sum(tensor.untyped_storage().nbytes() for tensor in self.given.values())
         self.bytes_held = storages + (2 * stream + 4 * case.elements) * len(names)
+
+    @staticmethod
+    def covers(case: Case) -> list[AnyKernel]:
+        if "backward" not in case.options:
+            return [OPERATORS[case.op].forward_kernel]
+        operator = GATED_RESIDUAL if "out" in case.unused else OPERATORS[case.op]
+        return [operator.backward_kernel, COLUMN_SUMS]
 
     def _operand(self, name: str, dtype: str, layout: str = "") -> Tensor:
         batch, seq, width = self.case.shapes[0]
@@ -133,9 +145,10 @@ class RowTrial(Trial):
             run()
         return run
 
-    def peers(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+    def peers(self) -> Peers:
         functions: dict[str, Any] = {"eager": eager, "compile": torch.compile(eager, dynamic=False)}
-        if self.device.type == "cuda" and self.case.op.startswith("ada") and importlib.util.find_spec("liger_kernel"):
+        is_plain_norm = self.case.op in ("ada_layer_norm", "ada_rms_norm")
+        if self.device.type == "cuda" and is_plain_norm and importlib.util.find_spec("liger_kernel"):
             functions["liger"] = _liger
         is_adaln = self.case.op == "ada_layer_norm" and not self.backward
         if self.device.type == "npu" and is_adaln and importlib.util.find_spec("mindiesd"):

@@ -6,23 +6,17 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from fused_ops_autotune.cases.base import DTYPES, MAX_ELEMENTS, MAX_TENSORS, Case
-from fused_ops_autotune.cases.catalog import OPS, list_case, with_backward
+from fused_ops_autotune.cases.base import MAX_ELEMENTS, MAX_TENSORS, Case
+from fused_ops_autotune.cases.catalog import FLOATS, LIST_OPS, OPS, with_backward
 
 from fused_ops import ArgumentError
+from fused_ops.abi import adam
+from fused_ops.checks import dtype_name
 from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime import json_files, shape_log
 
 _SWITCHES = ("stochastic", "l2", "eps_in_root")
 _LAYOUTS = ("transposed", "per-token", "per-position", "shared")
-_FLOATS = ("float32", "float16", "bfloat16")
-_ADAM_LISTS = dict.fromkeys(("params", "grads", "exp_avgs", "exp_avg_sqs"), _FLOATS)
-_ADAM_EXTRAS = {
-    "steps": ("float32", "int64"),
-    "max_exp_avg_sqs": _FLOATS,
-    "emas": ("float32",),
-    "compensations": ("bfloat16",),
-}
 _MAX_TENSORS_IN_A_FILE = 10 * MAX_TENSORS
 
 
@@ -48,10 +42,10 @@ def _row_cases(call: dict[str, Any]) -> list[Case]:
     if is_backward and op == "gated_residual" and "gate" not in operands:
         op, unused = "gated_residual_ada_layer_norm", ("out",)  # the one way to that launch
     operator = OPERATORS[op]
-    names = [operator.names[slot] for slot in operator.slots]
-    if not set(names[: operator.required]) <= set(operands) <= set(names):
+    names = [operator.labels[name] for name in operator.arguments]
+    if not {operator.labels[name] for name in operator.required} <= set(operands) <= set(names):
         raise ValueError(f"the operands are {', '.join(operands)}; expected {', '.join(names)}")
-    ordered = tuple((name, _spec(operands, name, _FLOATS, _LAYOUTS)) for name in names if name in operands)
+    ordered = tuple((name, _spec(operands, name, FLOATS, _LAYOUTS)) for name in names if name in operands)
     case = Case(op, "x".join(map(str, shape)), (tuple(shape),), ordered)
     if not is_backward:
         return with_backward([case])
@@ -66,13 +60,14 @@ def _list_case(call: dict[str, Any]) -> Case:
     if tensors > MAX_TENSORS:
         raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
     shapes = ((-(-elements // tensors),),) * tensors
-    if op == "accumulate":
-        return list_case(op, "recorded", shapes, _spec(operands, "grads", _FLOATS))
-    if op != "adam":
-        return list_case(op, "recorded", shapes, _spec(operands, "x1", DTYPES))
-    options = _names(call, "options", _SWITCHES)
-    operands = {"steps": "float32"} | operands
-    allowed = _ADAM_LISTS | {name: dtypes for name, dtypes in _ADAM_EXTRAS.items() if name in operands}
+    options: tuple[str, ...] = ()
+    if op == "adam":
+        options = _names(call, "options", _SWITCHES)
+        operands = {"steps": "float32"} | operands
+        roles = [role for role in adam.ROLES if role.name in operands or not role.optional]
+        allowed = {role.name: tuple(map(dtype_name, role.dtypes)) for role in roles}
+    else:
+        allowed = LIST_OPS[op]
     specs = tuple((name, _spec(operands, name, dtypes)) for name, dtypes in allowed.items())
     return Case(op, "recorded", shapes, specs, options)
 

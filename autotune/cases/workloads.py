@@ -10,7 +10,16 @@ from pathlib import Path
 
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases.base import DTYPES, MAX_ELEMENTS, MAX_TENSORS, Case
-from fused_ops_autotune.cases.catalog import OPS, Shapes, adam_case, list_case, row_case, with_backward
+from fused_ops_autotune.cases.catalog import (
+    LIST_OPS,
+    OPS,
+    Shapes,
+    adam_case,
+    dtypes_of,
+    list_case,
+    row_case,
+    with_backward,
+)
 
 from fused_ops import ArgumentError
 from fused_ops.ops.rows.operators import OPERATORS
@@ -40,30 +49,34 @@ _ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam"}
 
 def _row_cases(workload: str, shape: Sequence[int], dtype: str, all_ops: bool) -> list[Case]:
     """A model has one kind of norm, so unless `all_ops` the other kind is left out."""
-    other_norm = "layer_norm" if workload == "ltx" else "rms_norm"
+    other_norm = "layer" if workload == "ltx" else "rms"
     affine = {"weight": dtype, "bias": dtype} if workload == "cogvideox" else {}
-    ops = [op for op in OPERATORS if all_ops or not op.endswith(other_norm)]
+    ops = [op for op, operator in OPERATORS.items() if all_ops or operator.norm != other_norm]
     return with_backward([row_case(op, workload, shape, dtype, _MODULATION.get(workload, ""), **affine) for op in ops])
 
 
-def _list_cases(workload: str, shapes: Shapes, dtype: str | None) -> list[Case]:
+def _adam_case(workload: str, shapes: Shapes, dtype: str, *options: str) -> Case:
+    """With the optimizers' default rounding and moments."""
+    if dtype == "bfloat16":
+        options = ("stochastic", *options)
+    return adam_case(workload, shapes, dtype, *options, moments="float32" if dtype == "float16" else "")
+
+
+def _list_cases(workload: str, shapes: Shapes, dtype: str | None, all_ops: bool) -> list[Case]:
+    """Unless `all_ops`, one list is enough for the rarer operators and variants."""
     cases = [list_case("foreach_addcmul", workload, shapes, dtype or "bfloat16")]
     if dtype != "int32":
-        for kind in [dtype] if dtype else ["float32", "bfloat16"]:
-            options, moments = ["stochastic"] * (kind == "bfloat16"), "float32" * (kind == "float16")
-            cases.append(adam_case(workload, shapes, kind, *options, moments=moments))
-        cases.append(
-            adam_case(workload, shapes, dtype or "float32", *options[: bool(dtype)], "clip", "ema", moments=moments)
-        )
-    if workload == "dit-xl":  # one list is enough for the rarer variants
-        cases.append(list_case("foreach_addcmul_", workload, shapes, dtype or "float32"))
-        if dtype is None:
-            cases += [
-                list_case("accumulate", workload, shapes, "float32"),
-                adam_case(workload, shapes, "bfloat16", "kahan"),
-                adam_case(workload, shapes, "bfloat16", "stochastic", moments="float32"),
-                adam_case(workload, shapes, "float32", "stochastic", moments="bfloat16"),
-            ]
+        cases += [_adam_case(workload, shapes, kind) for kind in ([dtype] if dtype else ["float32", "bfloat16"])]
+        cases.append(_adam_case(workload, shapes, dtype or "float32", "clip", "ema"))
+    if all_ops or workload == "dit-xl":
+        rarer = [op for op in LIST_OPS if op != "foreach_addcmul" and dtype in (None, *dtypes_of(op))]
+        cases += [list_case(op, workload, shapes, dtype or "float32") for op in rarer]
+    if workload == "dit-xl" and dtype is None:
+        cases += [
+            adam_case(workload, shapes, "bfloat16", "kahan"),
+            adam_case(workload, shapes, "bfloat16", "stochastic", moments="float32"),
+            adam_case(workload, shapes, "float32", "stochastic", moments="bfloat16"),
+        ]
     return cases
 
 
@@ -81,7 +94,10 @@ def only_op(cases: Sequence[Case], op: str | None) -> list[Case]:
     op = _ALIASES.get(op or "", op)
     if op is not None and op not in OPS:
         raise ArgumentError(f"op is {op!r}; expected one of {', '.join(OPS)}")
-    return [case for case in cases if op in (None, case.op)]
+    chosen = [case for case in cases if op in (None, case.op)]
+    if not chosen:
+        raise ArgumentError("no case has that op, workload and dtype together")
+    return chosen
 
 
 def only_kind(cases: Sequence[Case], kind: str | None) -> list[Case]:
@@ -116,21 +132,14 @@ def select(
             if sizes[0] > MAX_TENSORS:
                 raise ArgumentError(f"shape is {label!r}, which is too large; expected at most {MAX_TENSORS:,} tensors")
             lists = {label: [sizes[1:]] * sizes[0]}
-    cases = []
+    cases, all_ops = [], op is not None and (workload is not None or shape is not None)
     for name, row_shape in rows.items():
         if workload in (None, name) and dtype != "int32":
-            all_ops = op is not None and (workload is not None or shape is not None)
             cases += _row_cases(name, row_shape, dtype or "bfloat16", all_ops)
     for name, shapes in lists.items():
         if workload in (None, name):
-            cases += _list_cases(name, shapes, dtype)
-            if shape is not None and dtype != "int32":
-                cases += [
-                    list_case(extra, name, shapes, dtype or "float32") for extra in ("foreach_addcmul_", "accumulate")
-                ]
-    if not (cases := only_op(cases, op)):
-        raise ArgumentError("no case has that op, workload and dtype together")
-    return cases
+            cases += _list_cases(name, shapes, dtype, all_ops)
+    return only_op(cases, op)
 
 
 def cut_for_cpu(case: Case) -> Case:

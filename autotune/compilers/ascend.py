@@ -91,14 +91,14 @@ def _front_end(job: Job) -> tuple[str, str, list[str]]:
         raise _Captured(source, target, options)
 
     use_stand_in_driver("npu", job.target.arch, 0)
-    kernel, pointers, keywords = job.bound()
+    kernel = job.function.load()
     from triton.runtime import driver
 
     backend = make_backend(driver.active.get_current_target())
     kernel.create_binder(backend)
     kernel.compile = capture
     try:
-        kernel[(1,)](*pointers, **keywords)
+        kernel[(1,)](*job.stand_ins(), **job.keywords())
     except _Captured as captured:
         source, target, given = captured.args
     options = backend.parse_options(given)

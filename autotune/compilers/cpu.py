@@ -116,6 +116,5 @@ def compile_job(job: Job) -> Outcome:
     from fused_ops.backends.cpu.compiled import translate
     from fused_ops.backends.cpu.trace import variant_of
 
-    kernel, _, keywords = job.bound()
-    variant = variant_of(kernel, [pointer and pointer.dtype for pointer in job.pointers], keywords)
+    variant = variant_of(job.function.load(), [pointer and pointer.dtype for pointer in job.pointers], job.keywords())
     return inspect(job, _toolchain(job.target.arch).assembly(translate(variant), Options(**dict(job.options))))

@@ -2,17 +2,17 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.cases.catalog import build
 
-from fused_ops import record_launches
+from fused_ops.backends.calls import Argument, JitFunction, Pointers, for_triton
 from fused_ops.backends.gpu import is_amd
 from fused_ops.backends.targets import Target
 from fused_ops.runtime import scope
-from fused_ops.runtime.launch import Launch, bind
-from fused_ops.runtime.tiling import power_of_two_below
+from fused_ops.runtime.plans import Plan
 
 
 class MissingCompiler(RuntimeError):
@@ -28,20 +28,22 @@ class Pointer(NamedTuple):
         return torch.empty(2**31 if self.huge else 16, dtype=self.dtype, device="meta")[0 if self.aligned else 1 :]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    function: str
+    function: JitFunction
     pointers: tuple[Pointer | None, ...]
-    arguments: tuple[tuple[str, Any], ...]
-    options: tuple[tuple[str, Any], ...]
+    arguments: tuple[tuple[str, Argument], ...]
+    options: tuple[tuple[str, Any], ...]  # for the compiler, each of its own type
     target: Target
-    # What one tile of the main path must move. If zero, vector accesses are not asked of it.
-    read_bytes: int = 0
-    written_bytes: int = 0
+    # What one tile of the main path must move, by the kernel's spec. If zero, vector accesses are not asked of it.
+    read_bytes: int
+    written_bytes: int
 
-    def bound(self) -> tuple[Any, list[Any], dict[str, Any]]:
-        kernel, arguments = bind(self.function, dict(self.arguments))
-        return kernel, [pointer and pointer.stand_in() for pointer in self.pointers], arguments | dict(self.options)
+    def stand_ins(self) -> list[torch.Tensor | None]:
+        return [None if pointer is None else pointer.stand_in() for pointer in self.pointers]
+
+    def keywords(self) -> dict[str, Any]:
+        return for_triton(dict(self.arguments)) | dict(self.options)
 
 
 @dataclasses.dataclass
@@ -51,7 +53,7 @@ class Outcome:
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def _as_triton_sees(value: Any, specialised: bool) -> Any:
+def _as_triton_sees(value: Argument, specialised: bool) -> Argument:
     """The smallest value that compiles to the same code, so that equal jobs are compiled once."""
     if type(value) is float:
         return 0.5
@@ -61,47 +63,40 @@ def _as_triton_sees(value: Any, specialised: bool) -> Any:
     return base + (3 if not specialised else 1 if value == 1 else 16 if value % 16 == 0 else 3)
 
 
-def job_of(launch: Launch, pointers: Sequence[torch.Tensor | None], target: Target) -> Job:
-    parameters = {parameter.name: parameter for parameter in launch._bound[0].params}
+def _described(tensor: torch.Tensor, target: Target) -> Pointer:
+    huge = is_amd(target) and tensor.untyped_storage().nbytes() >= 2**31
+    return Pointer(tensor.dtype, aligned=tensor.data_ptr() % 16 == 0, huge=huge)
+
+
+def _job_of(plan: Plan, pointers: Pointers) -> Job:
+    call, configured = plan.call, plan.configured
+    target = configured.site.target
+    parameters = {parameter.name: parameter for parameter in call.kernel.params}
     arguments = {
         name: value if parameters[name].is_constexpr else _as_triton_sees(value, not parameters[name].do_not_specialize)
-        for name, value in launch._arguments.items()
+        for name, value in call.arguments.items()
     }
-    config, problem = launch.config, launch._problem
-    tile = 0
-    if "HEAD" in arguments or "x_col" in arguments:
-        tile = arguments["ROWS"] * power_of_two_below(config["block_h"])
-    elif "PATHS" in arguments:
-        tile = config["block"]
-    described = tuple(
-        None
-        if tensor is None
-        else Pointer(
-            tensor.dtype, tensor.data_ptr() % 16 == 0, is_amd(target) and tensor.untyped_storage().nbytes() >= 2**31
-        )
-        for tensor in pointers
-    )
-    options = tuple(launch._options.items())
+    tile = configured.kernel.bytes_moved(configured.problem, configured.config)
     return Job(
-        launch._function,
-        described,
-        tuple(arguments.items()),
-        options,
-        target,
-        tile * problem.reads,
-        tile * problem.writes,
+        function=call.function,
+        pointers=tuple(None if tensor is None else _described(tensor, target) for tensor in pointers),
+        arguments=tuple(arguments.items()),
+        options=tuple(call.compiler_options.items()),
+        target=target,
+        read_bytes=tile.read,
+        written_bytes=tile.written,
     )
 
 
-def record_jobs(run: Callable[[], Any], target: Target) -> list[tuple[Launch, Job]]:
-    """The launches that `run` would make on the target. Its tensors may be on the meta device."""
+def jobs_of(case: Case, target: Target) -> list[tuple[Plan, Job]]:
+    """The launches that the case would make on the target, found on meta tensors."""
     found = []
 
-    def observe(launch: Launch, pointers: Sequence[torch.Tensor | None]) -> None:
-        found.append((launch, job_of(launch, pointers, target)))
+    def observe(plan: Plan, pointers: Pointers) -> None:
+        found.append((plan, _job_of(plan, pointers)))
 
-    with scope.planning_for(target), record_launches(dry_run=True), scope.changed(observers=(observe,)):
-        run()
+    with scope.planning_for(target), scope.changed(observer=observe, dry_run=True):
+        build(case, torch.device("meta")).run()
     return found
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fused_ops_autotune.compilers import ascend, ascend_checks, cpu, gpu
 from fused_ops_autotune.compilers.jobs import Job, Outcome
@@ -47,7 +47,8 @@ class Pool:
     """Each distinct job is compiled once. GPU binaries land in Triton's cache, where a later launch finds them."""
 
     def __init__(self) -> None:
-        # Unlike multiprocessing's, loky's workers do not import the caller's script again.
+        # Not the standard library's: its workers run the caller's script again, and with it the call to `tune`.
+        # Nor can they be killed at Ctrl-C, and it counts cores without regard to a container's quota.
         self._executor = ProcessPoolExecutor(cpu_count(), env={"TRITON_INTERPRET": "0"})
         self._futures: dict[tuple[Job, str | None], Future[Outcome]] = {}
 
@@ -60,5 +61,5 @@ class Pool:
     def __enter__(self) -> "Pool":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._executor.shutdown(kill_workers=True)

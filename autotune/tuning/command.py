@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.auditing.command import jobs_of
 from fused_ops_autotune.cases import shape_files, too_large, workloads
 from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.cases.catalog import covered_by
 from fused_ops_autotune.compilers import pool
-from fused_ops_autotune.compilers.jobs import MissingCompiler
+from fused_ops_autotune.compilers.jobs import MissingCompiler, jobs_of
 from fused_ops_autotune.terminal import print_table, progress, say, settings
 from fused_ops_autotune.timing import Clock, rotation
 from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, OutOfTime, Tuned
@@ -21,7 +21,8 @@ from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, Ou
 from fused_ops import ArgumentError
 from fused_ops.backends.targets import Target
 from fused_ops.checks import check_number
-from fused_ops.runtime import lookup, scope, tiling, tuned_tables
+from fused_ops.ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.runtime import lookup, scope, tuned_tables
 
 DEFAULT_BUDGET = 440.0  # with start-up, under eight minutes
 _COMPILE_AHEAD = 8  # contests
@@ -35,22 +36,24 @@ def _cases(
         return workloads.sized_for_machine(cases) if shape is None else cases
     if shape is not None or workload is not None:
         raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
-    cases = [case for case in workloads.only_op(shape_files.read(shapes), op) if dtype in (None, case.dtype)]
+    cases = [case for case in shape_files.read(shapes) if dtype in (None, case.dtype)]
     if not cases:
         raise ArgumentError(f"the shapes file {shapes} has no call to tune")
-    return cases
+    return workloads.only_op(cases, op)
 
 
 def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
-    contests: dict[object, Contest] = {}
+    contests: dict[tuned_tables.Key, Contest] = {}
     for case in cases:
-        for launch, _ in jobs_of(case, target):
-            is_setup = "backward" in case.options and launch.kernel.endswith("forward")
-            if tiling.FAMILIES[launch.kernel] != "fixed" and not is_setup:
-                contest = Contest(case, launch, target)
-                contests.setdefault(tuned_tables.key(contest.entry), contest)
+        for plan, _ in jobs_of(case, target):
+            kernel = plan.configured.kernel
+            if kernel.is_tunable and kernel in covered_by(case):
+                contest = Contest(case, plan.configured)
+                contests.setdefault(contest.key, contest)
+    if not contests:
+        raise ArgumentError("the selection launches no kernel that can be tuned")
     # Should the budget run out, it is the small second launches that are left.
-    return sorted(contests.values(), key=lambda contest: contest.default.kernel == "column_sums")
+    return sorted(contests.values(), key=lambda contest: contest.kernel is COLUMN_SUMS)
 
 
 def _compilers(site: scope.Site) -> contextlib.AbstractContextManager[pool.Pool | None]:
@@ -70,11 +73,10 @@ def _run(contest: Contest, clock: Clock, compilers: pool.Pool | None, deadline: 
         try:
             return contest.run(trials, clock, compilers, deadline)
         except BadDefault:
-            default = contest.default
-            if default.config_source not in lookup.STORED_SOURCES:
+            if contest.default.source not in lookup.STORED_SOURCES:
                 raise
-        lookup.reject(default._problem, contest.target, default.config)
-        contest = next(one for one in _contests([contest.case], contest.target) if one.entry == contest.entry)
+        lookup.reject(contest.default)
+        contest = next(one for one in _contests([contest.case], contest.target) if one.key == contest.key)
         contest.start_compiling(compilers)
 
 
@@ -117,13 +119,13 @@ def tune(
     site = scope.site_for(machine.device())
     if not site.backend.has_kernels:
         raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
-    path = lookup.table_paths(site)["user"]
+    path = lookup.tables_for(site)["user"].path
     tuned_tables.forget()
     scope.forget_plans()
     stored = set(map(tuned_tables.key, tuned_tables.load(path, site.target)))
     known = set() if retune else stored - tuned_tables.outdated(path, site.target)
     contests = _contests(cases, site.target)
-    pending = [contest for contest in contests if tuned_tables.key(contest.entry) not in known]
+    pending = [contest for contest in contests if contest.key not in known]
     if not tuned_tables.merge(path, site.target, []):  # find out now, not after minutes of work
         return []
 
@@ -133,7 +135,7 @@ def tune(
         with _compilers(site) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
             clock, waiting = Clock(site.device), collections.deque(pending)
             for index, contest in enumerate(bar.track(pending, description="tuning")):
-                while waiting and len(pending) - len(waiting) <= index + _COMPILE_AHEAD * bool(compilers):
+                while waiting and len(pending) - len(waiting) <= index + (_COMPILE_AHEAD if compilers else 0):
                     waiting.popleft().start_compiling(compilers)
                 if time.monotonic() > deadline:
                     break
@@ -141,10 +143,16 @@ def tune(
                     with too_large.fitting(contest.case, site.device):
                         tuned = _run(contest, clock, compilers, deadline)
                 except (too_large.TooLarge, NoContest) as cause:
-                    skipped.append(f"{contest.default.kernel} on {contest.case} {cause}")
+                    skipped.append(f"{contest.kernel.name} on {contest.case} {cause}")
                     continue
-                notes = {"method": "timed", "seconds": tuned.best_seconds, "default_seconds": tuned.default_seconds}
-                tuned_tables.merge(path, site.target, [contest.entry | {"config": tuned.best} | notes])
+                entry = tuned_tables.new_entry(
+                    contest.default,
+                    tuned.best,
+                    method="timed",
+                    seconds=tuned.best_seconds,
+                    default_seconds=tuned.default_seconds,
+                )
+                tuned_tables.merge(path, site.target, [entry])
                 finished.append(tuned)
     finally:
         scope.forget_plans()

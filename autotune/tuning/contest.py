@@ -8,21 +8,19 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from fused_ops_autotune.auditing.command import jobs_of
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.workloads import scaled_down
-from fused_ops_autotune.compilers.jobs import Outcome
+from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.compilers.pool import Pool
-from fused_ops_autotune.search_spaces import space
 from fused_ops_autotune.terminal import say
 from fused_ops_autotune.timing import Clock
 
 import fused_ops
-from fused_ops.backends.targets import Target
-from fused_ops.runtime.launch import Launch
-from fused_ops.runtime.tuned_tables import Entry
+from fused_ops.runtime import tuned_tables
+from fused_ops.runtime.plans import Configured
+from fused_ops.runtime.specs import ChangeGroup
 
 _GLANCE_SECONDS, _TIMING_SECONDS = 0.001, 0.01
 _TOO_SLOW = 1.25  # times the best so far, at a glance
@@ -64,21 +62,25 @@ class Tuned:
     dropped: list[tuple[dict[str, int], str]]  # (changes to the default, reason)
 
 
+def space(default: Configured) -> list[ChangeGroup]:
+    return default.kernel.search_space(default.problem, default.site.target, default.config)
+
+
 class Contest:
-    def __init__(self, case: Case, default: Launch, target: Target) -> None:
-        self.case, self.default, self.target = case, default, target
-        problem = default._problem
-        self.entry: Entry = {"kernel": problem.kernel, "variant": problem.variant, "shape": list(problem.shape)}
-        self.groups = [[Candidate(changes) for changes in group] for group in space(problem, target, default.config)]
+    def __init__(self, case: Case, default: Configured) -> None:
+        self.case, self.default, self.kernel, self.target = case, default, default.kernel, default.site.target
+        self.default_values = default.config.values(self.target.backend)
+        self.key = tuned_tables.key_of(default)
+        self.groups = [[Candidate(changes) for changes in group] for group in space(default)]
         self._control = Candidate({})  # the default, through the same compiler and checks as the others
 
     def _using(self, changes: dict[str, int]) -> contextlib.AbstractContextManager[None]:
-        return fused_ops.use_config(self.default.kernel, **self.default.config | changes)
+        return fused_ops.use_config(self.kernel.name, **self.default_values | changes)
 
     def _submit(self, candidate: Candidate, compilers: Pool | None) -> None:
         try:
             with self._using(candidate.changes):
-                jobs = [job for launch, job in jobs_of(self.case, self.target) if launch.kernel == self.default.kernel]
+                jobs = [job for plan, job in jobs_of(self.case, self.target) if plan.configured.kernel is self.kernel]
         except fused_ops.ArgumentError as error:
             candidate.dropped = f"is impossible: {error}"
         else:
@@ -95,7 +97,7 @@ class Contest:
         errors = [] if self._control.compiled is None else self._control.compiled.result().errors
         if errors:
             say(
-                f"The offline compiler fails on the default of {self.default.kernel} too ({errors[0]}). "
+                f"The offline compiler fails on the default of {self.kernel.name} too ({errors[0]}). "
                 "Its candidates will compile on the device, one at a time."
             )
         return not errors
@@ -174,5 +176,12 @@ class Contest:
             elif is_large and (inaccuracy := self._inaccuracy(winner, trials[0])):
                 winner.dropped, winner, after = inaccuracy, default, before
         dropped = [(candidate.changes, candidate.dropped) for candidate in tried if candidate.dropped]
-        config = self.default.config
-        return Tuned(self.default.kernel, str(self.case), config, config | winner.changes, before, after, dropped)
+        return Tuned(
+            kernel=self.kernel.name,
+            case=str(self.case),
+            default=self.default_values,
+            best=self.default_values | winner.changes,
+            default_seconds=before,
+            best_seconds=after,
+            dropped=dropped,
+        )

@@ -1,22 +1,22 @@
 """Ascend NPUs. Every call into torch_npu and Triton-Ascend is here, apart from what `torch.npu` shares with CUDA."""
 
+import dataclasses
 import importlib.util
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_ops.backends.base import Accelerator
+from fused_ops.backends.base import Accelerator, Traffic
+from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
-from fused_ops.runtime import tiling
-from fused_ops.runtime.tiling import FAMILIES, Config, Problem, column_block, cover, power_of_two_below
 
 _INSTALL_HELP = (
     "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend==3.2.0`, "
     "with CANN 8.5.0 and torch_npu 2.7.1"
 )
+_SAME_BUFFER_AS = {"Ascend910B4": "Ascend910B2", "Ascend910_9382": "Ascend910B2"}
 _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW: labels on the same strided memory
 
 
@@ -31,7 +31,6 @@ def is_950(target: Target) -> bool:
 class Ascend(Accelerator):
     name = "ascend"
     device_type = "npu"
-    own_parameters = frozenset({"multibuffer"})
     reads_any_rows = False  # its block copies need plain rows
     list_paths = 1
     # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.
@@ -72,32 +71,20 @@ class Ascend(Accelerator):
                 weakref.finalize(storage, self._plain_storages.discard, id(storage))
         return private
 
-    def _room(self, problem: Problem, target: Target) -> int:
-        """Tile elements that fit the unified buffer. The costs are estimates, which `fused-ops audit` tests."""
-        streamed = 2 * (problem.reads + problem.writes)  # double buffered
-        return self.buffer_bytes(target) // (streamed + 8 * problem.vectors + 32)
+    def shipped_as(self, target: Target) -> Target:
+        return dataclasses.replace(target, name=_SAME_BUFFER_AS.get(target.name, target.name))
 
-    def row_config(self, problem: Problem, target: Target) -> dict[str, int]:
-        width, room = problem.shape[2], self._room(problem, target)
-        tile = power_of_two_below(room)
-        if FAMILIES[problem.kernel] == "pointwise":
-            block_h = column_block(width, min(512, tile))
-        elif cover(width) <= room:
-            block_h = cover(width)
-        else:
-            block_h = tile // 32 if problem.kernel.endswith("backward") else tile // 8
-        # Per-row values pad to 32 bytes each, which `room` does not count.
-        rows = min(32, power_of_two_below(room // block_h))
-        return {"block_h": block_h, "block_rows": rows, "rows_per_program": rows, "hold_modulation": True}
+    def room(self, per_element: Traffic, vectors: int, target: Target) -> int:
+        """Tile elements that fit the unified buffer, beside that many float32 values for each.
 
-    def sums_config(self, problem: Problem, target: Target) -> dict[str, int]:
-        return {"block_rows": 16, "block_h": 128}
+        The costs are estimates, which `fused-ops audit` tests.
+        """
+        streamed = 2 * (per_element.read + per_element.written)  # double buffered
+        return self.buffer_bytes(target) // (streamed + 8 * vectors + 32)
 
-    def list_config(self, problem: Problem, target: Target) -> dict[str, int]:
-        return {"block": power_of_two_below(self._room(problem, target)), "blocks_per_program": 16}
-
-    def shared_config(self, target: Target) -> dict[str, int]:
-        return {"programs_per_core": 1, "multibuffer": not is_950(target)}
+    def buffers_twice(self, target: Target) -> bool:
+        """Triton-Ascend's own default for `multibuffer`."""
+        return not is_950(target)
 
     def max_grid(self, target: Target) -> int:
         return 65535
@@ -108,14 +95,14 @@ class Ascend(Accelerator):
     def buffer_bytes(self, target: Target) -> int:
         return (248 if is_950(target) else 192) * 1024
 
-    def buffered_bytes(self, problem: Problem, config: Config) -> int:
-        return tiling.tile_elements(config) * (problem.reads + problem.writes) * (1 + config["multibuffer"])
+    def buffered_bytes(self, config: Config, tile: Traffic) -> int:
+        return (tile.read + tile.written) * (2 if config.multibuffer else 1)
 
     def needs_run_time_origin(self, target: Target) -> bool:
         return is_950(target)
 
-    def compiler_options(self, problem: Problem, config: Config, target: Target) -> dict[str, Any]:
-        return {"multibuffer": bool(config["multibuffer"])}
+    def compiler_options(self, config: Config, may_contract: bool, target: Target) -> dict[str, int]:
+        return {"multibuffer": bool(config.multibuffer)}
 
 
 ASCEND = Ascend()

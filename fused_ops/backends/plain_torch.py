@@ -1,4 +1,4 @@
-"""Plain PyTorch, for any device. It launches nothing: each operator computes its formula in `reference` instead."""
+"""Plain PyTorch, for any device. It launches nothing: each operator computes its `formula` instead."""
 
 from fused_ops.backends.base import Backend
 

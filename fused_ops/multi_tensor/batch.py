@@ -1,36 +1,44 @@
-"""A bucket at known addresses: its device table, and the launch of a list kernel over it."""
+"""A bucket at known addresses: its manifest, and the launch of a list kernel over it."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fused_ops.multi_tensor.layout import Bucket, Role
+from fused_ops.abi import manifest
+from fused_ops.abi.roles import Role
+from fused_ops.backends.base import Traffic
+from fused_ops.backends.calls import Argument
+from fused_ops.checks import dtype_name
+from fused_ops.errors import ArgumentError
+from fused_ops.multi_tensor.layout import Bucket
+from fused_ops.multi_tensor.specs import ListKernel, ListProblem
 from fused_ops.multi_tensor.upload import upload
-from fused_ops.runtime import shape_log, table_format
-from fused_ops.runtime.launch import Launch, dtype_name, eviction_policy, launch, plan_launch, replanning
+from fused_ops.runtime import shape_log
+from fused_ops.runtime.launch import launch, replanning
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.scope import Site, site_for
-from fused_ops.runtime.tiling import Problem
+from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.scope import site_for
 
-Tags = tuple[tuple[int, ...], ...]  # up to three integers for each entry, as columns
+Tags = Mapping[int, tuple[int, ...]]  # for each tag, a value for every entry of the lists
 
 
 class Walk(NamedTuple):
-    """A kernel that walks the table. Besides the walk's own, it takes a dtype for each list, named in capitals."""
+    """A kernel that walks the manifest, with its arguments other than the walk's own."""
 
-    kernel: str
-    function: str
-    options: tuple[tuple[str, Any], ...] = ()  # further arguments
+    kernel: ListKernel
+    dtype_parameters: tuple[str, ...]  # for each list, the one that takes its dtype
+    arguments: tuple[tuple[str, Argument], ...] = ()
+    switches: tuple[str, ...] = ()  # the options that are on, as tuned tables and shapes files name them
 
 
-class Planned(NamedTuple):
-    launch: Launch
+class PlannedWalk(NamedTuple):
+    plan: Plan
     chunk: int
     chunks: int
 
@@ -39,63 +47,70 @@ def _operands(roles: Sequence[Role], bucket: Bucket) -> dict[str, str]:
     return {role.name: dtype_name(dtype) for role, dtype in zip(roles, bucket.dtypes, strict=True) if dtype}
 
 
-def _switches(walk: Walk) -> list[str]:
-    return [name.lower() for name, value in walk.options if value is True]
-
-
 @functools.lru_cache(maxsize=256)
 def _note_call(op: str, roles: tuple[Role, ...], bucket: Bucket, walk: Walk, _: Site) -> None:
     if elements := int(bucket.numels.sum()):
         shape = [len(bucket.entries), elements]
-        shape_log.note({"op": op, "shape": shape, "operands": _operands(roles, bucket), "options": _switches(walk)})
+        shape_log.note({"op": op, "shape": shape, "operands": _operands(roles, bucket), "options": list(walk.switches)})
+
+
+def _problem(roles: Sequence[Role], bucket: Bucket, walk: Walk) -> ListProblem:
+    streams = [(role, dtype) for role, dtype in zip(roles, bucket.dtypes, strict=True) if dtype and role.is_elementwise]
+    return ListProblem(
+        variant=" ".join([*map("=".join, _operands(roles, bucket).items()), *walk.switches]),
+        per_element=Traffic(
+            read=sum(dtype.itemsize for role, dtype in streams if role.read),
+            written=sum(dtype.itemsize for role, dtype in streams if role.written),
+        ),
+        entries=len(bucket.entries),
+        total_elements=max(1, int(bucket.numels.sum())),
+        narrow_lists=sum(dtype.itemsize == 2 for _, dtype in streams),
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, staged_bytes: int) -> Planned:
-    streams = [(role, dtype) for role, dtype in zip(roles, bucket.dtypes, strict=True) if dtype and not role.scalar]
-    entries = len(bucket.entries)
-    problem = Problem(
-        walk.kernel,
-        " ".join([*map("=".join, _operands(roles, bucket).items()), *_switches(walk)]),
-        (entries, max(1, int(bucket.numels.sum()))),
-        reads=sum(dtype.itemsize for role, dtype in streams if role.read),
-        writes=sum(dtype.itemsize for role, dtype in streams if role.written),
-        vectors=sum(dtype.itemsize == 2 for _, dtype in streams),
-    )
-    choice = look_up(problem, site)
-    config = choice[0]
-    chunk = config["block"] * config["blocks_per_program"]
-    chunks = int((-(-bucket.numels // chunk)).sum())
-    arguments = {role.name.upper(): dtype for role, dtype in zip(roles, bucket.dtypes, strict=True)} | {
+def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, staged_bytes: int) -> PlannedWalk:
+    configured = look_up(walk.kernel, _problem(roles, bucket, walk), site)
+    config, entries = configured.config, len(bucket.entries)
+    for role in roles:
+        if config.block % (role.elements_per_value or 1):  # or two programs would share a value
+            raise ArgumentError(
+                f"{walk.kernel.name}: block is {config.block}; expected a multiple of {role.elements_per_value}"
+            )
+    chunks = int((-(-bucket.numels // config.chunk)).sum())
+    arguments: dict[str, Argument] = {
         "entries": entries,
         "search_steps": math.ceil(math.log2(entries)),
         "chunks": chunks,
         "LISTS": len(roles),
-        "CHUNK": chunk,
-        "BLOCK": config["block"],
+        "CHUNK": config.chunk,
+        "BLOCK": config.block,
         "PATHS": site.backend.list_paths,
-        "EVICT": eviction_policy(config),
-        **dict(walk.options),
+        "EVICT": "evict_first" if config.evict_first else "",
     }
-    workspace = 8 * entries * (1 + table_format.ADDRESSES + len(roles)) + staged_bytes
-    return Planned(plan_launch(site, problem, choice, walk.function, chunks, arguments, workspace), chunk, chunks)
+    arguments.update(walk.arguments)
+    arguments.update(zip(walk.dtype_parameters, bucket.dtypes, strict=True))
+    workspace = 8 * entries * (1 + manifest.ADDRESSES + len(roles)) + staged_bytes
+    return PlannedWalk(configured.plan(arguments, chunks, workspace), config.chunk, chunks)
 
 
 @functools.lru_cache(maxsize=64)
-def _table_bytes(bucket: Bucket, addresses: bytes, streams: tuple[bool, ...], chunk: int, tags: Tags) -> bytes:
+def _manifest_bytes(
+    roles: tuple[Role, ...], bucket: Bucket, addresses: bytes, chunk: int, tags: tuple[tuple[int, tuple[int, ...]], ...]
+) -> bytes:
     pointers = np.frombuffer(addresses, np.int64).reshape(bucket.places.shape)
     chunks = -(-bucket.numels // chunk)
-    rows = np.zeros((len(chunks), table_format.ADDRESSES + len(streams)), np.int64)
-    rows[:, table_format.NUMEL] = bucket.numels
-    rows[:, table_format.ALIGNED] = (pointers[:, streams] % 16 == 0).all(axis=1)
-    rows[:, table_format.PRESENT] = (bucket.places >= 0) @ (1 << np.arange(len(streams)))
-    for index, column in enumerate(tags):
-        rows[:, table_format.TAGS + index] = np.array(column, np.int64)[bucket.entries]
-    rows[:, table_format.ADDRESSES :] = pointers
+    rows = np.zeros((len(chunks), manifest.ADDRESSES + len(roles)), np.int64)
+    rows[:, manifest.NUMEL] = bucket.numels
+    rows[:, manifest.ALIGNED] = (pointers[:, [role.is_elementwise for role in roles]] % 16 == 0).all(axis=1)
+    rows[:, manifest.PRESENT] = (bucket.places >= 0) @ (1 << np.arange(len(roles)))
+    for tag, values in tags:
+        rows[:, manifest.TAGS + tag] = np.array(values, np.int64)[bucket.entries]
+    rows[:, manifest.ADDRESSES :] = pointers
     return (np.cumsum(chunks) - chunks).tobytes() + rows.tobytes()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Batch:
     roles: tuple[Role, ...]
     bucket: Bucket
@@ -108,7 +123,12 @@ class Batch:
     def has_kernels(self) -> bool:
         return self.site.backend.has_kernels
 
-    def plan(self, walk: Walk) -> Planned:
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Of the lists in which its entries have tensors."""
+        return {role.name: dtype for role, dtype in zip(self.roles, self.bucket.dtypes, strict=True) if dtype}
+
+    def plan(self, walk: Walk) -> PlannedWalk:
         # Not `self.site`, which a rejected config outdates.
         return _plan(self.roles, self.bucket, walk, site_for(self.bucket.device), self.staged_bytes)
 
@@ -119,24 +139,18 @@ class Batch:
         if self.has_kernels:
             self.plan(walk)
 
-    def _table(self, planned: Planned, tags: Tags) -> Tensor:
-        streams = tuple([not role.scalar for role in self.roles])
-        content = _table_bytes(self.bucket, self.addresses, streams, planned.chunk, tags)
-        return upload(content, torch.int64, self.site.device)
-
     @replanning
     def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> Tensor:
-        """Returns the table that the kernel walked."""
+        """Returns the manifest that the kernel walked."""
         planned = self.plan(walk)
-        table = self._table(planned, tags)
+        content = _manifest_bytes(self.roles, self.bucket, self.addresses, planned.chunk, tuple(tags.items()))
+        uploaded = upload(content, torch.int64, self.site.device)
         if planned.chunks:
-            launch(planned.launch, table, *pointers)
-        return table
+            launch(planned.plan, uploaded, *pointers)
+        return uploaded
 
-    def entries(self) -> Iterator[tuple[int, list[Any]]]:
-        """Each entry's number and tensors, for the torch backend."""
-        for entry, row in zip(self.bucket.entries.tolist(), self.bucket.places.tolist(), strict=True):
-            yield (
-                entry,
-                [tensors[index] if index >= 0 else None for tensors, index in zip(self.lists, row, strict=True)],
-            )
+    def entries(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Each entry's number, and its tensors by the names of their lists. For the torch backend."""
+        for entry, places in zip(self.bucket.entries.tolist(), self.bucket.places.tolist(), strict=True):
+            columns = zip(self.roles, self.lists, places, strict=True)
+            yield entry, {role.name: tensors[place] for role, tensors, place in columns if place >= 0}

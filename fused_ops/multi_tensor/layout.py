@@ -9,20 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
+from fused_ops.abi.roles import Role
+from fused_ops.checks import check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
-from fused_ops.multi_tensor.overlap import contiguous_strides, is_dense, overlaps_itself, span
-
-
-class Role(NamedTuple):
-    """What one list is to an operator. The first list sets each entry's shape and device."""
-
-    name: str
-    written: bool = False
-    dtypes: tuple[torch.dtype, ...] = FLOATS
-    same_dtype: bool = False  # as the first list
-    scalar: bool = False  # one element an entry
-    read: bool = True
+from fused_ops.multi_tensor.overlap import overlaps_itself
+from fused_ops.runtime.strides import contiguous_strides, is_dense, span
+from fused_ops.sizes import ceil_div
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,36 +44,55 @@ class Bucket:
     places: np.ndarray  # [entry, list] -> index in that list, or -1
 
 
+class Stray(NamedTuple):
+    """A tensor that a kernel cannot use where it is."""
+
+    column: int  # its list
+    position: int  # in that list
+    entry: int
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     buckets: list[Bucket]
-    strays: list[tuple[int, int, int]]  # (list, index, entry) of tensors not dense in the first list's order
+    strays: list[Stray]  # those that are not dense in the first list's order
     # For each tensor, list after list:
     entries: np.ndarray
     span_bytes: np.ndarray
     written: np.ndarray
 
 
-def check_metas(roles: Sequence[Role], metas: Sequence[ListMeta], owners: Owners) -> None:
+def _check_length(name: str, shape: Sequence[int], role: Role, lead_shape: Sequence[int]) -> None:
+    if role.is_elementwise:
+        check_shape(name, shape, lead_shape)
+    elif role.elements_per_value is not None:
+        check_shape(name, shape, [ceil_div(math.prod(lead_shape), role.elements_per_value)])
+    elif math.prod(shape) != 1:
+        raise ArgumentError(f"{name} has shape {list(shape)}; expected one element")
+
+
+def check_metas(roles: Sequence[Role], metas: Sequence[ListMeta], owners: Owners | None = None) -> None:
     lead_name, lead = roles[0].name, metas[0]
-    for role, meta, owned in zip(roles, metas, owners, strict=True):
-        entries = range(len(lead.shapes)) if owned is None else owned
+    everyone = range(len(lead.shapes))
+    for role, meta, owned in zip(roles, metas, owners or [None] * len(roles), strict=True):
+        entries = everyone if owned is None else owned
+        if len(set(entries) & set(everyone)) != len(entries):
+            raise ArgumentError(f"the tensors of {role.name} must belong to distinct {lead_name}")
         if len(meta.shapes) != len(entries):
             raise ArgumentError(f"{role.name} has {len(meta.shapes)} tensors; expected {len(entries)}")
         for index, entry in enumerate(entries):
             name = f"{role.name}[{index}]"
             check_dtype(name, meta.dtypes[index], (lead.dtypes[entry],) if role.same_dtype else role.dtypes)
             check_device(name, meta.devices[index], f"{lead_name}[{entry}]", lead.devices[entry])
-            if not role.scalar:
-                check_shape(name, meta.shapes[index], lead.shapes[entry])
-            elif math.prod(meta.shapes[index]) != 1:
-                raise ArgumentError(f"{name} has shape {list(meta.shapes[index])}; expected one element")
+            _check_length(name, meta.shapes[index], role, lead.shapes[entry])
 
 
-def _is_stray(meta: ListMeta, index: int, lead: ListMeta, entry: int) -> bool:
+def _is_stray(role: Role, meta: ListMeta, index: int, lead: ListMeta, entry: int) -> bool:
     shape = meta.shapes[index]
     if (meta.strides is None and lead.strides is None) or math.prod(shape) <= 1:
         return False
+    if not role.is_elementwise:
+        return not is_dense(shape, meta.strides_of(index))
     lead_strides = lead.strides_of(entry)
     if not is_dense(shape, lead_strides):  # then it is staged contiguously
         lead_strides = contiguous_strides(shape)
@@ -115,18 +126,23 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
         for index, entry in enumerate(range(count) if owned is None else owned):
             shape = meta.shapes[index]
             length = math.prod(shape)
-            if _is_stray(meta, index, metas[0], entry):
+            if _is_stray(role, meta, index, metas[0], entry):
                 strides = meta.strides_of(index)
                 if role.written and overlaps_itself(shape, strides):
                     raise ArgumentError(
                         f"{role.name}[{index}] is written, but some of its elements share memory (shape {list(shape)}, "
                         f"strides {list(strides)}); expected a tensor that is not expanded"
                     )
-                strays.append((column, index, entry))
+                strays.append(Stray(column, index, entry))
                 length = span(shape, strides)
             places[entry, column] = index
             entries.append(entry)
             span_bytes.append(length * meta.dtypes[index].itemsize)
             written.append(role.written)
-    arrays = np.array(entries, np.int64), np.array(span_bytes, np.int64), np.array(written, bool)
-    return Layout(_buckets(metas, places), strays, *arrays)
+    return Layout(
+        buckets=_buckets(metas, places),
+        strays=strays,
+        entries=np.array(entries, np.int64),
+        span_bytes=np.array(span_bytes, np.int64),
+        written=np.array(written, bool),
+    )

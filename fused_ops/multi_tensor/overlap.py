@@ -1,13 +1,15 @@
 """Whether tensors share memory, decided from addresses and strides alone."""
 
 import collections
-import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+
+from fused_ops.errors import ArgumentError
+from fused_ops.runtime.strides import is_dense, span
 
 _FEW = 8  # regions, which cost less to compare pair by pair
 _MOST_PERIODS = 4
@@ -32,25 +34,6 @@ class Region(NamedTuple):
 
     def same_elements(self, other: "Region") -> bool:
         return (self.address, self.itemsize, self.walk()) == (other.address, other.itemsize, other.walk())
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def contiguous_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
-def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether the elements fill their span exactly once, in any order."""
-    expected = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size != 1 and stride != expected:
-            return 0 in shape
-        expected *= size
-    return True
 
 
 def _phantom(region: Region) -> np.ndarray:
@@ -150,3 +133,35 @@ def overlapping_pairs(
         for first, second in _suspects(regions, written[members]):
             if overlap(regions[first], regions[second]):
                 yield members[first], members[second]
+
+
+class Located(NamedTuple):
+    """A tensor, as far as an overlap check knows it."""
+
+    name: str
+    device: torch.device
+    region: Region
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> "Located":
+        return cls(name, tensor.device, Region.of(tensor))
+
+
+def refuse_overlap(
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    written: np.ndarray,
+    entries: np.ndarray,
+    locate: Callable[[int], Located],
+) -> None:
+    """The arrays have a value for each tensor. An output may replace an input of its own entry; -1 is no entry."""
+    for first, second in overlapping_pairs(starts, sizes, written, lambda position: locate(position).region):
+        a, b = locate(first), locate(second)
+        # An element that is read and then replaced by its own result is safe.
+        may_replace = entries[first] == entries[second] != -1 and written[first] != written[second]
+        if a.device == b.device and not (may_replace and a.region.same_elements(b.region)):
+            raise shared_memory(a.name, b.name, written=a.name if written[first] else b.name)
+
+
+def shared_memory(first: str, second: str, written: str) -> ArgumentError:
+    return ArgumentError(f"{first} and {second} share memory, and {written} is written; expected no overlap")

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fused_ops.abi.roles import Role
 from fused_ops.checks import check_tensors
-from fused_ops.multi_tensor.layout import ListMeta, Role
+from fused_ops.multi_tensor.layout import ListMeta
 from fused_ops.runtime import memory
 
 _shape_of = operator.attrgetter("shape")
@@ -45,7 +46,7 @@ def _recent_metas(role: Role, count: int) -> list[tuple[Any, ListMeta]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _equal_meta(*fields: Any) -> list[ListMeta]:
+def _equal_meta(*fields: object) -> list[ListMeta]:
     return []
 
 
@@ -54,14 +55,17 @@ def _verdict(meta: ListMeta, places: memory.Places, written: bool) -> list[Snaps
     return []
 
 
-def meta_of(tensors: Sequence[Tensor], strides: Any = None, negated: tuple[int, ...] = ()) -> ListMeta:
+def meta_of(
+    tensors: Sequence[Tensor], strides: tuple[Sequence[int], ...] | None = None, negated: tuple[int, ...] = ()
+) -> ListMeta:
     """Works on fake tensors too."""
     shapes, dtypes, devices = (tuple(map(read, tensors)) for read in (_shape_of, _dtype_of, _device_of))
     return ListMeta(shapes, strides, dtypes, devices, negated)
 
 
 def _read_meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
-    strides = None if role.scalar or all(map(Tensor.is_contiguous, tensors)) else tuple(map(Tensor.stride, tensors))
+    contiguous = role.elements_per_value is None or all(map(Tensor.is_contiguous, tensors))
+    strides = None if contiguous else tuple(map(Tensor.stride, tensors))
     meta = meta_of(tensors, strides, tuple(itertools.compress(itertools.count(), map(Tensor.is_neg, tensors))))
     known = _equal_meta(meta.shapes, meta.strides, meta.dtypes, meta.devices, meta.negated)
     if not known:

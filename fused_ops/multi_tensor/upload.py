@@ -1,6 +1,6 @@
-"""Puts small host tables on a device, without waiting for it.
+"""Puts small host arrays on a device, without waiting for it.
 
-A table is never written after its upload, and is used on one stream only, so a queued launch always sees its own.
+An array is never written after its upload, and is used on one stream only, so a queued launch always sees its own.
 """
 
 import functools
@@ -15,9 +15,9 @@ _RESERVE_BYTES = 2**20
 
 
 class _PinnedReserve:
-    """Pinned memory for tables that a graph captures.
+    """Pinned memory for arrays that a graph captures.
 
-    A replay copies the table from the host again, so those bytes must stay as they are for the life of the process.
+    A replay copies the array from the host again, so those bytes must stay as they are for the life of the process.
     Memory cannot be pinned during a capture, so ordinary uploads keep some in reserve.
     """
 
@@ -26,8 +26,8 @@ class _PinnedReserve:
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._captured: list[torch.Tensor] = []
 
-    def top_up(self, table_bytes: int) -> None:
-        wanted = max(_RESERVE_BYTES, 16 * table_bytes)
+    def top_up(self, array_bytes: int) -> None:
+        wanted = max(_RESERVE_BYTES, 16 * array_bytes)
         with self._lock, torch.inference_mode(False):
             if self._free.numel() < wanted // 2:
                 self._free = torch.empty(wanted, dtype=torch.uint8, device="cpu").pin_memory()

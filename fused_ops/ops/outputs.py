@@ -1,25 +1,24 @@
 """Results in tensors that the caller supplies, for `aclnn`: written directly where that is safe, or else copied."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.multi_tensor.overlap import Region, overlapping_pairs, overlaps_itself
-from fused_ops.ops.foreach import functions as foreach
+from fused_ops.multi_tensor.overlap import Located, overlaps_itself, refuse_overlap, shared_memory
+from fused_ops.ops.foreach import dispatch as foreach
+from fused_ops.ops.foreach import runner
+from fused_ops.ops.foreach.functions import ADDCMUL
 from fused_ops.ops.registration import is_unobserved, register
-from fused_ops.ops.rows.dispatch import call, needs_gradient
+from fused_ops.ops.rows.dispatch import call, needs_gradient, present
 from fused_ops.ops.rows.forward import forward
-from fused_ops.ops.rows.operators import Operands, RowOperator
+from fused_ops.ops.rows.operators import RowOperator
+from fused_ops.ops.rows.records import Operands
 from fused_ops.runtime import memory, scope
 
 _Named = Mapping[str, Tensor]
-
-
-def _shared(written: str, other: str) -> ArgumentError:
-    return ArgumentError(f"{written} and {other} share memory, and {written} is written; expected no overlap")
 
 
 def _check_writable(outs: _Named) -> None:
@@ -56,28 +55,27 @@ def _check_distinct(outs: _Named) -> None:
     earlier: dict[Tensor, str] = {}
     for name, out in outs.items():
         if out in earlier and out.numel():
-            raise _shared(earlier[out], name)
+            raise shared_memory(earlier[out], name, written=earlier[out])
         earlier[out] = name
 
 
-def _check_apart(outs: _Named, inputs: _Named, may_replace: Callable[[str, str], bool]) -> None:
-    """An output may have exactly the elements of an input that it `may_replace`."""
+def _check_apart(outs: _Named, inputs: _Named, entries: Mapping[str, int]) -> None:
+    """An output may have exactly the elements of an input of the same entry."""
     if torch.compiler.is_compiling():
         return
-    names, tensors = [], []
+    located = []
     for name, tensor in {**outs, **inputs}.items():
         for part in memory.parts(tensor):
             memory.check(name, part)
             if not part._is_zerotensor():
-                names.append(name)
-                tensors.append(part)
-    regions = [Region.of(tensor) for tensor in tensors]
-    starts, sizes = np.array([r.address for r in regions]), np.array([r.span_bytes() for r in regions])
-    for pair in overlapping_pairs(starts, sizes, np.array([name in outs for name in names]), regions.__getitem__):
-        out, other = sorted(pair)
-        in_place = may_replace(names[out], names[other]) and regions[out].same_elements(regions[other])
-        if tensors[out].device == tensors[other].device and not in_place:
-            raise _shared(names[out], names[other])
+                located.append(Located.of(name, part))
+    refuse_overlap(
+        starts=np.array([one.region.address for one in located]),
+        sizes=np.array([one.region.span_bytes() for one in located]),
+        written=np.array([one.name in outs for one in located]),
+        entries=np.array([entries.get(one.name, -1) for one in located]),
+        locate=located.__getitem__,
+    )
 
 
 def _is_plain(out: Tensor) -> bool:
@@ -90,15 +88,17 @@ def _copy(out: Tensor, result: Tensor, permit: Tensor | None) -> Tensor:
     return out if scope.is_dry_run() else out.copy_(result)
 
 
-def rows_into(operator: RowOperator, operands: Operands, eps: float, outs: Mapping[str, Tensor | None]) -> list[Tensor]:
+def rows_into(
+    operator: RowOperator, operands: Operands[Tensor], eps: float, outs: Mapping[str, Tensor | None]
+) -> list[Tensor]:
     """`outs` has an item for each result, starting with "out", which may be x itself. Any may be None."""
     given = {name: out for name, out in outs.items() if out is not None}
-    inputs = {name: tensor for name, tensor in zip(operator.names, operands, strict=True) if tensor is not None}
+    inputs = {operator.labels[name]: tensor for name, tensor in operands.given().items()}
     direct, permit = None, _permit(given)
     if given:
         _check_writable(given)
         _check_distinct(given)
-        _check_apart(given, inputs, lambda out, other: (out, other) == ("out", "x"))
+        _check_apart(given, inputs, entries={"out": 0, "x": 0})
     if "out" in given and is_unobserved([*operands, given["out"]]) and not needs_gradient(operands):
         in_place = given["out"].data_ptr() == inputs["x"].data_ptr()
         if _is_plain(given["out"]) and not in_place:
@@ -107,7 +107,7 @@ def rows_into(operator: RowOperator, operands: Operands, eps: float, outs: Mappi
     if direct is None:
         results = call(operator, operands, eps, with_stats=True)
     else:
-        results = [result for result in forward(operator, operands, eps, True, direct) if result is not None]
+        results = present(forward(operator, operands, eps, with_stats=True, out=direct))
         torch.autograd.graph.increment_version(direct)
     return [
         result.to(results[0].dtype) if out is None else out if out is result else _copy(out, result, permit)
@@ -128,15 +128,12 @@ def _by_name(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {f"{name}[{index}]": tensor for index, tensor in enumerate(tensors)}
 
 
-def _same_entry(name: str, other: str) -> bool:
-    return name.partition("[")[2] == other.partition("[")[2]
-
-
 def addcmul_into(
     x1: Sequence[Tensor], x2: Sequence[Tensor], x3: Sequence[Tensor], scalars: Tensor, outs: Sequence[Tensor]
 ) -> None:
     """Each result goes to the first elements of its `out`, in logical order."""
-    foreach.prepare(x1, x2, x3, scalars)
+    lists = {"x1": x1, "x2": x2, "x3": x3}
+    foreach.checked_tensors(ADDCMUL, lists, scalars)
     _check_writable(_by_name("out", outs))
     _check_distinct(_by_name("out", outs))
     prefixes = [_prefix(out, lead) for out, lead in zip(outs, x1, strict=True)]
@@ -145,13 +142,14 @@ def addcmul_into(
     is_direct = is_unobserved([*x1, *x2, *x3, *outs, scalars])
     if awkward or not is_direct:  # otherwise the engine sees every output, and checks
         inputs = _by_name("x1", x1) | _by_name("x2", x2) | _by_name("x3", x3) | {"scalars": scalars}
-        _check_apart(_by_name("out", targets), inputs, _same_entry)
+        entries = {f"{name}[{index}]": index for name in (*lists, "out") for index in range(len(x1))}
+        _check_apart(_by_name("out", targets), inputs, entries)
     if not is_direct:
-        _copy_prefixes(outs, foreach.foreach_addcmul(x1, x2, x3, scalars), _permit(_by_name("out", outs)))
+        _copy_prefixes(outs, foreach.call(ADDCMUL, scalars, **lists), _permit(_by_name("out", outs)))
         return
     for index in awkward:
         targets[index] = torch.empty_like(x1[index])
-    foreach.addcmul_into(x1, x2, x3, scalars, targets)
+    runner.run(ADDCMUL, lists | {"out": targets}, scalars)
     _copy_prefixes([outs[index] for index in awkward], [targets[index] for index in awkward], None)
 
 

@@ -1,7 +1,6 @@
 """Registration with torch.library, and the test for when an eager call may go round the dispatcher."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,14 +8,18 @@ from torch.autograd import forward_ad
 
 from fused_ops.errors import ArgumentError
 
+Op = torch._ops.OpOverload
+
 _LIBRARY = torch.library.Library("fused_ops", "DEF")
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 # The last serves every other device, with the torch backend.
 _DISPATCH_KEYS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 
 
-def register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], uploads: bool = False) -> Any:
-    """Define an op, and return its overload. `uploads` says that it keeps tables on the device between calls."""
+def register(
+    schema: str, implementation: Callable[..., object], fake: Callable[..., object], uploads: bool = False
+) -> Op:
+    """Define an op, and return its overload. `uploads` says that it keeps uploads on the device between calls."""
     tags = [torch.Tag.pt2_compliant_tag]
     if uploads and hasattr(torch.Tag, "cudagraph_unsafe"):
         # Inductor's graph trees allow no cached tensor in their memory pool.
@@ -28,11 +31,11 @@ def register(schema: str, implementation: Callable[..., Any], fake: Callable[...
     return getattr(torch.ops.fused_ops, name).default
 
 
-def register_autograd(op: Any, backward: Callable[..., Any], setup: Callable[..., None] | None = None) -> None:
+def register_autograd(op: Op, backward: Callable[..., object], setup: Callable[..., None] | None = None) -> None:
     torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
 
 
-def is_unobserved(tensors: Iterable[Any]) -> bool:
+def is_unobserved(tensors: Iterable[object]) -> bool:
     """True if no tracer, mode, transform or subclass needs to see the op, so that its implementation can be called."""
     return (
         not torch.compiler.is_compiling()
@@ -44,9 +47,15 @@ def is_unobserved(tensors: Iterable[Any]) -> bool:
     )
 
 
-def refuse_forward_mode(tensors: Iterable[Any]) -> None:
+def refuse_forward_mode(tensors: Iterable[object]) -> None:
     """A custom op would drop the tangents without a word."""
     if forward_ad._current_level >= 0 and any(
         isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise ArgumentError("forward-mode differentiation is not supported")
+
+
+def refuse_derivatives(name: str, tensors: Sequence[Tensor]) -> None:
+    refuse_forward_mode(tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ArgumentError(f"an input requires grad, but {name} is not differentiable; use torch.no_grad()")

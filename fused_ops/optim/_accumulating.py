@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_ops.abi.adam import Lists
 from fused_ops.checks import check_shape
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import shards
+from fused_ops.ops.adam.dispatch import adam_step_
 from fused_ops.ops.adam.groups import Group, check_ranges
-from fused_ops.ops.adam.step import Control, Entries, Lists, Report, adam_step_
-from fused_ops.ops.foreach.functions import accumulate_
-from fused_ops.optim import _checkpoints, _options, _shards
+from fused_ops.ops.adam.records import Control, Entries, Report
+from fused_ops.ops.foreach.accumulate import accumulate_
+from fused_ops.optim import _checkpoints, _options
 from fused_ops.optim._base import FusedOptimizer, check_parameter
 from fused_ops.optim._checkpoints import MOMENTS
 from fused_ops.optim._loss_scaling import LossScaling
@@ -42,9 +45,7 @@ def _settings(group: ParamGroup) -> Group:
         lr=_options.learning_rate(group),
         beta1=beta1,
         beta2=beta2,
-        ema_decay=0.0,
         eps=group["eps"],
-        weight_decay=0.0,
         stochastic=rounding != "nearest",
         seed=_options.checked_seed(group.get("seed", 0)),
     )
@@ -85,7 +86,7 @@ class AccumulatingAdam(FusedOptimizer):
         _settings(group)
         if group["rows"] not in _ROWS:
             raise ArgumentError(f"rows is {group['rows']!r}; expected one of {', '.join(_ROWS)}")
-        if group["rows"] != "all" and any(p.dim() == 0 or _shards.is_distributed(p) for p in group["params"]):
+        if group["rows"] != "all" and any(p.dim() == 0 or shards.is_distributed(p) for p in group["params"]):
             raise ArgumentError(f"rows is {group['rows']!r}; expected 'all' for a scalar or sharded parameter")
 
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
@@ -114,7 +115,7 @@ class AccumulatingAdam(FusedOptimizer):
                 yield index, group, param
 
     def _pending(self, group: ParamGroup, param: Any) -> Tensor:
-        return _shards.local(_trained(_shards.placed_like(param.grad, param), group))
+        return shards.local(_trained(shards.placed_like(param.grad, param), group))
 
     def _init_group(self) -> None:
         """Moments are made on first use. torch.compile runs a method of this name eagerly."""
@@ -148,12 +149,33 @@ class AccumulatingAdam(FusedOptimizer):
             for (group, param), is_held in zip(taken, held, strict=True)
         ]
         if taken:
-            accumulate_([_shards.local(total) for total in sums], [self._pending(*pair) for pair in taken], held)
+            accumulate_([shards.local(total) for total in sums], [self._pending(*pair) for pair in taken], held)
         if is_dry_run():
             return
         for (_, param), total in zip(taken, sums, strict=True):
             self.state[param]["grad_sum"] = total
             param.grad = None
+
+    def _gather(self) -> tuple[Lists, Entries]:
+        """Of the parameters that have a sum or a gradient. The steps are left out."""
+        params, grads, states, groups, numbers, offsets = [], [], [], [], [], []
+        for number, (index, group, param) in enumerate(self._members()):
+            state = self.state.get(param, {})
+            if "grad_sum" in state or param.grad is not None:
+                params.append(shards.local(_trained(param, group)))
+                grads.append(shards.local(state["grad_sum"]) if "grad_sum" in state else self._pending(group, param))
+                states.append(state)
+                groups.append(index)
+                numbers.append(number)
+                offsets.append(shards.element_offset(param))
+        lists = Lists(
+            params=params,
+            grads=grads,
+            exp_avgs=[shards.local(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[shards.local(state["exp_avg_sq"]) for state in states],
+            steps=[],
+        )
+        return lists, Entries(groups=groups, numbers=numbers, offsets=offsets, owners={})
 
     def _update(self, scaling: LossScaling) -> None:
         """Takes any pending `.grad` too, and drops the sums."""
@@ -163,27 +185,16 @@ class AccumulatingAdam(FusedOptimizer):
             if found_inf is not None:
                 raise ArgumentError("a GradScaler cannot check or unscale held sums; let gradients add up in .grad")
             self._take_gradients()
-        lists: Any = Lists([], [], [], [], [])
-        owners, numbers, offsets = [], [], []
-        for number, (index, group, param) in enumerate(self._members()):
-            state = self.state.get(param, {})
-            if "grad_sum" in state or param.grad is not None:
-                grad = state["grad_sum"] if "grad_sum" in state else self._pending(group, param)
-                tensors = (_trained(param, group), grad, state["exp_avg"], state["exp_avg_sq"])
-                for column, tensor in zip(lists, tensors, strict=False):
-                    column.append(_shards.local(tensor))
-                owners.append(index)
-                numbers.append(number)
-                offsets.append(_shards.element_offset(param))
+        lists, entries = self._gather()
         if found_inf is not None:
             memory.check_copyable("found_inf", found_inf)
-        if owners and (found_inf is None or not found_inf):
+        if lists.params and (found_inf is None or not found_inf):
             counter = self.param_groups[0]["step"]
             memory.check_copyable("step", counter, written=True)
-            lists.steps.extend([counter + 1] * len(owners))
+            lists = lists._replace(steps=[counter + 1] * len(lists.params))
             control = Control(eps_in_root=True, grad_scale=grad_scale)
             groups = [_settings(group) for group in self.param_groups]
-            adam_step_(lists, Entries(owners, numbers, offsets), groups, control, Report())
+            adam_step_(lists, entries, groups, control, Report())
             counter.add_(not is_dry_run())
         if is_dry_run():
             return

@@ -1,16 +1,20 @@
 """Adam and AdamW."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fused_ops.abi.adam import Lists
 from fused_ops.checks import check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.adam.step import Control, Entries, Lists, Report, adam_step_
-from fused_ops.ops.list_norms.squares import sum_of_squares
-from fused_ops.optim import _adam_state, _ema_start, _options, _shards
+from fused_ops.ops import shards
+from fused_ops.ops.adam.dispatch import adam_step_
+from fused_ops.ops.adam.records import Control, Entries, Report, joined
+from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
+from fused_ops.optim import _adam_state, _ema_start, _options
 from fused_ops.optim._base import FusedOptimizer
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
@@ -125,53 +129,47 @@ class Adam(FusedOptimizer, EmaAccess):
                     check_tensor(f"the gradient of params[{index}]", param.grad)
                     _adam_state.fill_state(param, group, self.state[param])
 
-    def _gather_group(self, group: ParamGroup, first: int) -> tuple[Lists, list[int], list[int]]:
-        """The tensors of the parameters that have gradients, their numbers, and which of them are compensated."""
+    def _gather_group(self, group: ParamGroup, index: int, first: int) -> tuple[Lists, Entries]:
+        """Of the parameters that have gradients. The group's first parameter has the number `first`."""
         params = group["params"]
         grads = [param.grad for param in params]
         numbers = list(range(first, first + len(params)))
         if not all([grad is not None for grad in grads]):  # noqa: C419 (a list is faster)
-            active = [index for index, grad in enumerate(grads) if grad is not None]
-            params, grads, numbers = ([column[index] for index in active] for column in (params, grads, numbers))
+            active = [place for place, grad in enumerate(grads) if grad is not None]
+            params, grads, numbers = ([column[place] for place in active] for column in (params, grads, numbers))
         states = [self.state[param] for param in params]
-        compensated = []
+        everyone, compensated = range(len(params)), []
         if group["rounding"] == "kahan":
-            compensated = [index for index, param in enumerate(params) if _adam_state.is_compensated(param, group)]
+            compensated = [place for place in everyone if _adam_state.is_compensated(params[place], group)]
+        owners: dict[str, Sequence[int]] = {
+            "max_exp_avg_sqs": everyone if group["amsgrad"] else [],
+            "emas": [] if group["ema_decay"] is None else everyone,
+            "compensations": compensated,
+        }
         lists = Lists(
-            params,
-            grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [state["step"] for state in states],
-            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
-            [] if group["ema_decay"] is None else [state["ema"] for state in states],
-            [states[index]["compensation"] for index in compensated],
+            params=params,
+            grads=grads,
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            steps=[state["step"] for state in states],
+            max_exp_avg_sqs=[states[place]["max_exp_avg_sq"] for place in owners["max_exp_avg_sqs"]],
+            emas=[states[place]["ema"] for place in owners["emas"]],
+            compensations=[states[place]["compensation"] for place in owners["compensations"]],
         )
-        return lists, numbers, compensated
+        return lists, Entries(groups=[index] * len(params), numbers=numbers, offsets=[0] * len(params), owners=owners)
 
     def _gather(self) -> tuple[Lists, Entries]:
-        lists: Any = Lists([], [], [], [], [], [], [], [])
-        entries: Any = Entries([], [], [], [], [], [])
-        first = 0
         if torch.compiler.is_compiling():
             self._init_group()
+        parts, first = [], 0
         for index, group in enumerate(self.param_groups):
             try:
-                found, numbers, compensated = self._gather_group(group, first)
+                parts.append(self._gather_group(group, index, first))
             except KeyError:  # cheaper than looking for missing state on every step
                 self._init_group()
-                found, numbers, compensated = self._gather_group(group, first)
-            start = len(lists.params)
-            entries.groups.extend([index] * len(numbers))
-            entries.numbers.extend(numbers)
-            entries.offsets.extend([0] * len(numbers))
-            entries.with_max.extend(range(start, start + len(found.max_exp_avg_sqs)))
-            entries.with_ema.extend(range(start, start + len(found.emas)))
-            entries.with_compensation.extend([start + position for position in compensated])
-            for whole, part in zip(lists, found, strict=True):
-                whole.extend(part)
+                parts.append(self._gather_group(group, index, first))
             first += len(group["params"])
-        return lists, entries
+        return joined(parts)
 
     def _max_grad_norm(self) -> float | None:
         limits = [group["max_grad_norm"] for group in self.param_groups]
@@ -196,23 +194,26 @@ class Adam(FusedOptimizer, EmaAccess):
             return
         grad_scale, found_inf = scaling
         squares, wrappers = None, []
-        if _shards.any_distributed(lists.params):
-            grads = list(map(_shards.placed_like, lists.grads, lists.params))
+        if shards.any_distributed(lists.params):
+            grads = list(map(shards.placed_like, lists.grads, lists.params))
             if max_norm is not None:
-                squares = _shards.global_sum_of_squares(grads, grad_scale)
+                squares = global_sum_of_squares(grads, grad_scale)
             wrappers = list(lists.params)
-            entries = entries._replace(offsets=list(map(_shards.element_offset, lists.params)))
-            lists = Lists(*[list(map(_shards.local, tensors)) for tensors in lists._replace(grads=grads)])
+            entries = entries._replace(offsets=list(map(shards.element_offset, lists.params)))
+            lists = Lists(*[list(map(shards.local, tensors)) for tensors in lists._replace(grads=grads)])
         elif max_norm is not None:
             squares = sum_of_squares(lists.grads, grad_scale)
 
         skipped = torch.empty((), dtype=torch.bool, device=lists.params[0].device)
-        report = Report(skipped, None if squares is None else torch.empty_like(skipped, dtype=torch.float32))
-        control = Control(True, False, float(max_norm or 0), squares, grad_scale, found_inf)
+        grad_norm = None if squares is None else torch.empty_like(skipped, dtype=torch.float32)
+        report = Report(skipped=skipped, grad_norm=grad_norm)
+        control = Control(
+            count_steps=True, max_norm=float(max_norm or 0), squares=squares, grad_scale=grad_scale, found_inf=found_inf
+        )
         adam_step_(lists, entries, groups, control, report)
         if wrappers and is_eager:
             torch.autograd.graph.increment_version(wrappers)
-        self._last_step["skipped"], self._last_step["grad_norm"] = report
+        self._last_step["skipped"], self._last_step["grad_norm"] = skipped, grad_norm
 
 
 class AdamW(Adam):

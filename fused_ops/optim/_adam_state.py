@@ -31,12 +31,14 @@ def checked_settings(group: ParamGroup) -> Group:
         )
     if group["max_grad_norm"] not in (None, float("inf")):  # infinity measures the norm and never clips
         check_number("max_grad_norm", group["max_grad_norm"])
+    beta1, beta2 = _options.split_betas(group)
     settings = Group(
-        _options.learning_rate(group),
-        *_options.split_betas(group),
-        0.0 if group["ema_decay"] is None else group["ema_decay"],
-        group["eps"],
-        zero_if_rounded_below("weight_decay", group["weight_decay"]),
+        lr=_options.learning_rate(group),
+        beta1=beta1,
+        beta2=beta2,
+        ema_decay=0.0 if group["ema_decay"] is None else group["ema_decay"],
+        eps=group["eps"],
+        weight_decay=zero_if_rounded_below("weight_decay", group["weight_decay"]),
         decoupled=bool(group["decoupled_weight_decay"]),
         maximize=bool(group["maximize"]),
         stochastic=group["rounding"] != "nearest",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.optim import _shards
+from fused_ops.ops import shards
 from fused_ops.optim._ema_start import Placeholders
 from fused_ops.runtime import memory
 
@@ -16,8 +16,8 @@ from fused_ops.runtime import memory
 @torch.no_grad()
 def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Set the parameters, and drop the copies of them that FSDP and autocast would go on using."""
-    if any(_shards.is_distributed(param) for param, _ in pairs):
-        _shards.reshard_modules()
+    if any(shards.is_distributed(param) for param, _ in pairs):
+        shards.reshard_modules()
     for param, _ in pairs:
         memory.check_copyable("a parameter", param, written=True)
     for param, value in pairs:

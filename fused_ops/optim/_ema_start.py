@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.optim import _shards
+from fused_ops.ops import shards
 from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
 
@@ -26,7 +26,7 @@ def mark_start(group: ParamGroup, is_first_step: bool) -> None:
 
 def _checksum(ema: Tensor) -> int:
     memory.check_copyable("an average", ema)
-    return int(_shards.local(ema).view(torch.int32).sum()) if memory.parts(ema) else 0
+    return int(shards.local(ema).view(torch.int32).sum()) if memory.parts(ema) else 0
 
 
 class Placeholders:

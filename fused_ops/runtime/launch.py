@@ -1,91 +1,19 @@
 """The one function through which every kernel runs."""
 
-import dataclasses
 import functools
-import importlib
-import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
-import torch
+from torch import Tensor
 
+from fused_ops.backends.calls import Pointers
 from fused_ops.errors import warn_once
 from fused_ops.runtime import lookup, scope
-from fused_ops.runtime.scope import Site
-from fused_ops.runtime.tiling import Config, Problem
+from fused_ops.runtime.plans import Launch, Plan
+from fused_ops.runtime.specs import AnyKernel
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Launch:
-    """A planned launch, as `record_launches` reports it. Plans are cached, so it refers to no tensor."""
-
-    kernel: str
-    backend: str
-    grid: tuple[int, ...]
-    config: dict[str, int]
-    config_source: str
-    workspace_bytes: int
-    _site: Site = dataclasses.field(repr=False)
-    _problem: Problem = dataclasses.field(repr=False)
-    _function: str = dataclasses.field(repr=False)  # "module.name", under fused_ops.kernels
-    _arguments: Mapping[str, Any] = dataclasses.field(repr=False)  # all but the pointers
-    _options: Mapping[str, Any] = dataclasses.field(repr=False)  # for the compiler
-
-    @functools.cached_property
-    def _bound(self) -> tuple[Any, dict[str, Any]]:
-        return bind(self._function, self._arguments)
-
-
-def bind(function: str, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The jit function, and its arguments with Triton's dtypes in place of torch's."""
-    import triton.language as tl
-
-    module, name = function.rsplit(".", 1)
-    converted = {
-        key: getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
-        for key, value in arguments.items()
-    }
-    return getattr(importlib.import_module(f"fused_ops.kernels.{module}"), name), converted
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def eviction_policy(config: Config) -> str:
-    return "evict_first" if config.get("evict_first") else ""
-
-
-def plan_launch(
-    site: Site,
-    problem: Problem,
-    choice: tuple[Config, str],
-    function: str,
-    units: int,
-    arguments: Mapping[str, Any],
-    workspace_bytes: int = 0,
-) -> Launch:
-    """`choice` is what `look_up` gave. `units` is the number of pieces of work that the programs share."""
-    config, source = choice
-    backend, target = site.backend, site.target
-    # Kernels loop over their units of work, so any grid is right. `programs_per_core` 0 means one program a unit.
-    programs = min(units, config["programs_per_core"] * target.cores or units, backend.max_grid(target))
-    return Launch(
-        kernel=problem.kernel,
-        backend=backend.name,
-        grid=(max(1, programs),),
-        config=dict(config),
-        config_source=source,
-        workspace_bytes=workspace_bytes,
-        _site=site,
-        _problem=problem,
-        _function=function,
-        _arguments=types.MappingProxyType(dict(arguments)),
-        _options=backend.compiler_options(problem, config, target),
-    )
 
 
 class _Replan(Exception):
@@ -106,33 +34,41 @@ def replanning(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     return until_it_compiles
 
 
-def _run(plan: Launch, pointers: Sequence[torch.Tensor | None]) -> None:
-    site = plan._site
+def _run(plan: Plan, pointers: Pointers) -> None:
+    configured = plan.configured
+    runner = configured.site.runner
     try:
-        site.runner.run(plan, pointers)
+        runner.run(plan.call, pointers)
     except Exception as error:
-        if plan.config_source not in lookup.STORED_SOURCES or not site.runner.is_compile_error(error):
+        if configured.source not in lookup.STORED_SOURCES or not runner.is_compile_error(error):
             raise
+        table = lookup.tables_for(configured.site)[configured.source]
         warn_once(
-            f"the config {plan.config} for {plan.kernel}, from {lookup.table_paths(site)[plan.config_source]}, does "
-            f"not compile here, so the next source is used. Run `fused-ops tune --retune`. {str(error)[-300:]}"
+            f"the config {plan.report.config} for {configured.kernel.name}, from {table.path}, does not compile "
+            f"here, so the next source is used. Run `fused-ops tune --retune`. {str(error)[-300:]}"
         )
-        lookup.reject(plan._problem, site.target, plan.config)
+        lookup.reject(configured)
         raise _Replan from error
 
 
-def launch(plan: Launch, *pointers: torch.Tensor | None) -> None:
-    """If the kernel has tuned configs, call this under `replanning`."""
+def launch(plan: Plan, *pointers: Tensor | None) -> None:
+    """If the kernel is tunable, call this under `replanning`."""
     current = scope.current()
     if not current.dry_run:
         _run(plan, pointers)
-    for observer in current.observers:
-        observer(plan, pointers)
+    for record in current.records:
+        record.append(plan.report)
+    if current.observer is not None:
+        current.observer(plan, pointers)
 
 
-def announce_torch(site: Site, kernel: str) -> bool:
+def announce_torch(kernel: AnyKernel) -> bool:
     """Record that the torch backend stands in for a kernel, and say whether it should compute."""
     current = scope.current()
-    for observer in current.observers:
-        observer(Launch(kernel, "torch", (), {}, "heuristic", 0, site, Problem(kernel, "", ()), "", {}, {}), ())
+    for record in current.records:
+        record.append(
+            Launch(
+                kernel=kernel.name, backend="torch", grid=(), config={}, config_source="heuristic", workspace_bytes=0
+            )
+        )
     return not current.dry_run

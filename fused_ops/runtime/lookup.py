@@ -2,72 +2,97 @@
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError, warn_once
-from fused_ops.runtime import tiling, tuned_tables
-from fused_ops.runtime.scope import Site, forget_plans
-from fused_ops.runtime.tiling import Config, Problem
-from fused_ops.runtime.tuned_tables import Entry
+from fused_ops.runtime import tuned_tables
+from fused_ops.runtime.plans import Configured, Site
+from fused_ops.runtime.scope import forget_plans
+from fused_ops.runtime.specs import AnyKernel, ConfigT, KernelSpec, ProblemT
 
 STORED_SOURCES = ("user", "shipped")
-_rejected: dict[tuple[str, str, Target], list[Config]] = {}  # by kernel, variant and target
 
 
-def reject(problem: Problem, target: Target, config: Config) -> None:
+class TableFile(NamedTuple):
+    path: Path
+    target: Target  # the chip that it names
+
+
+class _Rejection(NamedTuple):
+    kernel: AnyKernel
+    variant: str
+    target: Target
+    config: Config
+
+
+_rejected: set[_Rejection] = set()
+
+
+def reject(configured: Configured) -> None:
     """The device's compiler has refused this stored config. Later plans pass over it, at any shape."""
-    _rejected.setdefault((problem.kernel, problem.variant, target), []).append(config)
+    _rejected.add(_Rejection(configured.kernel, configured.problem.variant, configured.site.target, configured.config))
     forget_plans()
 
 
-def table_paths(site: Site) -> dict[str, Path]:
-    folders = {"user": tuned_tables.user_dir(site.config_dir), "shipped": tuned_tables.SHIPPED_DIR}
-    return {source: tuned_tables.path_in(folder, site.target) for source, folder in folders.items()}
+def tables_for(site: Site) -> dict[str, TableFile]:
+    """By source, in look-up order."""
+    shipped = site.backend.shipped_as(site.target)
+    return {
+        "user": TableFile(tuned_tables.path_in(tuned_tables.user_dir(site.config_dir), site.target), site.target),
+        "shipped": TableFile(tuned_tables.path_in(tuned_tables.SHIPPED_DIR, shipped), shipped),
+    }
 
 
-def _suits(entry: Entry, problem: Problem, site: Site) -> bool:
-    if (entry["kernel"], entry["variant"]) != (problem.kernel, problem.variant):
-        return False
-    family = tiling.FAMILIES[problem.kernel]
-    if family == "list":
-        return True
-    width, tuned_width, block_h = problem.shape[2], entry["shape"][2], entry["config"]["block_h"]
-    if not site.backend.tiles_suit_nearby_widths and family != "sums":
-        return width == tuned_width
-    stays_on_chip = (block_h >= width) == (block_h >= tuned_width)
-    return tuned_width / 2 < width < tuned_width * 2 and (family != "norm" or stays_on_chip)
-
-
-def _distance(entry: Entry, problem: Problem) -> tuple[float, float]:
+def _distance(tuned_shape: Sequence[int], shape: Sequence[int]) -> tuple[float, float]:
     """The last size counts first: it is H, or a list's number of elements."""
-    gaps = [abs(math.log(tuned / max(size, 1))) for tuned, size in zip(entry["shape"], problem.shape, strict=True)]
+    gaps = [abs(math.log(tuned / max(size, 1))) for tuned, size in zip(tuned_shape, shape, strict=True)]
     return gaps[-1], sum(gaps[:-1])
 
 
-def _stored(problem: Problem, site: Site) -> tuple[Config, str]:
-    if tiling.FAMILIES[problem.kernel] != "fixed":
-        for source, path in table_paths(site).items():
-            entries = [entry for entry in tuned_tables.load(path, site.target) if _suits(entry, problem, site)]
-            for entry in sorted(entries, key=lambda entry: _distance(entry, problem)):
-                fault = site.backend.buffer_fault(problem, entry["config"], site.target)
-                config = tiling.for_backend(entry["config"], site.backend.own_parameters)
-                if fault is not None:
-                    warn_once(f"the tuned table {path} has an impossible config for {problem.kernel}: {fault}.")
-                elif config not in _rejected.get((problem.kernel, problem.variant, site.target), ()):
-                    return config, source
-    return site.backend.heuristic(problem, site.target), "heuristic"
+def _stored_configs(
+    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site, table: TableFile
+) -> Iterator[ConfigT]:
+    """Those that can serve, nearest first."""
+    entries = [
+        entry
+        for entry in tuned_tables.load(table.path, table.target)
+        if entry["kernel"] == kernel.name and entry["variant"] == problem.variant
+    ]
+    default = kernel.heuristic(problem, site.target)
+    for entry in sorted(entries, key=lambda entry: _distance(entry["shape"], problem.shape)):
+        config = default.changed(entry["config"], site.backend.name)
+        if not problem.can_borrow(config, entry["shape"], site.backend):
+            continue
+        if fault := site.backend.buffer_fault(config, problem.per_element, site.target):
+            warn_once(f"the tuned table {table.path} has an impossible config for {kernel.name}: {fault}.")
+        elif _Rejection(kernel, problem.variant, site.target, config) not in _rejected:
+            yield config
+
+
+def _without_overrides(kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site) -> tuple[ConfigT, str]:
+    if kernel.is_tunable:
+        for source, table in tables_for(site).items():
+            for config in _stored_configs(kernel, problem, site, table):
+                return config, source
+    return kernel.heuristic(problem, site.target), "heuristic"
 
 
 @functools.lru_cache(maxsize=4096)
-def look_up(problem: Problem, site: Site) -> tuple[Config, str]:
-    """The config and its source: an override, the user's table, the shipped table or the heuristic."""
-    config, source = _stored(problem, site)
-    overrides = {name: value for kernel, name, value in site.overrides if kernel == problem.kernel}
-    if not overrides:
-        return config, source
-    config = tiling.for_backend({**config, **overrides}, site.backend.own_parameters)
-    fault = site.backend.config_fault(problem.kernel, config, site.target)
-    if fault := fault or site.backend.buffer_fault(problem, config, site.target):
-        raise ArgumentError(f"use_config({problem.kernel!r}) gives an impossible config: {fault}")
-    return config, "override"
+def _look_up(kernel: AnyKernel, problem: ProblemT, site: Site) -> Configured:
+    config, source = _without_overrides(kernel, problem, site)
+    overrides = {name: value for overridden, name, value in site.overrides if overridden == kernel.name}
+    if overrides:
+        config, source = config.changed(overrides, site.backend.name), "override"
+        fault = site.backend.config_fault(config, site.target)
+        if fault := fault or site.backend.buffer_fault(config, problem.per_element, site.target):
+            raise ArgumentError(f"use_config({kernel.name!r}) gives an impossible config: {fault}")
+    return Configured(kernel=kernel, problem=problem, site=site, config=config, source=source)
+
+
+def look_up(kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site) -> Configured[ProblemT, ConfigT]:
+    """From an override, the user's table, the shipped table or the heuristic."""
+    return _look_up(kernel, problem, site)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
-from fused_ops.multi_tensor.overlap import span
+from fused_ops.runtime.strides import span
 
 _nbytes_of = operator.attrgetter("nbytes")
 
@@ -63,6 +63,15 @@ def readable(name: str, tensor: Tensor, runner: Backend | None = None) -> Tensor
     """The tensor, or a copy, such that memory holds its values where its strides say."""
     check(name, tensor)
     return plain_copy(tensor) if needs_copy(tensor, runner) else tensor
+
+
+def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor | None:
+    """A one-element tensor as float32 on the device. Only a move to the CPU waits."""
+    if tensor is None:
+        return None
+    if tensor.numel() != 1:
+        raise ArgumentError(f"{name} has shape {list(tensor.shape)}; expected one element")
+    return readable(name, tensor).detach().to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
 def parts(tensor: Any) -> list[Tensor]:

@@ -5,22 +5,17 @@ import contextvars
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from fused_ops import backends
-from fused_ops.backends.base import Backend
+from fused_ops.backends.calls import Pointers
 from fused_ops.backends.targets import Target
-from fused_ops.errors import warn_once
-from fused_ops.runtime import tiling
-
-if TYPE_CHECKING:
-    from fused_ops.runtime.launch import Launch
-
-Overrides = tuple[tuple[str, str, int], ...]  # (kernel, parameter, value); later ones win
-Observer = Callable[["Launch", Sequence[torch.Tensor | None]], None]
+from fused_ops.errors import ArgumentError, warn_once
+from fused_ops.runtime.plans import Launch, Overrides, Plan, Site
+from fused_ops.runtime.specs import KERNELS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,20 +23,9 @@ class Scope:
     backend: str | None = None
     overrides: Overrides = ()
     target: Target | None = None
-    observers: tuple[Observer, ...] = ()
+    records: tuple[list[Launch], ...] = ()  # one for each `record_launches`
+    observer: Callable[[Plan, Pointers], None] | None = None
     dry_run: bool = False
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """All that a plan depends on, apart from its tensors. Compared by identity, which makes it a cheap cache key."""
-
-    device: torch.device
-    target: Target
-    backend: Backend  # plans the launches
-    runner: Backend  # runs them: the same, unless the plans are for a chip that is not there
-    overrides: Overrides
-    config_dir: str | None
 
 
 _scope = contextvars.ContextVar("fused_ops_scope", default=Scope())  # noqa: B039 (it is frozen)
@@ -74,18 +58,21 @@ def use_backend(name: str) -> Iterator[None]:
 @contextlib.contextmanager
 def use_config(kernel: str, **values: int) -> Iterator[None]:
     """Override values of one kernel's block config. `record_launches` shows the kernels' names and configs."""
-    tiling.check_override(kernel, values)
+    tunable = [name for name, spec in KERNELS.items() if spec.is_tunable]
+    if kernel not in tunable:
+        raise ArgumentError(f"{kernel!r} is not a kernel with a block config; expected one of {', '.join(tunable)}")
+    if fault := KERNELS[kernel].config_type.values_fault(values):
+        raise ArgumentError(f"{kernel}: {fault}")
     with changed(overrides=current().overrides + tuple((kernel, name, value) for name, value in values.items())):
         yield
 
 
 @contextlib.contextmanager
-def record_launches(dry_run: bool = False) -> Iterator[list["Launch"]]:
+def record_launches(dry_run: bool = False) -> Iterator[list[Launch]]:
     """Collect the launches made inside the block. A dry run checks and plans, but runs no kernel."""
     launches: list[Launch] = []
     scope = current()
-    observers = (*scope.observers, lambda launch, _: launches.append(launch))
-    with changed(observers=observers, dry_run=dry_run or scope.dry_run):
+    with changed(records=(*scope.records, launches), dry_run=dry_run or scope.dry_run):
         yield launches
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fused_ops.errors import warn_once
 from fused_ops.runtime import json_files
-from fused_ops.runtime.tiling import power_of_two_above
+from fused_ops.sizes import power_of_two_above
 
 FORMAT_VERSION = 1
 

@@ -1,7 +1,6 @@
 """Files of tuned block configs, one for each device."""
 
 import functools
-import hashlib
 import importlib.metadata
 import os
 import re
@@ -10,25 +9,27 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fused_ops import backends
+from fused_ops.backends.config import Values
 from fused_ops.backends.targets import Target
 from fused_ops.errors import warn_once
-from fused_ops.runtime import json_files, tiling
+from fused_ops.runtime import json_files
 from fused_ops.runtime.json_files import FileFault, NewerFormat
+from fused_ops.runtime.plans import Configured
+from fused_ops.runtime.specs import KERNELS
 
 FORMAT_VERSION = 1
-_PACKAGE = Path(__file__).parent.parent
-SHIPPED_DIR = _PACKAGE / "configs"
+SHIPPED_DIR = Path(__file__).parent.parent / "configs"
 
-Entry = dict[str, Any]  # kernel, variant, shape, config, and notes on how it was chosen
+Entry = dict[str, Any]  # kernel, variant, shape, config, the kernel's revision, and notes on how it was chosen
 Key = tuple[str, str, tuple[int, ...]]
 
 
 class _Table(NamedTuple):
     entries: list[Entry]  # those that can work
-    tuned_with: dict[str, Any]  # the kernels' fingerprint and Triton's version, unless an entry has its own
+    triton: object  # the version that tuned them, unless an entry has its own
 
 
-_NO_TABLE = _Table([], {})
+_NO_TABLE = _Table([], None)
 
 
 def user_dir(configured: str | None) -> Path:
@@ -45,12 +46,6 @@ def path_in(folder: Path, target: Target) -> Path:
 
 
 @functools.cache
-def fingerprint() -> str:
-    sources = (path.read_text(encoding="utf-8") for path in sorted((_PACKAGE / "kernels").rglob("*.py")))
-    return hashlib.sha256("".join(sources).encode()).hexdigest()[:16]
-
-
-@functools.cache
 def triton_version() -> str:
     try:
         import triton
@@ -59,18 +54,26 @@ def triton_version() -> str:
     return getattr(triton, "__version__", None) or importlib.metadata.version("triton-ascend")
 
 
-def _in_use() -> dict[str, str]:
-    return {"triton": triton_version(), "fingerprint": fingerprint()}
+def new_entry(configured: Configured, config: Values, **notes: str | float) -> Entry:
+    kernel, problem = configured.kernel, configured.problem
+    where = {"kernel": kernel.name, "variant": problem.variant, "shape": list(problem.shape)}
+    return where | {"config": dict(config), "revision": kernel.revision} | notes
 
 
 def _entry_fault(entry: Any, target: Target) -> str | None:
     fields = {"kernel": str, "variant": str, "shape": list, "config": dict}
     if not isinstance(entry, dict) or not all(isinstance(entry.get(key), kind) for key, kind in fields.items()):
         return "it needs a kernel, a variant, a shape and a config"
-    rank = 2 if tiling.FAMILIES.get(entry["kernel"]) == "list" else 3
-    if len(entry["shape"]) != rank or not all(type(size) is int and 0 < size < 2**63 for size in entry["shape"]):
-        return f"its shape is {entry['shape']}; expected {rank} positive integers"
-    return backends.of(target).config_fault(entry["kernel"], entry["config"], target)
+    kernel, shape, values = KERNELS.get(entry["kernel"]), entry["shape"], entry["config"]
+    if kernel is None or not kernel.is_tunable:
+        return "no kernel of that name has a block config"
+    if len(shape) != kernel.shape_rank or not all(type(size) is int and 0 < size < 2**63 for size in shape):
+        return f"its shape is {shape}; expected {kernel.shape_rank} positive integers"
+    if fault := kernel.config_type.values_fault(values):
+        return fault
+    if missing := set(kernel.config_type.names_on(target.backend)) - set(values):
+        return f"it lacks {', '.join(sorted(missing))}"
+    return backends.of(target).config_fault(kernel.config_type(**values), target)
 
 
 def _read(path: Path, target: Target) -> _Table:
@@ -85,7 +88,7 @@ def _read(path: Path, target: Target) -> _Table:
         causes = "; ".join(f"entry {index + 1}: {cause:.200}" for index, cause in list(faults.items())[:3])
         warn_once(f"the tuned table {path} has {len(faults)} impossible entries, which are not used ({causes}).")
     usable = [entry for index, entry in enumerate(entries) if index not in faults]
-    return _Table(usable, {name: table.get(name) for name in _in_use()})
+    return _Table(usable, table.get("triton"))
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,24 +116,24 @@ def key(entry: Entry) -> Key:
     return entry["kernel"], entry["variant"], tuple(entry["shape"])
 
 
-def _origin(entry: Entry, table: _Table) -> dict[str, Any]:
-    return {name: entry.get(name, value) for name, value in table.tuned_with.items()}
+def key_of(configured: Configured) -> Key:
+    return configured.kernel.name, configured.problem.variant, configured.problem.shape
 
 
 def outdated(path: Path, target: Target) -> set[Key]:
-    """The entries that were tuned with other kernels or another Triton release. A better config may exist now."""
+    """The entries that were tuned with another revision or Triton release. A better config may exist now."""
     table, found = _loaded(path, target), set()
     for entry in table.entries:
-        origin = _origin(entry, table)
-        same_triton = str(origin["triton"]).split(".")[:2] == triton_version().split(".")[:2]
+        same_kernel = entry.get("revision") == KERNELS[entry["kernel"]].revision
+        same_triton = str(entry.get("triton", table.triton)).split(".")[:2] == triton_version().split(".")[:2]
         # Shipped tables serve every supported Triton.
-        if origin["fingerprint"] != fingerprint() or not (same_triton or path.parent == SHIPPED_DIR):
+        if not same_kernel or not (same_triton or path.parent == SHIPPED_DIR):
             found.add(key(entry))
     return found
 
 
 def _entries_to_keep(path: Path, target: Target) -> list[Entry]:
-    """Older entries take their origin with them, since the file's header is about to change."""
+    """Older entries take their Triton version with them, since the file's header is about to change."""
     if not path.exists():
         return []
     if not path.stat().st_mode & 0o222:
@@ -143,23 +146,28 @@ def _entries_to_keep(path: Path, target: Target) -> list[Entry]:
         damaged = json_files.followed(path)
         damaged.replace(damaged.with_name(f"{damaged.name}.bak"))
         return []
-    if table.tuned_with == _in_use():
+    if table.triton == triton_version():
         return table.entries
-    return [entry | _origin(entry, table) for entry in table.entries]
+    return [entry | {"triton": entry.get("triton", table.triton)} for entry in table.entries]
+
+
+def write(path: Path, target: Target, entries: Iterable[Entry]) -> None:
+    """Replace a table, atomically. Of entries with one key, the last is kept."""
+    by_key = {key(entry): entry for entry in entries}
+    header = {"format_version": FORMAT_VERSION, "device": target.name, "triton": triton_version()}
+    json_files.write(path, header | {"entries": [by_key[name] for name in sorted(by_key)]}, "entries")
+    forget()
 
 
 def merge(path: Path, target: Target, entries: Iterable[Entry]) -> bool:
     """Add entries to a table, and say whether they were saved. A corrupt file is kept as a backup."""
     try:
         with json_files.locked(path):
-            merged = {key(entry): entry for entry in (*_entries_to_keep(path, target), *entries)}
-            header = {"format_version": FORMAT_VERSION, "device": target.name, **_in_use()}
-            json_files.write(path, header | {"entries": [merged[name] for name in sorted(merged)]}, "entries")
+            write(path, target, [*_entries_to_keep(path, target), *entries])
     except (FileFault, OSError) as fault:
         cause = fault if isinstance(fault, FileFault) else f"is read-only or cannot be written ({fault.strerror})"
         warn_once(
             f"the tuned table {path} {cause}. Nothing is saved to it; set FUSED_OPS_CONFIG_DIR to another folder."
         )
         return False
-    forget()
     return True

@@ -72,7 +72,9 @@ def test_aarch64(command, monkeypatch):
     for dtype in (torch.float16, torch.bfloat16):
         assert_conversions_are_exact(run, dtype)
 
-    monkeypatch.setattr(cpu.CPU, "run", lambda plan, pointers: run(plan._bound[0], plan.grid, pointers, plan._bound[1]))
+    monkeypatch.setattr(
+        cpu.CPU, "run", lambda call, pointers: run(call.kernel, call.grid, pointers, call.triton_arguments)
+    )
     case = row_case("gated_residual_ada_layer_norm", "odd", (2, 9, 1100), "float16", "float16 shared")
     for direction in (case, case.having("backward")):
         assert all(verdict.passed for verdict in build(direction, CPU).verdicts())

@@ -7,6 +7,7 @@ import torch
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import adam_variants, build, list_case, row_case
 from fused_ops_autotune.chips import chip
+from support import observed
 
 import fused_ops
 from fused_ops.runtime import scope
@@ -49,11 +50,11 @@ def test_tiles(name, case):
 
 @pytest.mark.parametrize("name", ["Ascend910B2", "Ascend910B4"])
 def test_ascend_grids_are_sized_to_the_cores(name):
-    with scope.planning_for(chip(name)), fused_ops.record_launches(dry_run=True) as launches:
+    with scope.planning_for(chip(name)), fused_ops.record_launches(dry_run=True) as launches, observed() as seen:
         for case in [*workloads.select(workload="wan-14b"), *workloads.select(workload="flux1-lora16")]:
             build(case, torch.device("meta")).run()
     assert max(launch.grid[0] for launch in launches) == chip(name).cores
-    assert all(set(launch._options) == {"multibuffer"} for launch in launches)
+    assert all(set(plan.call.compiler_options) == {"multibuffer"} for plan, _ in seen)
 
 
 def test_no_config_passes_ascends_grid_limit():

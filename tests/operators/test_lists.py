@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import DEVICE, FLOATS, adamw_oracle, assert_accurate, assert_near, exact, randn, tensor
+from support import DEVICE, FLOATS, adamw_oracle, assert_accurate, assert_near, exact, observed, randn, tensor
 
-import fused_ops
 from fused_ops import ArgumentError, adamw_step_, foreach_addcmul, foreach_addcmul_, record_launches
+from fused_ops.abi import manifest
 
 
 def ones(*sizes):
@@ -108,17 +108,16 @@ def test_elements_pair_by_logical_index(make):
 
 def test_dense_layouts_cost_no_copy_and_misaligned_entries_slow_only_themselves():
     x = [randn(2, 30, 4, 5).contiguous(memory_format=torch.channels_last), randn(65)[1:]]
-    tables = []
-    with fused_ops.runtime.scope.changed(observers=(lambda _, pointers: tables.append(pointers[0]),)):
-        with record_launches() as launches:
-            results = foreach_addcmul(x, x, x, [1, 1])
-    assert launches[0].workspace_bytes == tables[0].nbytes
-    assert tables[0][2:].view(2, -1)[:, fused_ops.runtime.table_format.ALIGNED].tolist() == [1, 0]
+    with observed() as seen:
+        results = foreach_addcmul(x, x, x, [1, 1])
+    ((plan, (uploaded, _)),) = seen
+    assert plan.workspace_bytes == uploaded.nbytes
+    assert uploaded[2:].view(2, -1)[:, manifest.ALIGNED].tolist() == [1, 0]
     assert results[0].stride() == x[0].stride()
     assert_near(results[1], x[1] + x[1] * x[1])
 
 
-def test_table_follows_a_reused_address():
+def test_the_manifest_follows_a_reused_address():
     buffer = torch.zeros(64, device=DEVICE)
     views = [buffer[:8], buffer[:32], buffer[:32].view(4, 8).t(), buffer[:16].view(torch.int32), buffer[:32:2]]
     for view in views:

@@ -170,9 +170,18 @@ def test_empty_input(op, shape):
 
 
 def test_same_input_gives_same_bits():
-    given = [value.requires_grad_() for value in row_operands("ada_layer_norm", (2, 300, 64), torch.float32).values()]
-    first, second = (torch.autograd.grad(ada_layer_norm(*given).square().sum(), given) for _ in range(2))
-    assert all(map(torch.equal, first, second))
+    """With many programs that really race: on a CPU, on more threads than there are likely to be free cores."""
+    given = [value.requires_grad_() for value in row_operands("ada_layer_norm", (4, 1500, 64), torch.float32).values()]
+    seed, before = randn(4, 1500, 64), torch.get_num_threads()
+    torch.set_num_threads(8)
+    try:
+        with record_launches() as launches:
+            first, *others = (torch.autograd.grad(ada_layer_norm(*given), given, seed) for _ in range(20))
+    finally:
+        torch.set_num_threads(before)
+    assert all(launch.backend in ("cpu", "gpu", "ascend") for launch in launches)
+    assert launches[1].grid[0] >= 8
+    torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
 
 
 def test_negated_view_is_resolved():

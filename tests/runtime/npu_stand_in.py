@@ -166,18 +166,19 @@ def check_old_tiles():
     counts, ones = [torch.zeros(3).to("npu")], [torch.ones(3).to("npu")]
 
     def train():
-        with fused_ops.record_launches() as launches:
+        plans = []
+        with fused_ops.runtime.scope.changed(observer=lambda plan, _: plans.append(plan)):
             out = fused_ops.modulate(x, scale, scale)
             gradient, _ = torch.autograd.grad(out, (x, scale), out.detach())
             fused_ops.foreach_addcmul_(counts, ones, ones, [1])
         assert host(gradient).eq(6).all()
-        return [launch for launch in launches if launch.kernel != "column_sums"]
+        return [plan for plan in plans if plan.report.kernel != "column_sums"]
 
     stored = train()
-    assert [launch.config_source for launch in stored] == ["user"] * 3
-    state.refuses = lambda arguments: any(arguments == launch._bound[1] for launch in stored)
+    assert [plan.report.config_source for plan in stored] == ["user"] * 3
+    state.refuses = lambda arguments: any(arguments == plan.call.triton_arguments for plan in stored)
     with pytest.warns(UserWarning, match="does not compile here") as caught:
-        assert "user" not in [launch.config_source for launch in train() + train()]
+        assert "user" not in [plan.report.config_source for plan in train() + train()]
     assert len(caught) == 3
     assert host(counts[0]).eq(3).all()
     state.refuses = lambda arguments: True

@@ -60,14 +60,13 @@ def test_import_is_light_and_triton_still_compiles_after_interpreting():
     program = """
 import sys, torch, fused_ops
 assert not {"triton", "typer", "rich", "matplotlib", "filelock", "diffusers", "torch_npu"} & set(sys.modules)
-from fused_ops_autotune.auditing import command as audit
 from fused_ops_autotune import chips
 from fused_ops_autotune.cases.catalog import build, row_case
-from fused_ops_autotune.compilers import gpu
+from fused_ops_autotune.compilers import gpu, jobs
 case = row_case("ada_layer_norm", "", (1, 4, 1024), "bfloat16")
 with fused_ops.use_backend("interpreter"):
     build(case, torch.device("cpu")).run()
-assert gpu.compile_job(audit.jobs_of(case, chips.chip("sm_90"))[0][1]).figures["vector_loads"]
+assert gpu.compile_job(jobs.jobs_of(case, chips.chip("sm_90"))[0][1]).figures["vector_loads"]
 """
     python("-c", program, TRITON_ALWAYS_COMPILE="1")
 

@@ -1,26 +1,31 @@
 import json
 import os
 import shutil
-import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
-from fused_ops_autotune import machine
-from fused_ops_autotune.cases import shape_files
-from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases import shape_files, workloads
+from fused_ops_autotune.cases.catalog import build, list_case
 from fused_ops_autotune.chips import CHIPS
+from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
+from fused_ops_autotune.compilers.pool import Pool
+from fused_ops_autotune.info import print_info
+from fused_ops_autotune.tuning import shipped_tables
 from support import INTERPRETER, ROOT
 
 import fused_ops
-from fused_ops.runtime import scope, tuned_tables
+from fused_ops.runtime import lookup, scope, tuned_tables
+from fused_ops.runtime.specs import KERNELS
 
 CONFIG = {"block_h": 64, "block_rows": 2, "rows_per_program": 2, "programs_per_core": 0, "hold_modulation": True}
 VARIANT = "x=float32[] scale=float32 shift=float32"
 
 
 def entry(shape=(2, 16, 64), **changes):
-    return {"kernel": "ada_layer_norm_forward", "variant": VARIANT, "shape": list(shape), "config": CONFIG | changes}
+    kernel = KERNELS["ada_layer_norm_forward"]
+    where = {"kernel": kernel.name, "variant": VARIANT, "shape": list(shape)}
+    return where | {"config": CONFIG | changes, "revision": kernel.revision}
 
 
 def chosen(batch=2, seq=16, width=64):
@@ -139,20 +144,19 @@ def released(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("error:fused_ops")
 def test_a_released_table_is_used_and_info_suggests_tuning(released, capsys):
     document = json.loads(released.read_text())
-    assert document["fingerprint"] != tuned_tables.fingerprint()
     with fused_ops.record_launches() as launches:
         for case in shape_files.read(ROOT / "tests/fixtures/shapes-1.json"):
             assert all(verdict.passed for verdict in build(case, torch.device("cpu")).verdicts())
     used = {launch.kernel: launch.config for launch in launches if launch.config_source == "user"}
     assert used == {one["kernel"]: one["config"] for one in document["entries"]}
-    machine.print_info()
+    print_info()
     assert "4 entries" in (output := capsys.readouterr().out)
     assert "tuning again may help" in output
 
 
 def test_released_entries_outlive_a_merge_and_stay_marked_until_tuned(released):
     old = json.loads(released.read_text())["entries"]
-    for new in ([entry()], [old[0]]):
+    for new in ([entry()], [old[0] | {"revision": KERNELS[old[0]["kernel"]].revision}]):
         assert tuned_tables.merge(released, INTERPRETER, new)
     kept = {tuned_tables.key(one): one["config"] for one in tuned_tables.load(released, INTERPRETER)}
     assert kept == {tuned_tables.key(one): one["config"] for one in (*old, entry())}
@@ -172,15 +176,33 @@ def test_concurrent_writers_merge(table):
     assert len(tuned_tables.load(table, INTERPRETER)) == 21
 
 
-@pytest.mark.parametrize(
-    "target", [INTERPRETER, *(t for t in CHIPS.values() if t.backend == "ascend")], ids=lambda t: t.name
-)
-def test_shipped_tables_are_fresh(target):
-    """If this fails after a kernel was edited, run `make tables`."""
+@pytest.mark.filterwarnings("error:fused_ops")
+@pytest.mark.parametrize("target", [t for t in CHIPS.values() if t.backend == "ascend"], ids=lambda t: t.name)
+def test_shipped_tables_are_fresh_and_used(target):
+    """If this fails after a kernel's revision was raised, run `make tables`."""
     tuned_tables.forget()
     scope.forget_plans()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        entries = tuned_tables.load(path := tuned_tables.path_in(tuned_tables.SHIPPED_DIR, target), target)
-    assert not tuned_tables.outdated(path, target)
-    assert {one["method"] for one in entries} == {"timed" if target is INTERPRETER else "fitted, not timed"}
+    ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], target)
+    assert plan.report.config_source == "shipped"
+    table = lookup.tables_for(plan.configured.site)["shipped"]
+    assert not tuned_tables.outdated(*table)
+    assert {one["method"] for one in tuned_tables.load(*table)} == {"fitted, not timed"}
+
+
+def test_a_shipped_table_outlives_a_failed_rebuild(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
+    monkeypatch.setattr(workloads, "select", lambda **_: [list_case("accumulate", "", [(9,)], "float32")])
+    table = shutil.copyfile(ROOT / "tests/fixtures/table-1-ascend910b4.json", tmp_path / "ascend910b4.json")
+    before = table.read_bytes()
+
+    def submit(self, job, folder):
+        (future := Future()).set_result(Outcome(["does not compile"] if folder == "broken" else []))
+        return future
+
+    monkeypatch.setattr(Pool, "submit", submit)
+    with pytest.raises(SystemExit, match="no tile passes"):
+        shipped_tables.main("Ascend910B4", "broken")
+    assert table.read_bytes() == before
+    shipped_tables.main("Ascend910B4", "working")
+    assert [one["kernel"] for one in tuned_tables.load(table, CHIPS["Ascend910B4"])] == ["accumulate"]
+    assert list(tmp_path.iterdir()) == [table]

@@ -1,17 +1,18 @@
 import ast
+import dataclasses
 import re
 
 import pytest
 import torch
 from bad_kernels import findings
 from fused_ops_autotune.auditing import command as audit
-from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case, with_backward
+from fused_ops_autotune.cases.catalog import LIST_OPS, adam_case, build, list_case, row_case, with_backward
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.pool import Pool
-from support import ROOT
+from support import ROOT, observed
 
 import fused_ops
-from fused_ops.runtime.tiling import FAMILIES
+from fused_ops.runtime.specs import KERNELS
 
 
 @pytest.fixture(scope="module")
@@ -39,32 +40,46 @@ def test_real_launches_are_vectorised_on_this_cpu(compilers):
         assert outcome.figures["vector_loops"] >= bool(item.job.read_bytes)
 
 
-def all_kernels():
+def declared_functions():
+    return {function for kernel in KERNELS.values() for function in kernel.functions}
+
+
+def test_every_kernel_in_the_source_has_a_spec():
     """A jit function that no other calls is a kernel."""
     defined, called = set(), set()
     for path in (ROOT / "fused_ops/kernels").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
-                defined.add((f"{path.parent.name}.{path.stem}", node.name))
+                defined.add((module, node.name))
             elif isinstance(node, ast.Call):
                 called.add(ast.unparse(node.func).removeprefix("walk."))
-    return {f"{module}.{name}" for module, name in defined if name not in called}
+    assert {(module, name) for module, name in defined if name not in called} == declared_functions()
 
 
 @pytest.mark.parametrize("name", ["sm_90", "Ascend910B2", "cpu"])
-def test_every_kernel_is_reached(name):
+def test_every_kernel_is_reached_and_held_to_the_speed_checks(name):
     items = audit.items_for(chip(name))
-    assert {item.job.function for item in items} == all_kernels()
-    assert {item.launch.kernel for item in items} == set(FAMILIES)
+    assert audit.unreached(items) == []
+    held = {item.plan.report.kernel for item in items if item.is_workload and item.job.read_bytes}
+    assert set(KERNELS) - held == {"adam_advance", "total_squares"}
+
+
+def test_the_audit_fails_for_a_kernel_that_no_case_launches(monkeypatch, capsys):
+    monkeypatch.setitem(KERNELS, "new", dataclasses.replace(KERNELS["accumulate"], name="new"))
+    assert not audit.audit(chip("cpu"), None, None, "1/1000", None)
+    output = capsys.readouterr().out
+    assert "1 of 1 compilations pass" in output
+    assert "No case launches new." in output
 
 
 def test_every_kernel_runs_in_the_interpreter():
     cases = [row_case("ada_layer_norm", "", (2, 9, 64), "float32", x=x) for x in ("float32", "float32 transposed")]
-    cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in ("foreach_addcmul", "accumulate")]
-    with fused_ops.use_backend("interpreter"), fused_ops.record_launches() as launches:
+    cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in LIST_OPS]
+    with fused_ops.use_backend("interpreter"), observed() as seen:
         for case in [*cases, adam_case("", [(99,)], "float32", "clip")]:
             assert all(verdict.passed for verdict in build(case, torch.device("cpu")).verdicts()), case
-    assert {launch._function for launch in launches} == all_kernels()
+    assert {plan.call.function for plan, _ in seen} == declared_functions()
 
 
 @pytest.mark.parametrize(

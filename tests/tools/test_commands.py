@@ -1,15 +1,19 @@
 import json
+import shutil
 
 import pytest
 import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.catalog import build, row_case
+from fused_ops_autotune.cases.catalog import OPS, build, covered_by, row_case
+from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
 from support import DEVICE, ROOT, python
 from typer.testing import CliRunner
 
-from fused_ops import ArgumentError, reference
+from fused_ops import ArgumentError
+from fused_ops.ops.foreach.functions import ADDCMUL
+from fused_ops.runtime.specs import KERNELS
 
 SMALL = ["--op", "modulate", "--shape", "2x8x64", "--no-compile"]
 
@@ -18,8 +22,12 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
-@pytest.mark.parametrize(("backend", "words"), [("", "the kernels are compiled by"), ("interpreter", "usable entries")])
-def test_info_names_the_backend_and_the_tables(monkeypatch, backend, words):
+@pytest.mark.parametrize(
+    ("backend", "words"), [("", "the kernels are compiled by"), ("interpreter", "4 usable entries")]
+)
+def test_info_names_the_backend_and_the_tables(monkeypatch, tmp_path, backend, words):
+    monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path))
+    shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "interpreter.json")
     monkeypatch.setenv("FUSED_OPS_BACKEND", backend)
     output = command("info").output
     assert all(word in output for word in (torch.__version__, "why", "shipped", words))
@@ -28,9 +36,24 @@ def test_info_names_the_backend_and_the_tables(monkeypatch, backend, words):
 def test_check_passes_and_can_fail(monkeypatch):
     assert command("check", "--op", "foreach_addcmul").exit_code == 0
     monkeypatch.setenv("FUSED_OPS_BACKEND", "torch")
-    monkeypatch.setattr(reference, "addcmul", lambda x1, x2, x3, scalar: x1 + scalar * (x2 * x3))  # rounds three times
+    monkeypatch.setattr(ADDCMUL.formula, "in_torch", lambda x1, x2, x3, scalar: x1 + x2 * x3)
     result = command("check", "--op", "foreach_addcmul")
-    assert (result.exit_code, result.output.count("MISS")) == (1, 2)
+    assert (result.exit_code, result.output.count("MISS")) == (1, 4)
+
+
+def test_check_covers_every_kernel_and_operator():
+    cases = checking.all_cases()
+    assert {kernel.name for case in cases for kernel in covered_by(case)} == set(KERNELS)
+    assert {case.op for case in cases} == set(OPS)
+
+
+def test_check_fails_on_no_case_and_on_a_kernel_that_did_not_run(monkeypatch):
+    cases = [row_case("modulate", "", (2, 8, 64), "float32").having("backward", "frozen")]
+    monkeypatch.setattr(checking, "all_cases", lambda: cases)
+    result = command("check")
+    assert (result.exit_code, "column_sums did not run" in result.output) == (1, True)
+    with pytest.raises(ArgumentError, match="no case"):
+        command("check", "--op", "adam")
 
 
 @pytest.mark.parametrize(("backend", "code"), [("", 1), ("torch", 0)])

@@ -7,12 +7,11 @@ from concurrent.futures import Future
 import pytest
 import torch
 from fused_ops_autotune import tune
-from fused_ops_autotune.auditing.command import jobs_of
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.accuracy import Verdict
 from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case
 from fused_ops_autotune.chips import chip
-from fused_ops_autotune.compilers.jobs import Outcome
+from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.timing import Timing
 from fused_ops_autotune.tuning import command as tuner
 from fused_ops_autotune.tuning import contest
@@ -20,6 +19,7 @@ from support import DEVICE, INTERPRETER, ROOT, python, randn
 
 import fused_ops
 from fused_ops.runtime import lookup, scope, tuned_tables
+from fused_ops.runtime.specs import KERNELS
 
 SMALL = {"op": "modulate", "shape": "2x16x64", "dtype": "float32"}
 
@@ -38,7 +38,7 @@ def test_tunes_then_looks_up_and_resumes(monkeypatch):
     run = contest.Contest.run
 
     def interrupted(self, *arguments):
-        if self.default.kernel != "modulate_forward":
+        if self.kernel.name != "modulate_forward":
             raise KeyboardInterrupt
         return run(self, *arguments)
 
@@ -64,7 +64,7 @@ def test_a_large_case_on_a_cpu_has_its_winner_checked_at_full_size(monkeypatch):
 
     trial = build(case, cpu)
     trial.verdicts = lambda: [Verdict("out", 1, 0, False)]
-    match = contest.Contest(case, jobs_of(case, chip("cpu"))[0][0], chip("cpu"))
+    match = contest.Contest(case, jobs_of(case, chip("cpu"))[0][0].configured)
     tuned = match.run([trial], Clock(), None, float("inf"))
     assert tuned.best == tuned.default
     assert tuned.dropped == [({"rows_per_program": 7}, "misses the accuracy standard in out")]
@@ -100,7 +100,7 @@ def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(
     trial = build(case, DEVICE)
     trial.verdicts = lambda: [Verdict("out", 0, 0, rows() != 4)]
     with fused_ops.use_config("modulate_forward", block_rows=16):
-        match = contest.Contest(case, jobs_of(case, target)[0][0], target)
+        match = contest.Contest(case, jobs_of(case, target)[0][0].configured)
     match.start_compiling(Scripted())
     tuned = match.run([trial], Scripted(), None, float("inf"))
     reasons = ["does not compile: no", "spills 8 bytes", "misses the accuracy standard in out", "is too slow"]
@@ -111,12 +111,25 @@ def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(
 
 @pytest.mark.parametrize("name", ["sm_90", "gfx942", "Ascend910B2", "cpu"])
 def test_every_kernel_has_a_search_space_of_possible_configs(name):
-    for case in workloads.select(workload="sana"):
-        for launch, _ in jobs_of(case, chip(name)):
-            if fused_ops.runtime.tiling.FAMILIES[launch.kernel] != "fixed":
-                groups = contest.Contest(case, launch, chip(name)).groups
-                configs = [launch.config | candidate.changes for group in groups for candidate in group]
-                assert any(launch._site.backend.config_fault(launch.kernel, c, chip(name)) is None for c in configs)
+    """A group may hold a tile that is too large for some problem, but not only such."""
+    searched = set()
+    for case in workloads.select(workload="dit-xl") + workloads.select(workload="ltx"):
+        for plan, _ in jobs_of(case, chip(name)):
+            default, backend = plan.configured, plan.configured.site.backend
+            for group in contest.space(default):
+                searched.add(default.kernel)
+                for changes in group:
+                    assert default.config.values_fault(changes) is None
+                    assert set(changes) <= set(default.config.names_on(backend.name))
+                configs = [default.config.changed(changes, backend.name) for changes in group]
+                assert default.config not in configs
+                faults = [
+                    backend.config_fault(config, chip(name))
+                    or backend.buffer_fault(config, default.problem.per_element, chip(name))
+                    for config in configs
+                ]
+                assert None in faults, (case, group, faults)
+    assert searched == {kernel for kernel in KERNELS.values() if kernel.is_tunable}
 
 
 TRAINING = """
@@ -222,29 +235,29 @@ def test_nothing_is_saved_as_timed_if_no_candidate_runs(spared, monkeypatch):
     site = scope.site_for(DEVICE)
     run = site.runner.run
 
-    def broken(plan, pointers):
-        if plan.config["programs_per_core"] == 3 or not spared:
+    def broken(call, pointers):
+        if call.config.programs_per_core == 3 or not spared:
             raise RuntimeError("no compiler")
-        run(plan, pointers)
+        run(call, pointers)
 
     monkeypatch.setattr(site.runner, "run", broken)
     with pytest.raises(fused_ops.ArgumentError, match=r"nothing was tuned: .*no compiler"):
         tune(**SMALL)
-    assert tuned_tables.load(lookup.table_paths(site)["user"], site.target) == []
+    assert tuned_tables.load(lookup.tables_for(site)["user"].path, site.target) == []
 
 
 def test_an_entry_that_no_longer_compiles_is_replaced(monkeypatch):
     monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 1}]])
-    monkeypatch.setattr(lookup, "_rejected", {})
+    monkeypatch.setattr(lookup, "_rejected", set())
     selection, site = {"op": "foreach_addcmul_", "shape": "1x1x64"}, scope.site_for(DEVICE)
     tune(**selection)
-    (entry,) = tuned_tables.load(path := lookup.table_paths(site)["user"], site.target)
+    (entry,) = tuned_tables.load(path := lookup.tables_for(site)["user"].path, site.target)
     tuned_tables.merge(path, site.target, [entry | {"config": entry["config"] | {"blocks_per_program": 7}}])
     run = site.runner.run
 
-    def refusing(plan, pointers):
-        assert plan.config["blocks_per_program"] != 7
-        run(plan, pointers)
+    def refusing(call, pointers):
+        assert call.config.blocks_per_program != 7
+        run(call, pointers)
 
     monkeypatch.setattr(site.runner, "run", refusing)
     tune(**selection, retune=True)
@@ -286,7 +299,7 @@ def test_the_oracle_is_computed_once_a_case(case):
     trial = build(case, DEVICE)
     first = trial.verdicts()
     trial.run()
-    for name in ("_whole_oracle", "_stepped", "_by_torch", "_terms"):  # whichever of them this trial has
+    for name in ("_whole_oracle", "_stepped", "_by_torch"):  # whichever of them this trial has
         setattr(trial, name, None)
     assert all(verdict.passed for verdict in first)
     assert trial.verdicts() == first

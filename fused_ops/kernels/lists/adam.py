@@ -1,16 +1,23 @@
-"""Every Adam variant, and the step counters. `runtime.table_format` describes the tables of group settings.
-
-The lists are 0 params, 1 grads, 2 exp_avgs, 3 exp_avg_sqs, 4 steps, 5 max_exp_avg_sqs, 6 emas, 7 compensations.
-The last three may cover only some entries. The tags are 0 group, 1 parameter number, 2 offset of a shard.
-"""
+"""Every Adam variant, and the step counters. `abi.adam` describes the lists, tags and settings."""
 
 import triton
 import triton.language as tl
 
+from fused_ops.abi.adam import COLUMNS, STEP_LIMIT, STEP_RESTART, Setting, Tag
 from fused_ops.kernels.lists import walk
 from fused_ops.kernels.rounding import nearest, rounded, scramble
-from fused_ops.runtime.table_format import STEP_LIMIT, STEP_RESTART, Setting
 
+_PARAMS_AT = tl.constexpr(COLUMNS["params"])
+_GRADS_AT = tl.constexpr(COLUMNS["grads"])
+_EXP_AVGS_AT = tl.constexpr(COLUMNS["exp_avgs"])
+_EXP_AVG_SQS_AT = tl.constexpr(COLUMNS["exp_avg_sqs"])
+_STEPS_AT = tl.constexpr(COLUMNS["steps"])
+_MAX_EXP_AVG_SQS_AT = tl.constexpr(COLUMNS["max_exp_avg_sqs"])
+_EMAS_AT = tl.constexpr(COLUMNS["emas"])
+_COMPENSATIONS_AT = tl.constexpr(COLUMNS["compensations"])
+_GROUP = tl.constexpr(Tag.GROUP.value)
+_NUMBER = tl.constexpr(Tag.NUMBER.value)
+_OFFSET = tl.constexpr(Tag.OFFSET.value)
 _SETTINGS = tl.constexpr(len(Setting))
 _LR = tl.constexpr(Setting.LR.value)
 _RATE1 = tl.constexpr(Setting.RATE1.value)
@@ -28,7 +35,7 @@ _STEP_RESTART = tl.constexpr(STEP_RESTART)
 
 @triton.jit
 def _scheduled(floats, integers, SETTING: tl.constexpr):
-    """A setting that may live in a tensor of the user's, which holds a decay where the table holds 1 - decay."""
+    """A setting that may live in a tensor of the user's, which holds a decay where the array holds 1 - decay."""
     value = tl.load(floats + SETTING)
     location = tl.load(integers + SETTING)
     if location != 0:
@@ -69,7 +76,7 @@ def _verdict(squares, grad_scale, found_inf, max_norm):
 
 @triton.jit(do_not_specialize=["entries", "search_steps", "chunks"])
 def update(
-    table, group_floats, group_integers, squares, grad_scale, found_inf, entries, search_steps, chunks, max_norm,
+    manifest, group_floats, group_integers, squares, grad_scale, found_inf, entries, search_steps, chunks, max_norm,
     PARAMS: tl.constexpr, GRADS: tl.constexpr, EXP_AVGS: tl.constexpr, EXP_AVG_SQS: tl.constexpr,
     STEPS: tl.constexpr, MAX_EXP_AVG_SQS: tl.constexpr, EMAS: tl.constexpr, COMPENSATIONS: tl.constexpr,
     STEP_OFFSET: tl.constexpr, EPS_IN_ROOT: tl.constexpr, STOCHASTIC: tl.constexpr, L2: tl.constexpr,
@@ -77,10 +84,10 @@ def update(
 ):
     proceed, grad_factor = _verdict(squares, grad_scale, found_inf, max_norm)
     for chunk in range(tl.program_id(0), chunks * proceed, tl.num_programs(0)):
-        entry, start, count = walk.locate(table, entries, search_steps, chunk, LISTS, CHUNK)
-        floats = group_floats + walk.tag(entry, 0) * _SETTINGS
-        integers = group_integers + walk.tag(entry, 0) * _SETTINGS
-        t = tl.load(walk.address(entry, 4, STEPS, 0, 0)).to(tl.float32) + STEP_OFFSET
+        entry, start, count = walk.locate(manifest, entries, search_steps, chunk, LISTS, CHUNK)
+        floats = group_floats + walk.tag(entry, _GROUP) * _SETTINGS
+        integers = group_integers + walk.tag(entry, _GROUP) * _SETTINGS
+        t = tl.load(walk.address(entry, _STEPS_AT, STEPS, 0, 0)).to(tl.float32) + STEP_OFFSET
         lr = _scheduled(floats, integers, _LR)
         rate1 = _scheduled(floats, integers, _RATE1)
         rate2 = _scheduled(floats, integers, _RATE2)
@@ -91,28 +98,28 @@ def update(
         signed_factor = grad_factor * tl.load(floats + _SIGN)
         eps = tl.load(floats + _EPS)
         l2 = tl.load(floats + _L2)
-        has_max = walk.present(entry, 5)
-        has_ema = walk.present(entry, 6)
-        has_compensation = walk.present(entry, 7)
+        has_max = walk.present(entry, _MAX_EXP_AVG_SQS_AT)
+        has_ema = walk.present(entry, _EMAS_AT)
+        has_compensation = walk.present(entry, _COMPENSATIONS_AT)
         if EMAS is not None:
             ema_rate = _scheduled(floats, integers, _EMA_RATE)
         if STOCHASTIC:
             stochastic = tl.load(integers + _STOCHASTIC).to(tl.int32)
-            key = scramble(scramble(tl.load(integers + _SEED).to(tl.int32)) + walk.tag(entry, 1).to(tl.int32))
-            key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, 2) + start).to(tl.int32)
+            key = scramble(scramble(tl.load(integers + _SEED).to(tl.int32)) + walk.tag(entry, _NUMBER).to(tl.int32))
+            key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, _OFFSET) + start).to(tl.int32)
 
         for path in tl.static_range(PATHS):
             begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
-            params = walk.address(entry, 0, PARAMS, start, path)
-            grads = walk.address(entry, 1, GRADS, start, path)
-            exp_avgs = walk.address(entry, 2, EXP_AVGS, start, path)
-            exp_avg_sqs = walk.address(entry, 3, EXP_AVG_SQS, start, path)
+            params = walk.address(entry, _PARAMS_AT, PARAMS, start, path)
+            grads = walk.address(entry, _GRADS_AT, GRADS, start, path)
+            exp_avgs = walk.address(entry, _EXP_AVGS_AT, EXP_AVGS, start, path)
+            exp_avg_sqs = walk.address(entry, _EXP_AVG_SQS_AT, EXP_AVG_SQS, start, path)
             if MAX_EXP_AVG_SQS is not None:
-                max_exp_avg_sqs = walk.address(entry, 5, MAX_EXP_AVG_SQS, start, path)
+                max_exp_avg_sqs = walk.address(entry, _MAX_EXP_AVG_SQS_AT, MAX_EXP_AVG_SQS, start, path)
             if EMAS is not None:
-                emas = walk.address(entry, 6, EMAS, start, path)
+                emas = walk.address(entry, _EMAS_AT, EMAS, start, path)
             if COMPENSATIONS is not None:
-                compensations = walk.address(entry, 7, COMPENSATIONS, start, path)
+                compensations = walk.address(entry, _COMPENSATIONS_AT, COMPENSATIONS, start, path)
 
             for offset in range(begin, end, block.shape[0]):
                 lanes = offset + block
@@ -166,11 +173,11 @@ def update(
 
 
 @triton.jit(do_not_specialize=["entries"])
-def advance(table, squares, found_inf, grad_norm, skipped, entries, STEPS: tl.constexpr, LISTS: tl.constexpr):
+def advance(manifest, squares, found_inf, grad_norm, skipped, entries, STEPS: tl.constexpr, LISTS: tl.constexpr):
     """Counts the step and reports on it. A launch of its own, since many programs of `update` read each counter."""
     proceed, _ = _verdict(squares, None, found_inf, 1.0)
     for index in range(tl.program_id(0), entries, tl.num_programs(0)):
-        step = walk.address(walk.entry_at(table, entries, index, LISTS), 4, STEPS, 0, 0)
+        step = walk.address(walk.entry_at(manifest, entries, index, LISTS), _STEPS_AT, STEPS, 0, 0)
         count = tl.load(step) + proceed.to(STEPS)
         if STEPS == tl.float32:
             count = tl.where(count * proceed.to(STEPS) >= _STEP_LIMIT, _STEP_RESTART, count)

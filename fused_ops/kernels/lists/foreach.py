@@ -1,54 +1,60 @@
-"""Elementwise operators on lists."""
+"""The one kernel of every elementwise operator on lists."""
 
 import triton
 import triton.language as tl
 
+from fused_ops.abi import foreach as tags
 from fused_ops.kernels.lists import walk
+from fused_ops.kernels.lists.formulas import compute
 from fused_ops.kernels.rounding import widen
 
+_SCALAR_INDEX = tl.constexpr(tags.SCALAR_INDEX)
+_READS_FIRST = tl.constexpr(tags.READS_FIRST)
 
-@triton.jit(do_not_specialize=["entries", "search_steps", "chunks"])
-def addcmul(
-    table, scalars, entries, search_steps, chunks,
-    X1: tl.constexpr, X2: tl.constexpr, X3: tl.constexpr, OUT: tl.constexpr,
-    LISTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PATHS: tl.constexpr, EVICT: tl.constexpr,
-):
-    """With three lists, the result replaces x1. Tag 0 is the entry's index in `scalars`."""
-    for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
-        entry, start, count = walk.locate(table, entries, search_steps, chunk, LISTS, CHUNK)
-        scalar = tl.load(scalars + walk.tag(entry, 0))
+
+@triton.jit
+def _scalar(scalars, entry):
+    if scalars is None:
+        scalar = tl.full((), 0.0, tl.float32)
+    else:
+        scalar = tl.load(scalars + walk.tag(entry, _SCALAR_INDEX))
         if scalar.dtype.is_floating():
             scalar = widen(scalar)
-        for path in tl.static_range(PATHS):
-            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
-            x1 = walk.address(entry, 0, X1, start, path)
-            x2 = walk.address(entry, 1, X2, start, path)
-            x3 = walk.address(entry, 2, X3, start, path)
-            if OUT is None:
-                out = x1
-            else:
-                out = walk.address(entry, 3, OUT, start, path)
-            for offset in range(begin, end, block.shape[0]):
-                lanes = offset + block
-                product = walk.load(x2, lanes, end, EVICT) * walk.load(x3, lanes, end, EVICT)
-                walk.store(out, walk.load(x1, lanes, end, EVICT) + scalar * product, lanes, end)
+    return scalar
 
 
 @triton.jit(do_not_specialize=["entries", "search_steps", "chunks"])
-def accumulate(
-    table, entries, search_steps, chunks,
-    SUMS: tl.constexpr, GRADS: tl.constexpr,
+def elementwise(
+    manifest, scalars, entries, search_steps, chunks, FORMULA: tl.constexpr, SOME_ARE_NEW: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, OUT: tl.constexpr,
     LISTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PATHS: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """sums += grads. Where tag 0 is 0 the sum is new, and is not read."""
+    """The lists are up to three inputs, in order, and then the output. Without that, the result replaces the first."""
     for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
-        entry, start, count = walk.locate(table, entries, search_steps, chunk, LISTS, CHUNK)
-        held = walk.tag(entry, 0).to(tl.int32)
+        entry, start, count = walk.locate(manifest, entries, search_steps, chunk, LISTS, CHUNK)
+        scalar = _scalar(scalars, entry)
         for path in tl.static_range(PATHS):
             begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
-            sums = walk.address(entry, 0, SUMS, start, path)
-            grads = walk.address(entry, 1, GRADS, start, path)
+            first_end = end
+            if SOME_ARE_NEW:
+                first_end = end * walk.tag(entry, _READS_FIRST).to(tl.int32)
+            firsts = walk.address(entry, 0, FIRST, start, path)
+            if SECOND is not None:
+                seconds = walk.address(entry, 1, SECOND, start, path)
+            if THIRD is not None:
+                thirds = walk.address(entry, 2, THIRD, start, path)
+            if OUT is None:
+                outs = firsts
+            else:
+                outs = walk.address(entry, LISTS - 1, OUT, start, path)
+
             for offset in range(begin, end, block.shape[0]):
                 lanes = offset + block
-                total = walk.load(sums, lanes, end * held, EVICT) + walk.load(grads, lanes, end, EVICT)
-                walk.store(sums, total, lanes, end)
+                first = walk.load(firsts, lanes, first_end, EVICT)
+                second = first  # for a formula that has none
+                third = first
+                if SECOND is not None:
+                    second = walk.load(seconds, lanes, end, EVICT)
+                if THIRD is not None:
+                    third = walk.load(thirds, lanes, end, EVICT)
+                walk.store(outs, compute(first, second, third, scalar, FORMULA), lanes, end)

@@ -8,13 +8,13 @@ from fused_ops.kernels.lists import walk
 
 @triton.jit(do_not_specialize=["entries", "search_steps", "chunks", "first"])
 def chunk_squares(
-    table, partials, grad_scale, entries, search_steps, chunks, first,
+    manifest, partials, grad_scale, entries, search_steps, chunks, first,
     GRADS: tl.constexpr,
     LISTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PATHS: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Writes one number a chunk, from `partials[first]` on."""
     for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
-        entry, start, count = walk.locate(table, entries, search_steps, chunk, LISTS, CHUNK)
+        entry, start, count = walk.locate(manifest, entries, search_steps, chunk, LISTS, CHUNK)
         if grad_scale is not None:
             unscale = 1.0 / tl.load(grad_scale)
         total = tl.full((), 0.0, tl.float32)

@@ -1,40 +1,40 @@
-"""The multi-tensor walk. `runtime.table_format` describes the table that it reads.
+"""The multi-tensor walk. `abi.manifest` describes what it reads.
 
 Tensors are cut into chunks of CHUNK elements, numbered through the whole list. A program finds its chunk with
-`locate`, and covers it once for each path of `span`. `foreach.addcmul` is the shortest example.
+`locate`, and covers it once for each path of `span`. `foreach.elementwise` is the shortest example.
 """
 
 import triton
 import triton.language as tl
 
+from fused_ops.abi import manifest as layout
 from fused_ops.kernels.rounding import narrow, widen
-from fused_ops.runtime import table_format
 
-_NUMEL = tl.constexpr(table_format.NUMEL)
-_ALIGNED = tl.constexpr(table_format.ALIGNED)
-_PRESENT = tl.constexpr(table_format.PRESENT)
-_TAGS = tl.constexpr(table_format.TAGS)
-_ADDRESSES = tl.constexpr(table_format.ADDRESSES)
-
-
-@triton.jit
-def entry_at(table, entries, index, LISTS: tl.constexpr):
-    return table + (entries + index * (_ADDRESSES + LISTS))
+_NUMEL = tl.constexpr(layout.NUMEL)
+_ALIGNED = tl.constexpr(layout.ALIGNED)
+_PRESENT = tl.constexpr(layout.PRESENT)
+_TAGS = tl.constexpr(layout.TAGS)
+_ADDRESSES = tl.constexpr(layout.ADDRESSES)
 
 
 @triton.jit
-def locate(table, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: tl.constexpr):
+def entry_at(manifest, entries, index, LISTS: tl.constexpr):
+    return manifest + (entries + index * (_ADDRESSES + LISTS))
+
+
+@triton.jit
+def locate(manifest, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: tl.constexpr):
     """The chunk's entry, its first element (int64) and its length (int32)."""
     # Find the last entry that starts at or before the chunk, which passes over empty tensors.
     low = tl.full((), 0, tl.int32)
     high = low + entries
     for _ in range(search_steps):
         middle = (low + high) // 2
-        started = tl.load(table + middle) <= chunk
+        started = tl.load(manifest + middle) <= chunk
         low = tl.where(started, middle, low)
         high = tl.where(started, high, middle)
-    entry = entry_at(table, entries, low, LISTS)
-    start = (chunk - tl.load(table + low)) * CHUNK
+    entry = entry_at(manifest, entries, low, LISTS)
+    start = (chunk - tl.load(manifest + low)) * CHUNK
     return entry, start, tl.minimum(tl.load(entry + _NUMEL) - start, CHUNK).to(tl.int32)
 
 

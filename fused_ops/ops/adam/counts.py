@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fused_ops.abi.adam import STEP_DTYPES
 from fused_ops.checks import check_dtype, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.upload import refuse_capture, upload
 from fused_ops.runtime import memory
-
-STEP_DTYPES = (torch.float32, torch.int64)
 
 
 def check_steps(steps: Sequence[Tensor], count: int) -> None:
@@ -41,7 +40,7 @@ def steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Tens
                 placed[index] = step.to(param.device, torch.float32)
     for device, values in to_upload.items():
         refuse_capture(f"steps[{next(iter(values))}]", device)
-        table = upload(np.array(list(values.values()), np.float32).tobytes(), torch.float32, device)
-        for index, step in zip(values, table.unbind(), strict=True):
+        uploaded = upload(np.array(list(values.values()), np.float32).tobytes(), torch.float32, device)
+        for index, step in zip(values, uploaded.unbind(), strict=True):
             placed[index] = step
     return placed

@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_ops.abi.adam import ROLES, Lists
 from fused_ops.checks import check_list, check_tensors
 from fused_ops.multi_tensor.layout import check_metas
 from fused_ops.multi_tensor.snapshots import meta_of
 from fused_ops.ops.adam.counts import check_steps
+from fused_ops.ops.adam.dispatch import adam_step_
 from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
-from fused_ops.ops.adam.step import ROLES, Control, Entries, Lists, Report, adam_step_
+from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.registration import is_unobserved, register
 
 Tensors = Sequence[Tensor]
@@ -21,20 +22,46 @@ Tensors = Sequence[Tensor]
 def step_one_group(lists: Lists, group: Group, amsgrad: bool) -> None:
     everyone = list(range(len(lists.params)))
     zeros = [0] * len(everyone)
-    adam_step_(lists, Entries(zeros, everyone, zeros, everyone if amsgrad else ()), [group], Control(), Report())
+    entries = Entries(
+        groups=zeros, numbers=everyone, offsets=zeros, owners={"max_exp_avg_sqs": everyone} if amsgrad else {}
+    )
+    adam_step_(lists, entries, [group], Control(), Report())
 
 
-def _implementation(*arguments: Any) -> None:
-    *lists, lr, lr_tensor, beta1, beta2, eps, weight_decay, amsgrad, maximize = arguments
-    lr = zero_if_rounded_below("lr", lr if lr_tensor is None else lr_tensor)
-    group = Group(lr, beta1, beta2, 0.0, eps, weight_decay, maximize=maximize)
+def _checked_group(
+    lr: float | Tensor, beta1: float, beta2: float, eps: float, weight_decay: float, maximize: bool
+) -> Group:
+    lr = zero_if_rounded_below("lr", lr)
+    group = Group(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, maximize=maximize)
     check_ranges(group)
-    step_one_group(Lists(*lists), group, amsgrad)
+    return group
 
 
-def _fake(*arguments: Any) -> None:
-    check_metas(ROLES[False][:4], [meta_of(tensors) for tensors in arguments[:4]], (None,) * 4)
-    check_steps(arguments[4], len(arguments[0]))
+def _implementation(
+    params: Tensors,
+    grads: Tensors,
+    exp_avgs: Tensors,
+    exp_avg_sqs: Tensors,
+    steps: Tensors,
+    max_exp_avg_sqs: Tensors,
+    lr: float,
+    lr_tensor: Tensor | None,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    amsgrad: bool,
+    maximize: bool,
+) -> None:
+    group = _checked_group(lr if lr_tensor is None else lr_tensor, beta1, beta2, eps, weight_decay, maximize)
+    step_one_group(Lists(params, grads, exp_avgs, exp_avg_sqs, steps, max_exp_avg_sqs), group, amsgrad)
+
+
+def _fake(params: Tensors, grads: Tensors, exp_avgs: Tensors, exp_avg_sqs: Tensors, steps: Tensors, *_: object) -> None:
+    lists = Lists(params, grads, exp_avgs, exp_avg_sqs, steps)
+    roles = [role for role in ROLES if role.is_elementwise and not role.optional]
+    check_metas(roles, [meta_of(getattr(lists, role.name)) for role in roles])
+    check_steps(steps, len(params))
 
 
 _OP = register(
@@ -67,22 +94,33 @@ def adamw_step_(
     `steps[i]` is a one-element tensor that holds t >= 1, the number of the step being taken. It is only read.
     """
     amsgrad = max_exp_avg_sqs is not None
-    lists = (params, grads, exp_avgs, exp_avg_sqs, steps, [] if max_exp_avg_sqs is None else max_exp_avg_sqs)
-    for name, tensors in zip(Lists._fields, lists, strict=False):
-        check_list(name, tensors)
+    lists = Lists(params, grads, exp_avgs, exp_avg_sqs, steps, [] if max_exp_avg_sqs is None else max_exp_avg_sqs)
+    for name in Lists._fields:
+        check_list(name, getattr(lists, name))
     check_tensors("params", params)
-    lr = zero_if_rounded_below("lr", lr)
-    group = Group(lr, beta1, beta2, 0.0, eps, weight_decay, maximize=maximize)
-    check_ranges(group)
+    group = _checked_group(lr, beta1, beta2, eps, weight_decay, maximize)
     if is_unobserved(itertools.chain(*lists)):
-        step_one_group(Lists(*lists), group, amsgrad)
+        step_one_group(lists, group, amsgrad)
         return
-    for name, tensors in zip(Lists._fields, lists, strict=False):
-        check_tensors(name, tensors)
-    if any(isinstance(value, Tensor) for value in (beta1, beta2, eps, weight_decay)):  # the op takes them as numbers
-        with torch.no_grad():
-            step_one_group(Lists(*lists), group, amsgrad)
-        return
-    rates = (0.0, lr) if isinstance(lr, Tensor) else (lr, None)
+    for name in Lists._fields:
+        check_tensors(name, getattr(lists, name))
     with torch.no_grad():
-        _OP(*lists, *rates, beta1, beta2, eps, weight_decay, amsgrad, maximize)
+        if any(isinstance(value, Tensor) for value in (beta1, beta2, eps, weight_decay)):  # the op takes only numbers
+            step_one_group(lists, group, amsgrad)
+            return
+        _OP(
+            params,
+            grads,
+            exp_avgs,
+            exp_avg_sqs,
+            steps,
+            lists.max_exp_avg_sqs,
+            lr=0.0 if isinstance(group.lr, Tensor) else group.lr,
+            lr_tensor=group.lr if isinstance(group.lr, Tensor) else None,
+            beta1=beta1,
+            beta2=beta2,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+        )

@@ -1,4 +1,4 @@
-"""The settings of Adam's parameter groups: as Python values, as op arguments, and as device tables."""
+"""The settings of Adam's parameter groups: as Python values, as op arguments, and on the device."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fused_ops.abi.adam import Setting
 from fused_ops.checks import check_number, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.upload import refuse_capture, upload
 from fused_ops.runtime import memory
-from fused_ops.runtime.table_format import Setting
 
 Scheduled = float | Tensor
-_FLOATS, _INTEGERS = 6, 4  # the first six fields are numbers or tensors, and the rest are integers
-_BY_ADDRESS = 4  # the kernel reads the first four from their tensors
 _ROUNDING_ERROR = 1e-12
 
 
@@ -24,16 +22,37 @@ class Group(NamedTuple):
     lr: Scheduled
     beta1: Scheduled
     beta2: Scheduled
-    ema_decay: Scheduled
     eps: Scheduled
-    weight_decay: Scheduled
+    weight_decay: Scheduled = 0.0
+    ema_decay: Scheduled = 0.0
     decoupled: bool = True
     maximize: bool = False
     stochastic: bool = False
     seed: int = 0
 
 
-def _value_on_host(name: str, value: Any) -> Any:
+_SCHEDULED = ("lr", "beta1", "beta2", "ema_decay", "eps", "weight_decay")
+_INTEGERS = ("decoupled", "maximize", "stochastic", "seed")
+# The kernel reads these from the user's own tensors.
+_BY_ADDRESS = {"lr": Setting.LR, "beta1": Setting.RATE1, "beta2": Setting.RATE2, "ema_decay": Setting.EMA_RATE}
+
+
+class FlatGroups(NamedTuple):
+    """As the lists that an op's schema can carry, group after group. A tensor stands in for its float."""
+
+    group_floats: Sequence[float]
+    group_tensors: Sequence[Tensor | None]
+    group_integers: Sequence[int]
+
+
+class DeviceSettings(NamedTuple):
+    """The two arrays that `Setting` describes."""
+
+    floats: Tensor
+    integers: Tensor
+
+
+def _value_on_host(name: str, value: Scheduled) -> Scheduled:
     """A CPU tensor's number. Anything else is returned as it is, since reading a device would wait for it."""
     if not isinstance(value, Tensor):
         return value
@@ -44,13 +63,13 @@ def _value_on_host(name: str, value: Any) -> Any:
     return value.item() if value.is_cpu and memory.parts(value) else value
 
 
-def check_scheduled(name: str, value: Any, below: float = math.inf, up_to: float = math.inf) -> None:
+def check_scheduled(name: str, value: Scheduled, below: float = math.inf, up_to: float = math.inf) -> None:
     value = _value_on_host(name, value)
     if not isinstance(value, Tensor):
         check_number(name, value, below, up_to)
 
 
-def zero_if_rounded_below(name: str, value: Any, start: Any = 0.0) -> Any:
+def zero_if_rounded_below(name: str, value: Scheduled, start: Scheduled = 0.0) -> Scheduled:
     """A schedule that runs from `start` down to zero can end a rounding error below it."""
     number = _value_on_host(name, value)
     if not isinstance(number, float) or not number < 0:
@@ -69,25 +88,29 @@ def check_ranges(group: Group) -> None:
     check_scheduled("weight_decay", group.weight_decay)
 
 
-def flatten(groups: Sequence[Group]) -> tuple[list[float], list[Tensor | None], list[int]]:
-    """As the lists that an op's schema can carry."""
-    floats = [0.0 if isinstance(value, Tensor) else float(value) for group in groups for value in group[:_FLOATS]]
-    tensors = [value if isinstance(value, Tensor) else None for group in groups for value in group[:_FLOATS]]
-    return floats, tensors, [int(value) for group in groups for value in group[_FLOATS:]]
+def flatten(groups: Sequence[Group]) -> FlatGroups:
+    scheduled = [getattr(group, name) for group in groups for name in _SCHEDULED]
+    return FlatGroups(
+        group_floats=[0.0 if isinstance(value, Tensor) else float(value) for value in scheduled],
+        group_tensors=[value if isinstance(value, Tensor) else None for value in scheduled],
+        group_integers=[int(getattr(group, name)) for group in groups for name in _INTEGERS],
+    )
 
 
-def unflatten(floats: Sequence[float], tensors: Sequence[Tensor | None], integers: Sequence[int]) -> list[Group]:
+def unflatten(flat: FlatGroups) -> list[Group]:
+    pairs = zip(flat.group_floats, flat.group_tensors, strict=True)
+    scheduled = iter([number if tensor is None else tensor for number, tensor in pairs])
+    integers = iter(flat.group_integers)
     groups = []
-    for index in range(len(floats) // _FLOATS):
-        values: list[Any] = [*floats[index * _FLOATS :][:_FLOATS], *integers[index * _INTEGERS :][:_INTEGERS]]
-        for field, tensor in enumerate(tensors[index * _FLOATS :][:_FLOATS]):
-            values[field] = values[field] if tensor is None else tensor
-        groups.append(Group(*values))
+    for _ in range(len(flat.group_floats) // len(_SCHEDULED)):
+        fields: dict[str, Any] = {name: next(scheduled) for name in _SCHEDULED}
+        fields |= {name: next(integers) for name in _INTEGERS}
+        groups.append(Group(**fields))
     return groups
 
 
 def tensor_settings(groups: Sequence[Group]) -> list[tuple[str, Tensor]]:
-    named = [pair for group in groups for pair in zip(Group._fields[:_FLOATS], group, strict=False)]
+    named = [(name, getattr(group, name)) for group in groups for name in _SCHEDULED]
     return [(name, value) for name, value in named if isinstance(value, Tensor)]
 
 
@@ -97,7 +120,7 @@ def for_device(group: Group, device: torch.device) -> Group:
     for name, tensor in tensor_settings([group]):
         check_shape(name, [tensor.numel()], [1])
         tensor = memory.readable(name, tensor)
-        by_address = device.type == "cpu" and tensor.dtype == torch.float32 and name in Group._fields[:_BY_ADDRESS]
+        by_address = device.type == "cpu" and tensor.dtype == torch.float32 and name in _BY_ADDRESS
         if tensor.is_cpu and not by_address:
             refuse_capture(name, device)
             moved[name] = tensor.item()
@@ -115,13 +138,14 @@ def folded_seed(seed: int) -> int:
     return ((seed ^ (seed >> 32) * 0x9E3779B1) + 2**31) % 2**32 - 2**31
 
 
-def device_tables(groups: Sequence[Group], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The float32 and int64 tables of `Setting`, for groups that `for_device` gave. Keep those until the launch."""
+def on_device(groups: Sequence[Group], device: torch.device) -> DeviceSettings:
+    """For groups that `for_device` gave. Keep those until the launch."""
     floats = np.zeros((len(groups), len(Setting)), np.float32)
     integers = np.zeros(floats.shape, np.int64)
     from_device = {}
     for row, group in enumerate(groups):
-        for column, value in enumerate(group[:_BY_ADDRESS]):
+        for name, column in _BY_ADDRESS.items():
+            value = getattr(group, name)
             if isinstance(value, Tensor):
                 integers[row, column] = value.data_ptr()
             else:
@@ -135,9 +159,9 @@ def device_tables(groups: Sequence[Group], device: torch.device) -> tuple[Tensor
         floats[row, Setting.SIGN] = -1 if group.maximize else 1
         integers[row, Setting.STOCHASTIC] = group.stochastic
         integers[row, Setting.SEED] = folded_seed(group.seed)
-    float_table = upload(floats.tobytes(), torch.float32, device)
+    uploaded = upload(floats.tobytes(), torch.float32, device)
     if from_device:
-        float_table = float_table.clone()  # an uploaded table is shared
+        uploaded = uploaded.clone()  # an upload is shared
         for position, value in from_device.items():
-            float_table[position] = value
-    return float_table, upload(integers.tobytes(), torch.int64, device)
+            uploaded[position] = value
+    return DeviceSettings(floats=uploaded, integers=upload(integers.tobytes(), torch.int64, device))

@@ -1,70 +1,84 @@
-"""The sum of squares behind gradient clipping, in an order that no tuned table can change."""
+"""The sum of squares of a list of gradients, in an order that no tuned table can change."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fused_ops import reference
-from fused_ops.errors import ArgumentError
+from fused_ops.abi.roles import Role
+from fused_ops.backends.base import Traffic
 from fused_ops.multi_tensor import engine
 from fused_ops.multi_tensor.batch import Batch, Walk
-from fused_ops.multi_tensor.layout import Role
+from fused_ops.multi_tensor.specs import ListProblem
+from fused_ops.ops import shards
+from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
 from fused_ops.ops.registration import is_unobserved, register
 from fused_ops.runtime import memory
-from fused_ops.runtime.launch import announce_torch, launch, plan_launch
+from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.tiling import Problem
+from fused_ops.runtime.plans import Plan, Site
 
 _ROLES = (Role("grads"),)
 
 
-def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor | None:
-    """A one-element tensor as float32 on the device. Only a move to the CPU waits."""
-    if tensor is None:
-        return None
-    if tensor.numel() != 1:
-        raise ArgumentError(f"{name} has shape {list(tensor.shape)}; expected one element")
-    return memory.readable(name, tensor).detach().to(device, torch.float32, non_blocking=device.type != "cpu")
+def _walk(first: int) -> Walk:
+    return Walk(CHUNK_SQUARES, dtype_parameters=("GRADS",), arguments=(("first", first),))
 
 
-def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None) -> Tensor:
-    site = batches[0].site
-    grad_scale = scalar_on(site.device, "grad_scale", grad_scale)
-    if not batches[0].has_kernels:
-        grads = (
-            [grad for batch in batches for _, (grad,) in batch.entries()]
-            if announce_torch(site, "chunk_squares")
-            else []
-        )
-        return reference.sum_of_squares(grads, grad_scale, site.device)
+def by_device(batches: Sequence[Batch]) -> list[list[Batch]]:
+    groups: dict[torch.device, list[Batch]] = {}
+    for batch in batches:
+        groups.setdefault(batch.site.device, []).append(batch)
+    return list(groups.values())
 
+
+def added(parts: Sequence[Tensor]) -> Tensor:
+    """On the first one's device."""
+    total = parts[0]
+    for part in parts[1:]:
+        total = total + part.to(total.device)
+    return total
+
+
+def _chunk_squares(batches: Sequence[Batch], grad_scale: Tensor | None) -> tuple[Tensor, int]:
+    """Each chunk's sum, and the number of chunks."""
     walks, count = [], 0
     for batch in batches:
-        walks.append(Walk("chunk_squares", "lists.squares.chunk_squares", (("first", count),)))
+        walks.append(_walk(first=count))
         count += batch.plan(walks[-1]).chunks
-    partials = torch.empty(max(count, 1), dtype=torch.float32, device=site.device)
+    partials = torch.empty(max(count, 1), dtype=torch.float32, device=batches[0].site.device)
     for batch, walk in zip(batches, walks, strict=True):
-        batch.run(walk, (), partials, grad_scale)
-    problem = Problem("total_squares", "", (1, count), reads=4)
-    choice = look_up(problem, site)
-    arguments = {"count": count, "BLOCK": choice[0]["block"]}
-    total = partials.new_empty(())
-    launch(
-        plan_launch(site, problem, choice, "lists.squares.total_squares", 1, arguments, partials.nbytes),
-        partials,
-        total,
-    )
-    return total
+        batch.run(walk, {}, partials, grad_scale)
+    return partials, count
+
+
+@functools.lru_cache(maxsize=64)
+def _plan_total(count: int, site: Site) -> Plan:
+    problem = ListProblem(variant="", per_element=Traffic(read=4, written=0), entries=1, total_elements=count)
+    configured = look_up(TOTAL_SQUARES, problem, site)
+    return configured.plan({"count": count, "BLOCK": configured.config.block}, units=1, workspace_bytes=4 * count)
+
+
+def device_total(batches: Sequence[Batch], grad_scale: Tensor | None = None) -> Tensor:
+    """Of batches of one list, on one device."""
+    site = batches[0].site
+    grad_scale = memory.scalar_on(site.device, "grad_scale", grad_scale)
+    if batches[0].has_kernels:
+        partials, count = _chunk_squares(batches, grad_scale)
+        total = partials.new_empty(())
+        launch(_plan_total(count, site), partials, total)
+        return total
+    if not announce_torch(CHUNK_SQUARES):
+        return torch.zeros((), dtype=torch.float32, device=site.device)
+    divisor = 1 if grad_scale is None else grad_scale
+    grads = [tensors["grads"] for batch in batches for _, tensors in batch.entries()]
+    return torch.stack([(grad.float() / divisor).square().sum() for grad in grads]).sum()
 
 
 def _sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
     with engine.batches(_ROLES, (grads,)) as batches:
-        devices = dict.fromkeys(batch.site.device for batch in batches)
-        total, *others = [_device_total([b for b in batches if b.site.device == d], grad_scale) for d in devices]
-    for other in others:
-        total = total + other.to(total.device)
-    return total
+        return added([device_total(group, grad_scale) for group in by_device(batches)])
 
 
 _OP = register(
@@ -78,3 +92,13 @@ _OP = register(
 def sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
     """Of grads / grad_scale, as a float32 scalar on the first gradient's device. `grads` is not empty."""
     return (_sum_of_squares if is_unobserved([*grads, grad_scale]) else _OP)(grads, grad_scale)
+
+
+def global_sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
+    """Over every shard, with replicas counted once. The same on every rank."""
+    by_sharding: dict[shards.Sharding, list[Tensor]] = {}
+    for grad in grads:
+        by_sharding.setdefault(shards.sharding_of(grad), []).append(shards.local(grad))
+    return added(
+        [shards.summed_over(sharding, sum_of_squares(local, grad_scale)) for sharding, local in by_sharding.items()]
+    )

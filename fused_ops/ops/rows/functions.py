@@ -5,18 +5,58 @@ with each leading size equal to x's or 1. `weight` and `bias` are [H]. Each oper
 bfloat16. Outputs are contiguous, have the first argument's dtype, and are computed in float32 and rounded once.
 """
 
-from typing import Any
+from typing import Literal, overload
 
 from torch import Tensor
 
 from fused_ops.checks import check_number
 from fused_ops.ops.rows import operators
 from fused_ops.ops.rows.dispatch import call
+from fused_ops.ops.rows.records import Operands
 
 
 def _checked(eps: float) -> float:
     check_number("eps", eps)
     return float(eps)
+
+
+@overload
+def ada_layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    return_stats: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def ada_layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    return_stats: Literal[True],
+) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+@overload
+def ada_layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    return_stats: bool,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]: ...
 
 
 def ada_layer_norm(
@@ -28,30 +68,37 @@ def ada_layer_norm(
     eps: float = 1e-5,
     *,
     return_stats: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """(layer_norm(x) * weight + bias) * (1 + scale) + shift.
 
     With `return_stats`, returns (out, mean, rstd). The statistics are [*B, S, 1], and are not differentiable.
     """
-    results = call(operators.ADA_LAYER_NORM, (x, None, None, scale, shift, weight, bias), _checked(eps), return_stats)
-    return (results[0], results[1].to(x.dtype), results[2].to(x.dtype)) if return_stats else results[0]
+    operands = Operands(x=x, scale=scale, shift=shift, weight=weight, bias=bias)
+    out, *statistics = call(operators.ADA_LAYER_NORM, operands, _checked(eps), with_stats=return_stats)
+    if not return_stats:
+        return out
+    mean, rstd = statistics
+    return out, mean.to(x.dtype), rstd.to(x.dtype)
 
 
 def ada_rms_norm(
     x: Tensor, scale: Tensor, shift: Tensor | None = None, weight: Tensor | None = None, eps: float = 1e-6
 ) -> Tensor:
     """rms_norm(x) * weight * (1 + scale) + shift."""
-    return call(operators.ADA_RMS_NORM, (x, None, None, scale, shift, weight, None), _checked(eps))[0]
+    out, *_ = call(operators.ADA_RMS_NORM, Operands(x=x, scale=scale, shift=shift, weight=weight), _checked(eps))
+    return out
 
 
 def modulate(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
     """x * (1 + scale) + shift."""
-    return call(operators.MODULATE, (x, None, None, scale, shift, None, None))[0]
+    (out,) = call(operators.MODULATE, Operands(x=x, scale=scale, shift=shift))
+    return out
 
 
 def gated_residual(residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
     """residual + gate * x."""
-    return call(operators.GATED_RESIDUAL, (residual, x, gate, None, None, None, None))[0]
+    (new_residual,) = call(operators.GATED_RESIDUAL, Operands(x=residual, branch=x, gate=gate))
+    return new_residual
 
 
 def gated_residual_ada_layer_norm(
@@ -65,8 +112,9 @@ def gated_residual_ada_layer_norm(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
     """`gated_residual`, then `ada_layer_norm` of its rounded result, in one launch. Returns (out, new_residual)."""
-    results = call(operators.GATED_LAYER_NORM, (residual, x, gate, scale, shift, weight, bias), _checked(eps))
-    return results[0], results[1]
+    operands = Operands(x=residual, branch=x, gate=gate, scale=scale, shift=shift, weight=weight, bias=bias)
+    out, new_residual, *_ = call(operators.GATED_LAYER_NORM, operands, _checked(eps))
+    return out, new_residual
 
 
 def gated_residual_ada_rms_norm(
@@ -79,5 +127,6 @@ def gated_residual_ada_rms_norm(
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """`gated_residual`, then `ada_rms_norm` of its rounded result, in one launch. Returns (out, new_residual)."""
-    results = call(operators.GATED_RMS_NORM, (residual, x, gate, scale, shift, weight, None), _checked(eps))
-    return results[0], results[1]
+    operands = Operands(x=residual, branch=x, gate=gate, scale=scale, shift=shift, weight=weight)
+    out, new_residual, *_ = call(operators.GATED_RMS_NORM, operands, _checked(eps))
+    return out, new_residual

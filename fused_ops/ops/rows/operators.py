@@ -1,53 +1,62 @@
-"""The row operators, as cases of the one formula in `kernels.rows_forward`, and the operands that they accept."""
+"""The row operators, as cases of the one formula in `kernels.rows.forward`, and the operands that they accept."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
-
-# Operands travel in this order, with None for those that are absent. x is the first argument, whatever its name.
-SLOTS = ("x", "branch", "gate", "scale", "shift", "weight", "bias")
-X, BRANCH, GATE, SCALE, SHIFT, WEIGHT, BIAS = range(7)
-_GATED_NAMES = ("residual", "x", *SLOTS[2:])
-RESULTS = ("out", "summed", "mean", "rstd")
-
-Operands = Sequence[Tensor | None]
-Meta = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]  # shape, strides, dtype, device
+from fused_ops.ops.rows import specs
+from fused_ops.ops.rows.records import AFFINE, MODULATION, STREAMS, Meta, Operands, Results
 
 
-@dataclass(frozen=True, eq=False)
 class RowOperator:
-    name: str
-    norm: str | None  # "layer" or "rms"
-    slots: tuple[int, ...]  # of its tensor arguments, in order
-    required: int  # how many of those must be given
-    results: tuple[str, ...]
+    """`required` and `optional` name fields of `Operands`, and `results` those of `Results`."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """What the caller knows each slot as."""
-        return _GATED_NAMES if BRANCH in self.slots else SLOTS
+    def __init__(
+        self,
+        name: str,
+        *,
+        norm: str | None,  # "layer" or "rms"
+        required: tuple[str, ...],
+        optional: tuple[str, ...],
+        results: tuple[str, ...],
+    ) -> None:
+        self.name, self.norm, self.required, self.results = name, norm, required, results
+        self.arguments = required + optional
+        # What callers know each operand as.
+        self.labels = {field: field for field in Operands._fields}
+        if "branch" in required:
+            self.labels |= {"x": "residual", "branch": "x"}
+        self.forward_kernel = specs.row_kernel(f"{name}_forward", specs.FORWARD, is_norm=norm is not None)
+        self.backward_kernel = specs.row_kernel(f"{name}_backward", specs.BACKWARD, is_norm=norm is not None)
 
 
-ADA_LAYER_NORM = RowOperator("ada_layer_norm", "layer", (X, SCALE, SHIFT, WEIGHT, BIAS), 3, ("out", "mean", "rstd"))
-ADA_RMS_NORM = RowOperator("ada_rms_norm", "rms", (X, SCALE, SHIFT, WEIGHT), 2, ("out", "rstd"))
-MODULATE = RowOperator("modulate", None, (X, SCALE, SHIFT), 1, ("out",))
-GATED_RESIDUAL = RowOperator("gated_residual", None, (X, BRANCH, GATE), 3, ("summed",))
-GATED_LAYER_NORM = RowOperator("gated_residual_ada_layer_norm", "layer", tuple(range(7)), 2, RESULTS)
-GATED_RMS_NORM = RowOperator("gated_residual_ada_rms_norm", "rms", tuple(range(6)), 2, ("out", "summed", "rstd"))
+ADA_LAYER_NORM = RowOperator(
+    "ada_layer_norm", norm="layer", required=("x", "scale", "shift"), optional=AFFINE, results=("out", "mean", "rstd")
+)
+ADA_RMS_NORM = RowOperator(
+    "ada_rms_norm", norm="rms", required=("x", "scale"), optional=("shift", "weight"), results=("out", "rstd")
+)
+MODULATE = RowOperator("modulate", norm=None, required=("x",), optional=("scale", "shift"), results=("out",))
+GATED_RESIDUAL = RowOperator("gated_residual", norm=None, required=(*STREAMS, "gate"), optional=(), results=("summed",))
+GATED_LAYER_NORM = RowOperator(
+    "gated_residual_ada_layer_norm",
+    norm="layer",
+    required=STREAMS,
+    optional=(*MODULATION, *AFFINE),
+    results=Results._fields,
+)
+GATED_RMS_NORM = RowOperator(
+    "gated_residual_ada_rms_norm",
+    norm="rms",
+    required=STREAMS,
+    optional=(*MODULATION, "weight"),
+    results=("out", "summed", "rstd"),
+)
 OPERATORS = {
     operator.name: operator
     for operator in (ADA_LAYER_NORM, ADA_RMS_NORM, MODULATE, GATED_RESIDUAL, GATED_LAYER_NORM, GATED_RMS_NORM)
 }
-
-
-def metas_of(tensors: Operands) -> tuple[Meta | None, ...]:
-    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors])
 
 
 def at_rank_of(x_shape: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
@@ -55,10 +64,15 @@ def at_rank_of(x_shape: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-1], *[1] * (len(x_shape) - len(shape)), shape[-1])
 
 
-def check_types(operator: RowOperator, operands: Sequence[Any]) -> None:
-    for position, slot in enumerate(operator.slots):
-        if position < operator.required or operands[slot] is not None:
-            check_tensor(operator.names[slot], operands[slot])
+def is_per_token(x_shape: Sequence[int], shape: Sequence[int]) -> bool:
+    return at_rank_of(x_shape, shape)[-2] > 1
+
+
+def check_types(operator: RowOperator, operands: Operands[Any]) -> None:
+    for name in operator.arguments:
+        value = getattr(operands, name)
+        if value is not None or name in operator.required:
+            check_tensor(operator.labels[name], value)
 
 
 def _check_modulation(name: str, shape: Sequence[int], x_shape: Sequence[int]) -> None:
@@ -74,21 +88,15 @@ def _check_modulation(name: str, shape: Sequence[int], x_shape: Sequence[int]) -
         )
 
 
-def check_metas(operator: RowOperator, metas: Sequence[Any]) -> None:
-    x_name = operator.names[X]
-    x_shape, _, _, x_device = metas[X]
-    if len(x_shape) < 2:
-        raise ArgumentError(f"{x_name} has shape {list(x_shape)}; expected [*B, S, H], of rank 2 or more")
-    for slot, meta in enumerate(metas):
-        if meta is None:
-            continue
-        name = operator.names[slot]
-        shape, _, dtype, device = meta
-        check_dtype(name, dtype, FLOATS)
-        check_device(name, device, x_name, x_device)
-        if slot == BRANCH:
-            check_shape(name, shape, x_shape)
-        elif slot in (WEIGHT, BIAS):
-            check_shape(name, shape, x_shape[-1:])
-        elif slot != X:
-            _check_modulation(name, shape, x_shape)
+def check_metas(operator: RowOperator, metas: Operands[Meta]) -> None:
+    x, x_label = metas.x, operator.labels["x"]
+    if len(x.shape) < 2:
+        raise ArgumentError(f"{x_label} has shape {list(x.shape)}; expected [*B, S, H], of rank 2 or more")
+    for name, meta in metas.given().items():
+        label = operator.labels[name]
+        check_dtype(label, meta.dtype, FLOATS)
+        check_device(label, meta.device, x_label, x.device)
+        if name in MODULATION:
+            _check_modulation(label, meta.shape, x.shape)
+        else:
+            check_shape(label, meta.shape, x.shape[-1:] if name in AFFINE else x.shape)

@@ -1,20 +1,22 @@
 """Turns a block config into a row kernel and its tiling arguments. Forward and backward share this."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.rows.views import ABSENT, INT32_LIMIT, View
-from fused_ops.runtime.launch import eviction_policy
-from fused_ops.runtime.scope import Site
-from fused_ops.runtime.tiling import FAMILIES, Config, Problem, ceil_div, power_of_two_below
+from fused_ops.ops.rows.configs import RowConfig, RowProblem
+from fused_ops.ops.rows.specs import RowFunctions
+from fused_ops.ops.rows.views import INT32_LIMIT, View
+from fused_ops.runtime.plans import Configured
+from fused_ops.sizes import ceil_div, power_of_two_below
 
 
 class Partition(NamedTuple):
-    kernel: str  # "on_chip" or "looping"
+    function: JitFunction
     chunks: int  # parts per sample
     units: int
-    arguments: dict[str, Any]
+    arguments: dict[str, Argument]
 
 
 def rows_within_int32(rows: int, row_stride: int) -> int:
@@ -30,31 +32,46 @@ def _balanced_chunks(lanes: int, programs: int) -> int:
     return chunks
 
 
-def partition(problem: Problem, config: Config, site: Site, views: Mapping[str, View]) -> Partition:
+def _stride_arguments(
+    strided: Sequence[str], views: Mapping[str, View], reread: bool, hold: bool
+) -> dict[str, Argument]:
+    """With `reread`, a sample's one row is read as a tile whose row stride is zero."""
+    arguments: dict[str, Argument] = {}
+    for name in strided:
+        view = views.get(name, View(batch_stride=0, row_stride=None))
+        as_tile = reread and name in views and not view.is_streamed and (name == "gate" or not hold)
+        arguments[f"{name}_batch"] = view.batch_stride
+        arguments[f"{name}_row"] = 0 if as_tile else view.row_stride
+    return arguments
+
+
+def partition(
+    configured: Configured[RowProblem, RowConfig],
+    functions: RowFunctions,
+    strided: Sequence[str],
+    views: Mapping[str, View],
+) -> Partition:
+    """`strided` names the operands whose strides the kernel takes, and `views` has those that are given."""
+    problem, config, site = configured.problem, configured.config, configured.site
     batch, seq, width = problem.shape
     if width > INT32_LIMIT // 2:
         raise ArgumentError(f"H is {width}; expected at most 2^30")
-    block_h = config["block_h"]
-    head = power_of_two_below(block_h)
-    rows = rows_within_int32(config["block_rows"], max(width, *(view.row_stride or 0 for view in views.values())))
-    arguments: dict[str, Any] = {"seq": seq, "H": width, "ROWS": rows, "EVICT": eviction_policy(config)}
-    is_norm = FAMILIES[problem.kernel] == "norm"
-    looping = problem.transposed or (is_norm and block_h < width)
-    per_token = any(views[name].row_stride is not None for name in ("scale", "shift") if name in views)
-    hold = bool(config["hold_modulation"]) and not per_token and not looping
-    reread = site.backend.rereads_broadcast_rows and rows > 1 and problem.kernel.endswith("forward")
-    for name, view in views.items():
-        as_tile = reread and view.row_stride is None and view is not ABSENT and (name == "gate" or not hold)
-        arguments |= {f"{name}_batch": view.batch_stride, f"{name}_row": 0 if as_tile else view.row_stride}
+    rows = rows_within_int32(config.block_rows, max(width, *(view.row_stride or 0 for view in views.values())))
+    looping = problem.transposed or (problem.is_norm and config.block_h < width)
+    per_token = any(views[name].is_streamed for name in ("scale", "shift") if name in views)
+    hold = bool(config.hold_modulation) and not per_token and not looping
+    reread = site.backend.rereads_broadcast_rows and rows > 1 and not problem.is_backward
+    arguments = _stride_arguments(strided, views, reread, hold)
+    arguments |= {"seq": seq, "H": width, "ROWS": rows, "EVICT": "evict_first" if config.evict_first else ""}
 
     if looping:
         chunks = ceil_div(seq, rows)
-        arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "units": batch * chunks, "BLOCK": head}
-        return Partition("looping", chunks, batch * chunks, arguments)
+        arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "units": batch * chunks, "BLOCK": config.head}
+        return Partition(functions.looping, chunks, batch * chunks, arguments)
 
-    column_blocks = 1 if is_norm else ceil_div(width, head)
-    chunk_rows = config["rows_per_program"]
-    if programs := config["programs_per_core"] * site.target.cores:
+    column_blocks = 1 if problem.is_norm else ceil_div(width, config.head)
+    chunk_rows = config.rows_per_program
+    if programs := config.programs_per_core * site.target.cores:
         even_share = ceil_div(seq, _balanced_chunks(batch * column_blocks, programs))
         chunk_rows = max(chunk_rows, min(even_share, 2**20))
     chunk_rows = ceil_div(chunk_rows, rows) * rows
@@ -64,11 +81,11 @@ def partition(problem: Problem, config: Config, site: Site, views: Mapping[str, 
         "chunks": chunks,
         "chunk_rows": chunk_rows,
         "units": units,
-        "origin": 0 if site.backend.needs_run_time_origin(site.target) and block_h != width else None,
-        "HEAD": head,
-        "TAIL": block_h - head if is_norm and head < width else 0,
+        "origin": 0 if site.backend.needs_run_time_origin(site.target) and config.block_h != width else None,
+        "HEAD": config.head,
+        "TAIL": config.block_h - config.head if problem.is_norm and config.head < width else 0,
         "COLUMN_BLOCKS": column_blocks,
         "HOLD": hold,
-        "STAGES": config.get("num_stages", 1),
+        "STAGES": config.num_stages,
     }
-    return Partition("on_chip", chunks, units, arguments)
+    return Partition(functions.on_chip, chunks, units, arguments)

@@ -2,24 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from fused_ops.backends.base import Traffic
+from fused_ops.backends.calls import Argument
+from fused_ops.checks import dtype_name
+from fused_ops.ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.ops.rows.configs import SumsProblem
 from fused_ops.ops.rows.operators import at_rank_of
 from fused_ops.ops.rows.partition import rows_within_int32
-from fused_ops.runtime.launch import Launch, dtype_name, plan_launch
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.scope import Site
-from fused_ops.runtime.tiling import Problem, ceil_div
+from fused_ops.runtime.plans import Plan, Site
+from fused_ops.sizes import ceil_div
 
 SUM_SLOTS = 5
 
 
+class Partials(NamedTuple):
+    """The shape of the float32 sums that a backward kernel writes. `column_sums` adds up the terms."""
+
+    groups: int
+    terms: int
+    width: int
+
+
 class Reduction(NamedTuple):
-    # The backward kernel writes float32 [groups, terms, width], and `column_sums` adds up the terms.
-    # None if that kernel writes the total itself.
-    partials: tuple[int, int, int] | None
+    partials: Partials | None  # None if the backward kernel writes the total itself
     total_shape: tuple[int, ...]
     dtype: torch.dtype  # the gradient's
     # Set for an operand that is broadcast over only some batch dimensions: torch sums the total down to it.
@@ -29,31 +39,42 @@ class Reduction(NamedTuple):
     def total_dtype(self) -> torch.dtype:
         return torch.float32 if self.ranked_shape else self.dtype
 
+    @property
+    def workspace_bytes(self) -> int:
+        partial_sums = math.prod(self.partials) if self.partials else 0
+        return 4 * (partial_sums + (math.prod(self.total_shape) if self.ranked_shape else 0))
+
 
 def reduction_for(shape: Sequence[int], dtype: torch.dtype, x_shape: Sequence[int], chunks: int) -> Reduction:
     ranked = at_rank_of(x_shape, shape)
     batch, own_batch = math.prod(x_shape[:-2]), math.prod(ranked[:-2])
     seq, width = ranked[-2:]
     if own_batch == 1 and batch > 1:
-        return Reduction((1, batch, seq * width) if seq > 1 else (1, batch * chunks, width), tuple(shape), dtype)
-    partials = None if seq > 1 else (batch, chunks, width)
+        terms = batch if seq > 1 else batch * chunks
+        return Reduction(Partials(groups=1, terms=terms, width=seq * width), tuple(shape), dtype)
+    partials = None if seq > 1 else Partials(groups=batch, terms=chunks, width=width)
     if own_batch == batch:
         return Reduction(partials, tuple(shape), dtype)
     return Reduction(partials, (*x_shape[:-2], seq, width), dtype, ranked)
 
 
-def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Launch | None:
+def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Plan | None:
     jobs = [reduction.partials for reduction in reductions if reduction.partials]
     if not jobs:
         return None
-    dtypes = " ".join(dtype_name(reduction.dtype) for reduction in reductions if reduction.partials)
-    problem = Problem("column_sums", dtypes, max(jobs, key=lambda job: job[1]), reads=4)
-    choice = look_up(problem, site)
-    block = choice[0]["block_h"]
-    rows = rows_within_int32(choice[0]["block_rows"], max(width for _, _, width in jobs))
-    arguments: dict[str, Any] = {"ROWS": rows, "BLOCK": block}
+    tallest = max(jobs, key=lambda job: job.terms)
+    problem = SumsProblem(
+        variant=" ".join(dtype_name(reduction.dtype) for reduction in reductions if reduction.partials),
+        per_element=Traffic(read=4, written=0),
+        groups=tallest.groups,
+        terms=tallest.terms,
+        width=tallest.width,
+    )
+    configured = look_up(COLUMN_SUMS, problem, site)
+    block = configured.config.block_h
+    rows = rows_within_int32(configured.config.block_rows, max(job.width for job in jobs))
+    arguments: dict[str, Argument] = {"ROWS": rows, "BLOCK": block}
     for slot in range(SUM_SLOTS):
-        groups, terms, width = jobs[slot] if slot < len(jobs) else (0, 0, 0)
-        arguments |= {f"groups{slot}": groups, f"terms{slot}": terms, f"width{slot}": width}
-    units = sum(groups * ceil_div(width, block) for groups, _, width in jobs)
-    return plan_launch(site, problem, choice, "rows.column_sums.column_sums", units, arguments)
+        job = jobs[slot] if slot < len(jobs) else Partials(groups=0, terms=0, width=0)
+        arguments |= {f"groups{slot}": job.groups, f"terms{slot}": job.terms, f"width{slot}": job.width}
+    return configured.plan(arguments, units=sum(job.groups * ceil_div(job.width, block) for job in jobs))

@@ -1,16 +1,23 @@
 """DTensor parameters, as FSDP2 and tensor parallelism make them. The kernels see only the local shards."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_ops.ops.list_norms.squares import sum_of_squares
 from fused_ops.ops.registration import is_unobserved
 
+# Importing DTensor would take longer than importing this library, so it is known by its attributes.
+_MaybeDTensor = Any
 
-def is_distributed(tensor: Any) -> bool:
+
+class Sharding(NamedTuple):
+    mesh: Any  # None for a plain tensor
+    mesh_dims: tuple[int, ...]  # along which ranks hold different values
+
+
+def is_distributed(tensor: _MaybeDTensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
@@ -18,11 +25,11 @@ def any_distributed(tensors: Sequence[Tensor]) -> bool:
     return not is_unobserved(tensors) and any(is_distributed(tensor) for tensor in tensors)
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: _MaybeDTensor) -> Tensor:
     return tensor.to_local() if is_distributed(tensor) else tensor
 
 
-def placed_like(grad: Any, param: Any) -> Tensor:
+def placed_like(grad: _MaybeDTensor, param: _MaybeDTensor) -> Tensor:
     """Tensor parallelism can leave a gradient as partial sums."""
     if is_distributed(param) and grad.placements != param.placements:
         return grad.redistribute(placements=param.placements)
@@ -40,11 +47,11 @@ def reshard_modules() -> None:
             module.reshard()
 
 
-def _sharded_dims(tensor: Any) -> tuple[int, ...]:
+def _sharded_dims(tensor: _MaybeDTensor) -> tuple[int, ...]:
     return tuple(dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate())
 
 
-def element_offset(param: Any) -> int:
+def element_offset(param: _MaybeDTensor) -> int:
     """Where the shard starts in the whole parameter. Rounding under FSDP then matches a single process's."""
     offset = 0
     if is_distributed(param):
@@ -55,17 +62,13 @@ def element_offset(param: Any) -> int:
     return offset
 
 
-def global_sum_of_squares(grads: Sequence[Any], grad_scale: Tensor | None) -> Tensor:
-    """Over every shard, with replicas counted once. The same on every rank."""
-    by_sharding: dict[Any, list[Tensor]] = {}
-    for grad in grads:
-        sharding = (grad.device_mesh, _sharded_dims(grad)) if is_distributed(grad) else (None, ())
-        by_sharding.setdefault(sharding, []).append(local(grad))
-    totals = []
-    for (mesh, mesh_dims), shards in by_sharding.items():
-        total = sum_of_squares(shards, grad_scale)
-        for mesh_dim in mesh_dims:
-            total = total.to(mesh.device_type)  # offloaded shards are on the CPU
-            torch.distributed.all_reduce(total, group=mesh.get_group(mesh_dim))
-        totals.append(total)
-    return sum((total.to(totals[0].device) for total in totals[1:]), totals[0])
+def sharding_of(tensor: _MaybeDTensor) -> Sharding:
+    return Sharding(tensor.device_mesh, _sharded_dims(tensor)) if is_distributed(tensor) else Sharding(None, ())
+
+
+def summed_over(sharding: Sharding, value: Tensor) -> Tensor:
+    """The sum of the values of the ranks that hold different shards."""
+    for mesh_dim in sharding.mesh_dims:
+        value = value.to(sharding.mesh.device_type)  # offloaded shards are on the CPU
+        torch.distributed.all_reduce(value, group=sharding.mesh.get_group(mesh_dim))
+    return value

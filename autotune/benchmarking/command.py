@@ -1,0 +1,43 @@
+"""`fused-ops bench`: times the chosen cases, and prints, saves, draws and compares the results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fused_ops_autotune import machine
+from fused_ops_autotune.benchmarking import operators, plots, results
+from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.timing import Clock
+
+
+def bench(
+    cases: Sequence[Case],
+    *,
+    keep_sizes: bool,
+    quick: bool,
+    with_compile: bool,
+    budget: float,
+    json_path: Path | None,
+    plot: Path | None,
+    compare: Path | None,
+) -> bool:
+    """Returns whether every timed result was accurate."""
+    old = None if compare is None else results.load(compare)
+    if plot is not None:
+        plots.check_can_draw(plot)
+    clock = Clock(machine.device())
+    document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
+    if quick:
+        cases = operators.quick_subset(cases)
+    if not keep_sizes or machine.cpu_work() is machine.CpuWork.TINY:
+        cases = workloads.sized_for_machine(cases)
+    for result in operators.measure(cases, clock, quick, with_compile, budget):
+        document["results"].append(result)
+        if json_path is not None:  # each time, so that an interrupted run keeps its results
+            results.save(document, json_path)
+    results.print_results(document)
+    if plot is not None:
+        plots.draw(document, plot)
+    if old is not None:
+        results.print_comparison(old, document)
+    return all(result["accurate"] for result in document["results"])

@@ -1,0 +1,56 @@
+"""What a backend is given to run."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fused_ops.backends.config import Config
+from fused_ops.checks import dtype_name
+
+Pointers = Sequence[torch.Tensor | None]
+Argument = int | float | str | torch.dtype | None
+
+
+class JitFunction(NamedTuple):
+    """Named and not imported, since importing it needs Triton."""
+
+    module: str
+    name: str
+
+    def load(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)
+
+
+def for_triton(arguments: Mapping[str, Argument]) -> dict[str, Any]:
+    """With Triton's dtypes in place of torch's."""
+    import triton.language as tl
+
+    return {
+        name: getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
+        for name, value in arguments.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class KernelCall:
+    """All but the pointers, which are the function's first parameters."""
+
+    function: JitFunction
+    arguments: Mapping[str, Argument]
+    config: Config
+    compiler_options: Mapping[str, int]
+    grid: tuple[int]
+    device: torch.device
+    elements: int  # that it works on
+
+    @functools.cached_property
+    def kernel(self) -> Any:
+        return self.function.load()
+
+    @functools.cached_property
+    def triton_arguments(self) -> dict[str, Any]:
+        return for_triton(self.arguments)

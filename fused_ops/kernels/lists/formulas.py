@@ -1,0 +1,14 @@
+"""The elementwise formulas, chosen by name: Triton-Ascend 3.2 cannot take a jit function as a constexpr."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def compute(first, second, third, scalar, FORMULA: tl.constexpr):
+    """The values are float32 or int32."""
+    if FORMULA == "accumulate":
+        result = first + second
+    elif FORMULA == "foreach_addcmul":
+        result = first + scalar * (second * third)
+    return result

@@ -1,0 +1,113 @@
+"""What the kernels that walk a manifest share: their config, heuristics and search spaces."""
+
+import dataclasses
+
+from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.base import Traffic
+from fused_ops.backends.calls import JitFunction
+from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
+from fused_ops.backends.gpu import warp_size
+from fused_ops.backends.targets import Target
+from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid
+from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListConfig(Config):
+    block: int = parameter(Range(8, MAX_TILE, powers_of_two=1))
+    blocks_per_program: int = parameter(Range(1, 1024))
+    evict_first: bool = parameter(Switch(), default=False, only_on="gpu")
+
+    @property
+    def tile_elements(self) -> int:
+        return self.block
+
+    @property
+    def chunk(self) -> int:
+        return self.block * self.blocks_per_program
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListProblem(Problem):
+    entries: int
+    total_elements: int
+    narrow_lists: int = 0  # of 16 bits, each of which is widened on chip
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.entries, self.total_elements
+
+    @property
+    def elements(self) -> int:
+        return self.total_elements
+
+
+ListKernel = KernelSpec[ListProblem, ListConfig]
+
+
+def _gpu(problem: ListProblem, target: Target) -> ListConfig:
+    return ListConfig(block=32 * warp_size(target), blocks_per_program=8)
+
+
+def _ascend(problem: ListProblem, target: Target) -> ListConfig:
+    return ListConfig(
+        block=power_of_two_below(ASCEND.room(problem.per_element, problem.narrow_lists, target)),
+        blocks_per_program=16,
+        programs_per_core=1,
+        multibuffer=ASCEND.buffers_twice(target),
+    )
+
+
+def _cpu(problem: ListProblem, target: Target) -> ListConfig:
+    # One pass over long runs of memory, which the hardware's own prefetching follows.
+    return ListConfig(block=4096, blocks_per_program=16, prefetch=False)
+
+
+def _interpreter(problem: ListProblem, target: Target) -> ListConfig:
+    block = clamp(power_of_two_above(2 * problem.elements // problem.entries), 1024, 2**16)
+    return ListConfig(block=block, blocks_per_program=16)
+
+
+def _gpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+    blocks = [{"block": n * warps * warp_size(target), "num_warps": warps} for warps in (4, 8, 16) for n in (8, 16)]
+    return [blocks, grid(blocks_per_program=[2, 8, 32]), grid(programs_per_core=[4, 8, 16]), grid(evict_first=[True])]
+
+
+def _ascend_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+    return [
+        grid(block=around(default.block)),
+        grid(blocks_per_program=[2, 8, 32]),
+        grid(multibuffer=[False, True]),
+        grid(programs_per_core=[1, 2]),
+    ]
+
+
+def _cpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+    return [grid(block=around(default.block)), grid(blocks_per_program=[4, 16, 64]), grid(prefetch=[False, True])]
+
+
+def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+    return [grid(block=around(default.block))]
+
+
+def _larger_tiles(problem: ListProblem, default: ListConfig) -> ChangeGroup:
+    return grid(block=[4 * default.block, 2 * default.block])
+
+
+def block_bytes(problem: ListProblem, config: ListConfig) -> Traffic:
+    return problem.per_element.times(config.block)
+
+
+def list_kernel(name: str, revision: int, function: JitFunction) -> ListKernel:
+    """The spec of a kernel that streams its lists, and whose results no config can change. It is not yet registered."""
+    return KernelSpec(
+        name=name,
+        revision=revision,
+        functions=(function,),
+        config_type=ListConfig,
+        shape_rank=2,
+        heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
+        search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
+        bytes_moved=block_bytes,
+        larger_tiles=_larger_tiles,
+    )

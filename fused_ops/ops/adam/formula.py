@@ -1,0 +1,114 @@
+"""The Adam kernels' formulas in plain PyTorch, for the `torch` backend. It computes in float32, and never waits."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_ops.abi.adam import STEP_LIMIT, STEP_RESTART
+from fused_ops.ops.adam.groups import Group
+from fused_ops.ops.adam.records import Control
+
+
+class Verdict(NamedTuple):
+    skipped: Tensor
+    grad_factor: Tensor  # unscales and clips
+    grad_norm: Tensor
+
+
+class NoiseKey(NamedTuple):
+    """What a parameter's stochastic rounding depends on, beside the step."""
+
+    seed: int
+    number: int
+    offset: int
+
+
+def verdict_on(device: torch.device, control: Control) -> Verdict:
+    norm = torch.zeros((), dtype=torch.float32, device=device)
+    factor = norm + 1
+    if control.squares is not None:
+        norm = control.squares.reshape(()).sqrt()
+        factor = (control.max_norm / (norm + 1e-6)).clamp(max=1)
+    if control.grad_scale is not None:
+        factor = factor / control.grad_scale.reshape(())
+    skipped = ~norm.isfinite()
+    if control.found_inf is not None:
+        skipped = skipped | (control.found_inf.reshape(()) != 0)
+    return Verdict(skipped=skipped, grad_factor=factor, grad_norm=norm)
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x7FEB352D
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * -0x7B935975
+    return bits ^ ((bits >> 16) & 0xFFFF)
+
+
+def _random_bits(param: Tensor, t: Tensor, noise: NoiseKey) -> Tensor:
+    """The kernel's bits, for a dense parameter."""
+    key = _scramble(torch.full((), noise.seed, dtype=torch.int32, device=param.device))
+    key = _scramble(_scramble(key + noise.number) + t.int())
+    elements = torch.arange(noise.offset, noise.offset + param.numel(), device=param.device).int()
+    return _scramble(key + elements).as_strided(param.shape, param.stride())
+
+
+def _rounded(value: Tensor, dtype: torch.dtype, noise: Tensor | None) -> Tensor:
+    if noise is not None and dtype == torch.bfloat16:
+        bits = (value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000
+        value = torch.where(value.isnan(), value, bits.view(torch.float32))
+    return value.to(dtype)
+
+
+def _rate(decay: float | Tensor, like: Tensor) -> Tensor:
+    return 1 - decay if isinstance(decay, Tensor) else torch.full_like(like, 1 - decay)
+
+
+def step_(tensors: Mapping[str, Tensor], group: Group, control: Control, verdict: Verdict, key: NoiseKey) -> None:
+    """One parameter, whose tensors are named by their lists."""
+    param, grad, step = tensors["params"], tensors["grads"], tensors["steps"]
+    exp_avg, exp_avg_sq = tensors["exp_avgs"], tensors["exp_avg_sqs"]
+    max_exp_avg_sq, ema, compensation = (tensors.get(name) for name in ("max_exp_avg_sqs", "emas", "compensations"))
+    skipped = verdict.skipped
+
+    def store(tensor: Tensor, value: Tensor, noise: Tensor | None = None) -> None:
+        tensor.copy_(torch.where(skipped, tensor, _rounded(value, tensor.dtype, noise)))
+
+    t = step.float().reshape(()) + int(control.count_steps)
+    rate1, rate2 = _rate(group.beta1, t), _rate(group.beta2, t)
+    correction1, correction2 = (-torch.expm1(t * torch.log1p(-rate)) for rate in (rate1, rate2))
+    p = param.float() if compensation is None else param.float() + compensation.float()
+    g = grad.float() * (-verdict.grad_factor if group.maximize else verdict.grad_factor)
+    if group.decoupled:
+        p = p * (1 - group.lr * group.weight_decay)
+    elif isinstance(group.weight_decay, Tensor) or group.weight_decay:
+        g = g + group.weight_decay * p
+    m = (1 - rate1) * exp_avg.float() + rate1 * g
+    v = (1 - rate2) * exp_avg_sq.float() + rate2 * g * g
+    v_max = v if max_exp_avg_sq is None else torch.maximum(max_exp_avg_sq.float(), v)
+    if control.eps_in_root:
+        root = (v_max / correction2 + group.eps).sqrt()
+    else:
+        root = v_max.sqrt() / correction2.sqrt() + group.eps
+    p = p - group.lr / correction1 * (m / root)
+
+    p_noise = m_noise = v_noise = None
+    rounded_tensors = (param, exp_avg, exp_avg_sq, max_exp_avg_sq, compensation)
+    if group.stochastic and any(tensor is not None and tensor.dtype == torch.bfloat16 for tensor in rounded_tensors):
+        v_noise = _random_bits(param, t, key)
+        p_noise, m_noise = v_noise >> 16, (v_noise * 0x2C1B3C6D) >> 16
+    if compensation is None:
+        store(param, p, p_noise)
+    else:
+        store(compensation, torch.where(p.isfinite(), p - p.to(param.dtype).float(), 0), p_noise)
+        store(param, p)
+    store(exp_avg, m, m_noise)
+    store(exp_avg_sq, v, v_noise)
+    if max_exp_avg_sq is not None:
+        store(max_exp_avg_sq, v_max, v_noise)
+    if ema is not None:
+        store(ema, ema + _rate(group.ema_decay, t) * (param.float() - ema))
+    if control.count_steps:
+        step.add_(~skipped)
+        if step.dtype == torch.float32:
+            step.copy_(torch.where(~skipped & (step >= STEP_LIMIT), STEP_RESTART, step))

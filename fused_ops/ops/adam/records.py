@@ -1,0 +1,52 @@
+"""What a step is given, beside its `Lists` and its groups."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
+
+
+class Entries(NamedTuple):
+    groups: Sequence[int]  # each parameter's group
+    numbers: Sequence[int]  # its place in the optimizer, and ...
+    offsets: Sequence[int]  # ... its first element's place in the unsharded parameter: these seed the rounding
+    owners: Mapping[str, Sequence[int]]  # for each optional list that is given, the parameters that its tensors serve
+
+
+class Control(NamedTuple):
+    count_steps: bool = False  # if so, steps hold t - 1 and are advanced. Otherwise they hold t, and are only read
+    eps_in_root: bool = False
+    max_norm: float = 0.0
+    squares: Tensor | None = None  # of the unscaled gradients; given to clip
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {"squares": self.squares, "grad_scale": self.grad_scale, "found_inf": self.found_inf}
+
+
+class Report(NamedTuple):
+    """Scalars on the first parameter's device, which a step that counts fills in."""
+
+    skipped: Tensor | None = None
+    grad_norm: Tensor | None = None
+
+
+def joined(parts: Sequence[tuple[Lists, Entries]]) -> tuple[Lists, Entries]:
+    """One step's input, from that of several."""
+    lists: dict[str, list[Tensor]] = {name: [] for name in Lists._fields}
+    owners: dict[str, list[int]] = {name: [] for name in OPTIONAL_LISTS}
+    groups: list[int] = []
+    numbers: list[int] = []
+    offsets: list[int] = []
+    for part, entries in parts:
+        for name, places in entries.owners.items():
+            owners[name].extend([len(numbers) + place for place in places])
+        for name in Lists._fields:
+            lists[name].extend(getattr(part, name))
+        groups.extend(entries.groups)
+        numbers.extend(entries.numbers)
+        offsets.extend(entries.offsets)
+    return Lists(**lists), Entries(groups=groups, numbers=numbers, offsets=offsets, owners=owners)

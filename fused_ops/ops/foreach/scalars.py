@@ -1,0 +1,67 @@
+"""The `scalars` or `weights` of a list operator: one for all entries, or one for each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fused_ops.checks import FLOATS, check_tensor, dtype_name, is_number
+from fused_ops.errors import NULL_POINTER, ArgumentError
+from fused_ops.multi_tensor.batch import Batch
+from fused_ops.multi_tensor.upload import upload
+
+Scalars = float | Sequence[float] | Tensor
+_FORMS = "a number, a sequence of numbers or a tensor"
+
+
+def _wrong_count(name: str, given: int, entries: int) -> ArgumentError:
+    return ArgumentError(f"{name} has {given} elements; expected {entries}, one for each tensor, or a single number")
+
+
+def as_tensor(name: str, scalars: object, entries: int) -> Tensor:
+    if isinstance(scalars, Tensor):
+        check_tensor(name, scalars)
+        return scalars
+    if scalars is None:
+        raise ArgumentError(f"{name} is None; expected {_FORMS}", NULL_POINTER)
+    if isinstance(scalars, np.ndarray):
+        scalars = scalars.tolist()
+    if is_number(scalars):
+        return torch.tensor([scalars], dtype=torch.float64, device="cpu")
+    if not isinstance(scalars, Sequence):
+        raise ArgumentError(f"{name} is {scalars!r}; expected {_FORMS}")
+    for index, scalar in enumerate(scalars):
+        if not is_number(scalar):
+            raise ArgumentError(f"{name}[{index}] is {scalar!r}; expected a real number")
+    if len(scalars) != entries:
+        raise _wrong_count(name, len(scalars), entries)
+    return torch.tensor(scalars, dtype=torch.float64, device="cpu")
+
+
+def check(name: str, scalars: Tensor, entries: int) -> None:
+    if scalars.numel() != 1 and scalars.numel() != entries:
+        raise _wrong_count(name, scalars.numel(), entries)
+    if scalars.is_complex() or scalars.dtype == torch.bool:
+        raise ArgumentError(f"{name} has dtype {dtype_name(scalars.dtype)}; expected real numbers")
+
+
+def for_batch(name: str, scalars: Tensor, batch: Batch) -> Tensor:
+    """The flat scalars on the batch's device, in a dtype that the kernel reads."""
+    device, exact = batch.site.device, torch.int32 in batch.bucket.dtypes
+    dtype = torch.int32 if exact else torch.float32
+    if scalars.device == device and scalars.dtype in ((torch.int32,) if exact else FLOATS):
+        return scalars.contiguous()
+    if not scalars.is_cpu:
+        if exact and scalars.is_floating_point():
+            raise ArgumentError(f"{name} has dtype {dtype_name(scalars.dtype)}; expected integers for int32 tensors")
+        return scalars.to(device, dtype).contiguous()
+    converted = scalars.to(dtype)
+    if exact:
+        is_changed = (converted.double() != scalars.double()).tolist()
+        for entry in batch.bucket.entries.tolist():
+            index = entry if len(is_changed) > 1 else 0
+            if is_changed[index]:
+                lead = f"{batch.roles[0].name}[{entry}]"
+                raise ArgumentError(f"{name}[{index}] is {scalars[index].item()}; expected an int32, as {lead} is")
+    return upload(converted.numpy().tobytes(), dtype, device)

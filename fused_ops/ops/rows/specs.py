@@ -1,0 +1,53 @@
+"""The specs of a row operator's two kernels."""
+
+from typing import NamedTuple
+
+from fused_ops.backends.base import Traffic
+from fused_ops.backends.calls import JitFunction
+from fused_ops.ops.rows import heuristics, search_spaces
+from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem
+from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel
+
+RowKernel = KernelSpec[RowProblem, RowConfig]
+
+
+class RowFunctions(NamedTuple):
+    on_chip: JitFunction
+    looping: JitFunction  # for rows too wide for the chip, and for a transposed x
+
+
+FORWARD = RowFunctions(
+    on_chip=JitFunction("fused_ops.kernels.rows.forward", "on_chip_forward"),
+    looping=JitFunction("fused_ops.kernels.rows.forward", "looping_forward"),
+)
+BACKWARD = RowFunctions(
+    on_chip=JitFunction("fused_ops.kernels.rows.backward", "on_chip_backward"),
+    looping=JitFunction("fused_ops.kernels.rows.backward", "looping_backward"),
+)
+
+
+def _bytes_moved(problem: RowProblem, config: RowConfig) -> Traffic:
+    return problem.per_element.times(config.block_rows * config.head)
+
+
+def row_kernel(name: str, functions: RowFunctions, is_norm: bool) -> RowKernel:
+    spec: RowKernel = KernelSpec(
+        name=name,
+        revision=1,
+        functions=functions,
+        config_type=NormConfig if is_norm else RowConfig,
+        shape_rank=3,
+        heuristics=PerBackend(
+            gpu=heuristics.gpu, ascend=heuristics.ascend, cpu=heuristics.cpu, interpreter=heuristics.interpreter
+        ),
+        search_spaces=PerBackend(
+            gpu=search_spaces.gpu,
+            ascend=search_spaces.ascend,
+            cpu=search_spaces.cpu,
+            interpreter=search_spaces.interpreter,
+        ),
+        bytes_moved=_bytes_moved,
+        may_contract=True,
+        larger_tiles=search_spaces.larger_tiles,
+    )
+    return register_kernel(spec)

@@ -1,0 +1,92 @@
+"""A launch that is ready but for its pointers. Plans are cached, so nothing here refers to a tensor."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Mapping
+from typing import Generic
+
+import torch
+
+from fused_ops.backends.base import Backend
+from fused_ops.backends.calls import Argument, JitFunction, KernelCall
+from fused_ops.backends.targets import Target
+from fused_ops.runtime.specs import ConfigT, KernelSpec, ProblemT
+
+Overrides = tuple[tuple[str, str, int], ...]  # (kernel, parameter, value); later ones win
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """All that a plan depends on, apart from its tensors. Compared by identity, which makes it a cheap cache key."""
+
+    device: torch.device
+    target: Target
+    backend: Backend  # plans the launches
+    runner: Backend  # runs them: the same, unless the plans are for a chip that is not there
+    overrides: Overrides
+    config_dir: str | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch:
+    """What `record_launches` reports."""
+
+    kernel: str
+    backend: str
+    grid: tuple[int, ...]
+    config: dict[str, int]
+    config_source: str
+    workspace_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Configured(Generic[ProblemT, ConfigT]):
+    """A kernel's problem, with the config that `look_up` gave it."""
+
+    kernel: KernelSpec[ProblemT, ConfigT]
+    problem: ProblemT
+    site: Site
+    config: ConfigT
+    source: str  # "override", "user", "shipped" or "heuristic"
+
+    def plan(
+        self,
+        arguments: Mapping[str, Argument],
+        units: int,
+        workspace_bytes: int = 0,
+        function: JitFunction | None = None,
+    ) -> "Plan":
+        """The programs share `units` pieces of work. `function` is needed if the kernel has several."""
+        backend, target = self.site.backend, self.site.target
+        # Kernels loop over their units of work, so any grid is right.
+        programs = min(units, self.config.programs_per_core * target.cores or units, backend.max_grid(target))
+        call = KernelCall(
+            function=function or self.kernel.functions[0],
+            arguments=types.MappingProxyType(dict(arguments)),
+            config=self.config,
+            compiler_options=backend.compiler_options(self.config, self.kernel.may_contract, target),
+            grid=(max(1, programs),),
+            device=self.site.device,
+            elements=self.problem.elements,
+        )
+        return Plan(self, call, workspace_bytes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    configured: Configured
+    call: KernelCall
+    workspace_bytes: int
+
+    @functools.cached_property
+    def report(self) -> Launch:
+        backend = self.configured.site.backend.name
+        return Launch(
+            kernel=self.configured.kernel.name,
+            backend=backend,
+            grid=self.call.grid,
+            config=self.call.config.values(backend),
+            config_source=self.configured.source,
+            workspace_bytes=self.workspace_bytes,
+        )
