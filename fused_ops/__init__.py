@@ -4,7 +4,17 @@ from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
 from fused_ops.integrations.diffusers.patching import patch, unpatch
 from fused_ops.ops.adam.functions import adamw_step_
-from fused_ops.ops.foreach.functions import foreach_addcmul, foreach_addcmul_
+from fused_ops.ops.foreach.functions import (
+    foreach_add,
+    foreach_add_,
+    foreach_addcdiv,
+    foreach_addcdiv_,
+    foreach_addcmul,
+    foreach_addcmul_,
+    foreach_copy_,
+    foreach_mul,
+    foreach_mul_,
+)
 from fused_ops.ops.rows.functions import (
     ada_layer_norm,
     ada_rms_norm,
@@ -22,8 +32,15 @@ __all__ = [
     "ada_layer_norm",
     "ada_rms_norm",
     "adamw_step_",
+    "foreach_add",
+    "foreach_add_",
+    "foreach_addcdiv",
+    "foreach_addcdiv_",
     "foreach_addcmul",
     "foreach_addcmul_",
+    "foreach_copy_",
+    "foreach_mul",
+    "foreach_mul_",
     "gated_residual",
     "gated_residual_ada_layer_norm",
     "gated_residual_ada_rms_norm",

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from fused_ops_autotune.cases.accuracy import judge
+from hypothesis import strategies as st
 
 import fused_ops
 from fused_ops import backends
@@ -80,6 +81,22 @@ class Guarded:
     def check(self):
         for buffer, inside in self._buffers:
             assert buffer[~inside].isnan().all(), "a guard was overwritten"
+
+
+LIST_SHAPES = st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 8, 11]), max_size=2).map(tuple), min_size=1, max_size=4)
+
+
+def strided(data, guarded, shape, dtype):
+    layout = st.fixed_dictionaries(
+        {},
+        optional={
+            "order": st.permutations(range(len(shape))),
+            "padding": st.sampled_from([1, 8]),
+            "step": st.just(2),
+            "offset": st.integers(1, 9),
+        },
+    )
+    return guarded.make(shape, dtype, **data.draw(layout))
 
 
 def row_operands(op, shape, dtype, modulation_shape=None):

@@ -21,7 +21,7 @@ from fused_ops.runtime.specs import AnyKernel
 
 ELEMENTWISE = LIST_OPERATORS | {ACCUMULATE.name: ACCUMULATE}
 _TORCH_NAMES = {"accumulate": "add_"}
-_SCALAR_KEYWORDS = {"foreach_addcmul": "value"}  # by formula, for the tensor method
+_SCALAR_KEYWORDS = {"foreach_add": "alpha", "foreach_addcmul": "value", "foreach_addcdiv": "value"}  # by formula
 
 
 class ElementwiseTrial(Trial):
@@ -34,6 +34,9 @@ class ElementwiseTrial(Trial):
         for role in operator.arguments:
             dtype = dict(case.operands).get(role.name, case.dtype if role.same_dtype else dtype_name(role.dtypes[0]))
             self.lists.append([self.random(shape, dtype) for shape in case.shapes])
+        if self.lists[-1][0].is_floating_point() and device.type != "meta":
+            for tensor in self.lists[-1]:  # a formula may divide by these
+                tensor.masked_fill_(tensor.abs() < 2**-6, 1)
         # Near 1, so that a thousand runs in place neither overflow nor reach the subnormals, which are slow.
         numbers = range(len(case.shapes))
         self.scalars = [n % 7 - 3 if case.dtype == "int32" else 1 - (n % 7 + 0.3) / 256 for n in numbers]
@@ -71,6 +74,8 @@ class ElementwiseTrial(Trial):
         function = functools.partial(getattr(torch, f"_foreach_{self.torch_name}"), *self.lists)
         if not self.operator.scalars:
             return function
+        if self.scalar_keyword == "alpha":  # torch has one for the whole list, which is the same work
+            return functools.partial(function, alpha=self.scalars[0])
         if self.scalar_keyword == "value" and self.device.type == "npu":
             return functools.partial(function, torch.tensor(self.scalars))  # only then has torch_npu a list kernel
         return functools.partial(function, self.scalars)

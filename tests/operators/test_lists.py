@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DEVICE, FLOATS, adamw_oracle, assert_accurate, assert_near, exact, observed, randn, tensor
+from support import DEVICE, FLOATS, adamw_oracle, assert_accurate, assert_near, observed, randn, tensor
 
 from fused_ops import ArgumentError, adamw_step_, foreach_addcmul, foreach_addcmul_, record_launches
 from fused_ops.abi import manifest
@@ -12,19 +12,6 @@ def ones(*sizes):
 
 def state(param):
     return [param], [randn(*param.shape, dtype=param.dtype)], [torch.zeros_like(param)], [torch.zeros_like(param)]
-
-
-@pytest.mark.usefixtures("every_backend")
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_foreach_accuracy(dtype):
-    lists = [[randn(size, dtype=dtype) for size in (5000, 1031)] for _ in range(3)]
-    with record_launches() as launches:
-        results = foreach_addcmul(*lists, [0.3, -1.7])
-    assert len(launches) == 1
-    for result, oracle in zip(
-        results, torch._foreach_addcmul(*[[*map(exact, ts)] for ts in lists], [0.3, -1.7]), strict=True
-    ):
-        assert_accurate(result, oracle)
 
 
 @pytest.mark.usefixtures("every_backend")

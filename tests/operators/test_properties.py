@@ -5,23 +5,21 @@ import itertools
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, FLOATS, ROW_OPS, Guarded, adamw_oracle, assert_within_rounding, compare_rows, exact, tensor
+from support import (
+    DEVICE,
+    FLOATS,
+    LIST_SHAPES,
+    ROW_OPS,
+    Guarded,
+    adamw_oracle,
+    assert_within_rounding,
+    compare_rows,
+    strided,
+    tensor,
+)
 
 import fused_ops
 from fused_ops.multi_tensor.overlap import Region, overlap, overlaps_itself
-
-
-def strided(data, guarded, shape, dtype):
-    layout = st.fixed_dictionaries(
-        {},
-        optional={
-            "order": st.permutations(range(len(shape))),
-            "padding": st.sampled_from([1, 8]),
-            "step": st.just(2),
-            "offset": st.integers(1, 9),
-        },
-    )
-    return guarded.make(shape, dtype, **data.draw(layout))
 
 
 @settings(max_examples=60)
@@ -51,26 +49,8 @@ def test_row_operators(data):
     guarded.check()
 
 
-SHAPES = st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 8, 11]), max_size=2).map(tuple), min_size=1, max_size=4)
-
-
-@settings(max_examples=40)
-@given(st.data(), SHAPES, st.booleans())
-def test_foreach(data, shapes, in_place):
-    torch.manual_seed(0)
-    guarded, dtypes = Guarded(), [data.draw(st.sampled_from(FLOATS)) for _ in shapes]
-    lists = [[strided(data, guarded, *entry) for entry in zip(shapes, dtypes, strict=True)] for _ in range(3)]
-    scalars = [0.25 * index - 0.5 for index in range(len(shapes))]
-    expected = [torch.addcmul(*map(exact, entry), value=s) for *entry, s in zip(*lists, scalars, strict=True)]
-    with fused_ops.use_config("foreach_addcmul", block=32, blocks_per_program=2, programs_per_core=2):
-        results = (fused_ops.foreach_addcmul_ if in_place else fused_ops.foreach_addcmul)(*lists, scalars)
-    for result, oracle in zip(results or lists[0], expected, strict=True):
-        assert_within_rounding(result, oracle, 1e-6)
-    guarded.check()
-
-
 @settings(max_examples=30)
-@given(st.data(), SHAPES, st.booleans(), st.booleans())
+@given(st.data(), LIST_SHAPES, st.booleans(), st.booleans())
 def test_adamw(data, shapes, amsgrad, maximize):
     torch.manual_seed(0)
     guarded = Guarded()

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_ops
 from fused_ops import aclnn
+from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
 
 
 @pytest.fixture(autouse=True)
@@ -32,14 +33,20 @@ def test_opcheck_rows(op):
     torch.library.opcheck(getattr(torch.ops.fused_ops, op).default, arguments)
 
 
+def call_list_operator(name, lists, scalars):
+    """With as many of the lists as it takes."""
+    operator = LIST_OPERATORS[name]
+    return getattr(fused_ops, name)(*lists[: len(operator.arguments)], *([scalars] if operator.scalars else []))
+
+
 def test_opcheck_every_other_op():
     def lists(count):
         return [[randn(3, 2).t().abs(), randn(5).abs()] for _ in range(count)]
 
     params = [value.requires_grad_() for value in lists(1)[0]]
     with Capture() as capture:
-        fused_ops.foreach_addcmul(*lists(3), [1, 2])
-        fused_ops.foreach_addcmul_(*lists(3), [1, 2])
+        for name in LIST_OPERATORS:
+            call_list_operator(name, lists(3), [1, 2])
         fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
         (fused_ops.modulate(params[0], params[0]).sum() + params[1].sum()).backward()
         fused_ops.optim.AdamW(params, amsgrad=True, ema_decay=0.9, max_grad_norm=1.0).step()
@@ -94,3 +101,17 @@ def test_list_operators_and_aclnn_compile():
         with pytest.raises(fused_ops.ArgumentError, match=f"{name}.* freed"):
             compiled(*inputs)
         spoilt.untyped_storage().resize_(size)
+
+
+def test_every_elementwise_operator_compiles():
+    def program(lists, weight):
+        return [call_list_operator(name, lists, scalars) for name in LIST_OPERATORS for scalars in (0.25, weight)]
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=True)
+    for size, weight in [(5, 0.1), (9, 0.2)]:
+        inputs = [[randn(size).abs() + 1, randn(size, 3).t().abs() + 1] for _ in range(3)], tensor(weight)
+        copies = torch.utils._pytree.tree_map(torch.clone, inputs)
+        with fused_ops.record_launches() as launches:
+            results = compiled(*inputs)
+        assert len(launches) == 2 * len(LIST_OPERATORS)
+        torch.testing.assert_close((results, inputs), (program(*copies), copies), rtol=0, atol=0)

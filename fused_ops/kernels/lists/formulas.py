@@ -11,4 +11,12 @@ def compute(first, second, third, scalar, FORMULA: tl.constexpr):
         result = first + second
     elif FORMULA == "foreach_addcmul":
         result = first + scalar * (second * third)
+    elif FORMULA == "foreach_add":
+        result = first + scalar * second
+    elif FORMULA == "foreach_mul":
+        result = first * scalar
+    elif FORMULA == "foreach_addcdiv":
+        result = first + scalar * tl.div_rn(second, third)
+    elif FORMULA == "foreach_copy":
+        result = first
     return result
