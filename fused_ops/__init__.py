@@ -15,6 +15,8 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul,
     foreach_mul_,
 )
+from fused_ops.ops.list_norms.clipping import clip_grad_norm_
+from fused_ops.ops.list_norms.norms import foreach_norm
 from fused_ops.ops.rows.functions import (
     ada_layer_norm,
     ada_rms_norm,
@@ -32,6 +34,7 @@ __all__ = [
     "ada_layer_norm",
     "ada_rms_norm",
     "adamw_step_",
+    "clip_grad_norm_",
     "foreach_add",
     "foreach_add_",
     "foreach_addcdiv",
@@ -41,6 +44,7 @@ __all__ = [
     "foreach_copy_",
     "foreach_mul",
     "foreach_mul_",
+    "foreach_norm",
     "gated_residual",
     "gated_residual_ada_layer_norm",
     "gated_residual_ada_rms_norm",

@@ -53,6 +53,9 @@ def edge_cases() -> list[Case]:
     lists = []
     for name, sizes in {"ones": [(1,)], "past-2^31": [(2**31 + 8,)], "misaligned": [(4096,), (7,)]}.items():
         options = ["misaligned"] if name == "misaligned" else []
-        lists += [list_case(op, name, sizes, "bfloat16").having(*options) for op in ("foreach_addcmul_", "accumulate")]
+        lists += [
+            list_case(op, name, sizes, "bfloat16").having(*options)
+            for op in ("foreach_addcmul_", "accumulate", "foreach_norm")
+        ]
         lists.append(adam_case(name, sizes, "bfloat16", "stochastic", "clip", *options))
     return [*with_backward(rows), *lists]

@@ -6,10 +6,12 @@ import torch
 from fused_ops_autotune.cases.adam import AdamTrial
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
+from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
 from fused_ops_autotune.cases.rows import RowTrial
 
 from fused_ops.abi.roles import Role
 from fused_ops.checks import dtype_name
+from fused_ops.ops.list_norms import clipping, norms
 from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime.specs import AnyKernel
 
@@ -18,6 +20,8 @@ Shapes = Sequence[Sequence[int]]
 _TRIALS: dict[str, type[Trial]] = {
     **dict.fromkeys(OPERATORS, RowTrial),
     **dict.fromkeys(ELEMENTWISE, ElementwiseTrial),
+    "foreach_norm": NormTrial,
+    "clip_grad_norm_": ClipTrial,
     "adam": AdamTrial,
 }
 OPS = tuple(_TRIALS)
@@ -32,7 +36,11 @@ def _free_dtypes(roles: Sequence[Role]) -> dict[str, tuple[str, ...]]:
 
 
 # Every list operator but Adam -> the lists whose dtype a case chooses -> the choices
-LIST_OPS = {name: _free_dtypes(operator.arguments) for name, operator in ELEMENTWISE.items()}
+LIST_OPS = {
+    **{name: _free_dtypes(operator.arguments) for name, operator in ELEMENTWISE.items()},
+    "foreach_norm": _free_dtypes(norms.ROLES),
+    "clip_grad_norm_": _free_dtypes(clipping.ROLES),
+}
 
 
 def build(case: Case, device: torch.device) -> Trial:

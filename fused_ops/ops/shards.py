@@ -36,6 +36,21 @@ def placed_like(grad: _MaybeDTensor, param: _MaybeDTensor) -> Tensor:
     return grad
 
 
+def without_partial_sums(tensor: _MaybeDTensor) -> Tensor:
+    if not is_distributed(tensor) or not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    return tensor.redistribute(placements=[Replicate() if one.is_partial() else one for one in tensor.placements])
+
+
+def replicated(value: Tensor, like: _MaybeDTensor) -> Tensor:
+    """A value that every rank has, as a DTensor on that one's mesh."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(value, like.device_mesh)
+
+
 def reshard_modules() -> None:
     """Make FSDP2 gather its parameters afresh. After a forward with no backward, it keeps the root's gathered."""
     # An optimizer is not told its model, and only this private registry lists the sharded modules.

@@ -49,6 +49,8 @@ def test_opcheck_every_other_op():
             call_list_operator(name, lists(3), [1, 2])
         fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
         (fused_ops.modulate(params[0], params[0]).sum() + params[1].sum()).backward()
+        fused_ops.foreach_norm(*lists(1))
+        fused_ops.clip_grad_norm_(params, 0.5)
         fused_ops.optim.AdamW(params, amsgrad=True, ema_decay=0.9, max_grad_norm=1.0).step()
         accumulating = fused_ops.optim.AccumulatingAdam(params)
         accumulating.accumulate()
@@ -115,3 +117,21 @@ def test_every_elementwise_operator_compiles():
             results = compiled(*inputs)
         assert len(launches) == 2 * len(LIST_OPERATORS)
         torch.testing.assert_close((results, inputs), (program(*copies), copies), rtol=0, atol=0)
+
+
+def test_norms_and_clipping_compile():
+    def program(params):
+        return fused_ops.foreach_norm(params), fused_ops.clip_grad_norm_(params, 0.5, error_if_nonfinite=True)
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=True)
+    for size in (5, 9):
+        ours = [randn(size), randn(3, size, dtype=torch.bfloat16)]
+        theirs = [param.clone() for param in ours]
+        for param in (*ours, *theirs):
+            param.grad = 3 * param
+        torch.testing.assert_close(compiled(ours), program(theirs), rtol=0, atol=0)
+        torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs], rtol=0, atol=0)
+        assert not torch.equal(ours[0].grad, 3 * ours[0])
+    ours[0].grad[0] = float("inf")
+    with pytest.raises(RuntimeError, match="non-finite"):
+        compiled(ours)

@@ -1,6 +1,7 @@
 """One rank of test_distributed.py: distributed_run.py FOLDER RANK WORLD_SIZE."""
 
 import sys
+import types
 from pathlib import Path
 
 import torch
@@ -54,6 +55,20 @@ def rounded_step(model):
     return [*map(whole, model.parameters())]
 
 
+def clipped(mesh, rank):
+    """Sharded unevenly, replicated, left as partial sums, and plain. Each whole gradient is three times 2."""
+    tensors, twos = dist.tensor, torch.full((3,), 2.0)
+    grads = [tensors.distribute_tensor(twos.clone(), mesh, [p]) for p in (tensors.Shard(0), tensors.Replicate())]
+    grads += [tensors.DTensor.from_local(torch.full((3,), 0.5 + rank), mesh, [tensors.Partial()]), twos]
+    params = [types.SimpleNamespace(grad=grad) for grad in grads]
+    return [fused_ops.clip_grad_norm_(params, 3**0.5).full_tensor(), *map(whole, grads)]
+
+
+def clipped_model(model, clip):
+    model(torch.ones(8)).sum().backward()
+    return [whole(clip(model.parameters(), 0.1)), *(whole(param.grad) for param in model.parameters())]
+
+
 def two_ranks(folder, rank):
     results, mesh = {}, dist.init_device_mesh("cpu", (2,))
     for dtype in (torch.float32, torch.bfloat16):
@@ -72,6 +87,8 @@ def two_ranks(folder, rank):
         param.grad = torch.ones_like(param)
     (optimizer := fused_ops.optim.AdamW(params, max_grad_norm=1.0)).step()
     results["mixed norm"] = optimizer.grad_norm
+    results["clipped"] = clipped(mesh, rank)
+    results["clipped fsdp"] = clipped_model(fully_shard(make_model(), mesh=mesh), fused_ops.clip_grad_norm_)
     results["rounded"] = rounded_step(fully_shard(make_model(torch.bfloat16), mesh=mesh))
 
     model = fully_shard(make_model(), mesh=mesh)

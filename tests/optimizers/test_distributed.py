@@ -22,6 +22,10 @@ def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
     assert second.pop("shards") == [[2, 8], [4, 5], [0, 8]]
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first["mixed norm"] == 3
+    torch.testing.assert_close(first["clipped"], [torch.tensor(48**0.5), *torch.full((4, 3), 0.5)])
+    torch.testing.assert_close(
+        first["clipped fsdp"], run.clipped_model(run.make_model(), torch.nn.utils.clip_grad_norm_)
+    )
     torch.testing.assert_close(first["rounded"], run.rounded_step(run.make_model(torch.bfloat16)), rtol=0, atol=0)
 
     model = run.make_model()

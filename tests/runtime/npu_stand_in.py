@@ -24,6 +24,7 @@ from fused_ops.runtime import tuned_tables
 
 state = types.SimpleNamespace(device=0, stream=0, capturing=False, formats={}, queries=0, launches=[], pinned=0)
 state.refuses = lambda arguments: False  # to compile a kernel
+state.reads = 0  # of the device's memory by the host, each of which would wait for it
 FRACTAL_NZ = 29
 _allocations = []
 
@@ -75,6 +76,7 @@ def _on_host(op, *args, **kwargs):
     if op.is_view:
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
     result = op(*torch.utils._pytree.tree_map(host, args), **torch.utils._pytree.tree_map(host, kwargs))
+    state.reads += op is torch.ops.aten._local_scalar_dense.default or kwargs.get("device") == torch.device("cpu")
     if op._schema.is_mutable:
         return kwargs.get("out", args[0])
     _allocations.append(result)
@@ -85,7 +87,15 @@ _fallback = torch.library.Library("_", "IMPL")
 _fallback.fallback(_on_host, "PrivateUse1")
 _fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _aten = torch.library.Library("aten", "IMPL")
-_aten.impl("copy_", lambda self, src, non_blocking=False: (host(self).copy_(host(src)), self)[1], "PrivateUse1")
+
+
+def _copy(self, src, non_blocking=False):
+    state.reads += self.is_cpu
+    host(self).copy_(host(src))
+    return self
+
+
+_aten.impl("copy_", _copy, "PrivateUse1")
 
 
 def _pin(tensor):
@@ -152,6 +162,24 @@ def check_settings_on_the_device():
     host(eps).fill_(3)
     optimizer.step()
     torch.testing.assert_close(host(param), torch.full((3,), 0.375 - 0.5 / 4))
+
+
+def check_norms_over_two_devices():
+    """Nothing reads the NPU's memory from the host unless a tensor is offloaded."""
+    params = [torch.zeros(4).to("npu"), torch.zeros(4)]
+    params[0].grad, params[1].grad = torch.full((4,), 1.5).to("npu"), torch.full((4,), 2.0)
+    assert host(fused_ops.foreach_norm([param.grad for param in params])).tolist() == [3, 4]
+    assert host(fused_ops.clip_grad_norm_(params, 2.5)) == 5
+    torch.testing.assert_close([host(param.grad) for param in params], [torch.full((4,), 0.75), torch.ones(4)])
+
+    state.reads = 0
+    fused_ops.clip_grad_norm_(params[0], 0.75)
+    grads = [params[0].grad]
+    fused_ops.foreach_mul_(grads, fused_ops.foreach_norm(grads))
+    assert state.reads == 0
+    fused_ops.clip_grad_norm_(params[0], 1.0, error_if_nonfinite=True)
+    assert state.reads == 1
+    torch.testing.assert_close(host(grads[0]), torch.full((4,), 0.375 * 0.75))
 
 
 def check_old_tiles():
@@ -248,6 +276,7 @@ def main():
         torch.testing.assert_close(host(param), torch.full((3,), 0.25))
     check_formats()
     check_settings_on_the_device()
+    check_norms_over_two_devices()
     check_old_tiles()
     print("all checks ran")
 

@@ -193,6 +193,11 @@ def unusual_calls():
     (param := randn(40, dtype=torch.float16)).grad = randn(40, dtype=torch.float16)
     fused_ops.optim.Adam([param], weight_decay=0.1, rounding="kahan", ema_decay=0.5).step()
 
+    (param := randn(40, dtype=torch.bfloat16)).grad = randn(40, dtype=torch.bfloat16)
+    fused_ops.clip_grad_norm_(param, 1.0)
+    fused_ops.foreach_norm([param])
+    fused_ops.foreach_copy_([randn(40)], [param])
+
     x, gate = randn(2, 8, 16).requires_grad_(), randn(2, 16).requires_grad_()
     fused_ops.ada_layer_norm(x, gate.detach(), gate).sum().backward()
     fused_ops.modulate(x, randn(1, 8, 16).requires_grad_(), gate).sum().backward()
@@ -213,7 +218,7 @@ def test_every_recorded_call_tunes_and_then_uses_its_entry(tmp_path, monkeypatch
     tune(shapes=tmp_path / "shapes.json")
     with fused_ops.record_launches() as launches:
         unusual_calls()
-    assert {launch.kernel for launch in launches if launch.config_source != "user"} == {"adam_advance"}
+    assert {launch.config_source for launch in launches if KERNELS[launch.kernel].is_tunable} == {"user"}
 
 
 def test_a_broken_offline_compiler_is_told_from_bad_candidates(monkeypatch, capsys):

@@ -1,9 +1,13 @@
-"""The sum of squares of a list of gradients. Block sizes are fixed, since they set the order of the additions."""
+"""The norms of a list of tensors: each chunk's sum of squares first, and then a launch that adds those up."""
 
 import triton
 import triton.language as tl
 
+from fused_ops.abi.foreach import NORM_INDEX
 from fused_ops.kernels.lists import walk
+from fused_ops.kernels.rounding import narrow
+
+_NORM_INDEX = tl.constexpr(NORM_INDEX)
 
 
 @triton.jit(do_not_specialize=["entries", "search_steps", "chunks", "first"])
@@ -31,10 +35,30 @@ def chunk_squares(
         tl.store(partials + first + chunk, total)
 
 
-@triton.jit(do_not_specialize=["count"])
-def total_squares(partials, total, count, BLOCK: tl.constexpr):
+@triton.jit
+def _add_up(partials, count, BLOCK: tl.constexpr):
     sums = tl.zeros((BLOCK,), tl.float32)
     for offset in range(0, count, BLOCK):
         lanes = offset + tl.arange(0, BLOCK)
         sums += tl.load(partials + lanes, lanes < count, other=0.0)
-    tl.store(total, tl.sum(sums, 0))
+    return tl.sum(sums, 0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def total_squares(partials, total, norm, clip_factor, count, max_norm, BLOCK: tl.constexpr):
+    """`norm` and `clip_factor` are given together, or not at all."""
+    squares = _add_up(partials, count, BLOCK)
+    tl.store(total, squares)
+    if norm is not None:
+        root = tl.sqrt(squares)
+        ratio = max_norm / (root + 1e-6)
+        tl.store(norm, narrow(root, norm.dtype.element_ty))
+        tl.store(clip_factor, tl.where(ratio > 1.0, 1.0, ratio))  # so that NaN stays, as in torch
+
+
+@triton.jit(do_not_specialize=["entries"])
+def tensor_norms(manifest, partials, norms, entries, LISTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
+    for index in range(tl.program_id(0), entries, tl.num_programs(0)):
+        entry = walk.entry_at(manifest, entries, index, LISTS)
+        first, count = walk.chunks_of(manifest, entry, index, CHUNK)
+        tl.store(norms + walk.tag(entry, _NORM_INDEX), tl.sqrt(_add_up(partials + first, count, BLOCK)))

@@ -39,6 +39,12 @@ def locate(manifest, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: t
 
 
 @triton.jit
+def chunks_of(manifest, entry, index, CHUNK: tl.constexpr):
+    """The number of an entry's first chunk (int64), and how many it has (int32)."""
+    return tl.load(manifest + index), ((tl.load(entry + _NUMEL) + (CHUNK - 1)) // CHUNK).to(tl.int32)
+
+
+@triton.jit
 def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr):
     """The part of a chunk that a path handles, and the lanes of its block.
 

@@ -79,3 +79,4 @@ def _second_launch(name: str) -> ListKernel:
 
 
 TOTAL_SQUARES = _second_launch("total_squares")
+TENSOR_NORMS = _second_launch("tensor_norms")

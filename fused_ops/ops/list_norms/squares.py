@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +23,22 @@ from fused_ops.runtime.plans import Plan, Site
 _ROLES = (Role("grads"),)
 
 
-def _walk(first: int) -> Walk:
+class Clipping(NamedTuple):
+    """What the launch that adds up the squares can work out too."""
+
+    max_norm: float
+    norm: Tensor
+    factor: Tensor  # float32: what to multiply the gradients by
+
+    def fill_in(self, squares: Tensor) -> None:
+        """The same, in PyTorch."""
+        norm = squares.sqrt()
+        self.norm.copy_(norm)
+        self.factor.copy_((self.max_norm / (norm + 1e-6)).clamp(max=1))
+
+
+def squares_walk(first: int = 0) -> Walk:
+    """`first` is where the batch's chunks start among the partial sums."""
     return Walk(CHUNK_SQUARES, dtype_parameters=("GRADS",), arguments=(("first", first),))
 
 
@@ -45,7 +61,7 @@ def _chunk_squares(batches: Sequence[Batch], grad_scale: Tensor | None) -> tuple
     """Each chunk's sum, and the number of chunks."""
     walks, count = [], 0
     for batch in batches:
-        walks.append(_walk(first=count))
+        walks.append(squares_walk(first=count))
         count += batch.plan(walks[-1]).chunks
     partials = torch.empty(max(count, 1), dtype=torch.float32, device=batches[0].site.device)
     for batch, walk in zip(batches, walks, strict=True):
@@ -54,20 +70,23 @@ def _chunk_squares(batches: Sequence[Batch], grad_scale: Tensor | None) -> tuple
 
 
 @functools.lru_cache(maxsize=64)
-def _plan_total(count: int, site: Site) -> Plan:
+def _plan_total(count: int, max_norm: float, site: Site) -> Plan:
     problem = ListProblem(variant="", per_element=Traffic(read=4, written=0), entries=1, total_elements=count)
     configured = look_up(TOTAL_SQUARES, problem, site)
-    return configured.plan({"count": count, "BLOCK": configured.config.block}, units=1, workspace_bytes=4 * count)
+    arguments = {"count": count, "max_norm": max_norm, "BLOCK": configured.config.block}
+    return configured.plan(arguments, units=1, workspace_bytes=4 * count)
 
 
-def device_total(batches: Sequence[Batch], grad_scale: Tensor | None = None) -> Tensor:
-    """Of batches of one list, on one device."""
+def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None, clipping: Clipping | None = None) -> Tensor:
     site = batches[0].site
     grad_scale = memory.scalar_on(site.device, "grad_scale", grad_scale)
     if batches[0].has_kernels:
         partials, count = _chunk_squares(batches, grad_scale)
         total = partials.new_empty(())
-        launch(_plan_total(count, site), partials, total)
+        if clipping is None:
+            launch(_plan_total(count, 0.0, site), partials, total, None, None)
+        else:
+            launch(_plan_total(count, clipping.max_norm, site), partials, total, clipping.norm, clipping.factor)
         return total
     if not announce_torch(CHUNK_SQUARES):
         return torch.zeros((), dtype=torch.float32, device=site.device)
@@ -76,9 +95,19 @@ def device_total(batches: Sequence[Batch], grad_scale: Tensor | None = None) -> 
     return torch.stack([(grad.float() / divisor).square().sum() for grad in grads]).sum()
 
 
+def find_clipping(batches: Sequence[Batch], clipping: Clipping) -> None:
+    groups = by_device(batches)
+    if len(groups) == 1 and batches[0].has_kernels:
+        _device_total(batches, None, clipping)
+    else:
+        clipping.fill_in(added([_device_total(group, None) for group in groups]))
+
+
 def _sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
     with engine.batches(_ROLES, (grads,)) as batches:
-        return added([device_total(group, grad_scale) for group in by_device(batches)])
+        for batch in batches:
+            batch.prepare("clip_grad_norm_", squares_walk())
+        return added([_device_total(group, grad_scale) for group in by_device(batches)])
 
 
 _OP = register(

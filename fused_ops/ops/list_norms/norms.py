@@ -1,0 +1,80 @@
+"""`foreach_norm`."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fused_ops.abi.foreach import NORM_INDEX
+from fused_ops.abi.roles import Role
+from fused_ops.backends.base import Traffic
+from fused_ops.checks import check_list, check_tensors
+from fused_ops.multi_tensor import engine
+from fused_ops.multi_tensor.batch import Batch
+from fused_ops.multi_tensor.layout import check_metas
+from fused_ops.multi_tensor.snapshots import meta_of
+from fused_ops.multi_tensor.specs import ListProblem
+from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TENSOR_NORMS
+from fused_ops.ops.list_norms.squares import added, by_device, squares_walk
+from fused_ops.ops.registration import is_unobserved, refuse_derivatives, register
+from fused_ops.runtime.launch import announce_torch, launch
+from fused_ops.runtime.lookup import look_up
+from fused_ops.runtime.plans import Plan, Site
+
+ROLES = (Role("x"),)
+_PARTIALS_AT_ONCE = 256  # few tensors have more chunks
+
+
+@functools.lru_cache(maxsize=64)
+def _plan_norms(entries: int, chunk: int, chunks: int, site: Site) -> Plan:
+    problem = ListProblem(variant="", per_element=Traffic(read=4, written=0), entries=entries, total_elements=chunks)
+    arguments = {"entries": entries, "LISTS": len(ROLES), "CHUNK": chunk, "BLOCK": _PARTIALS_AT_ONCE}
+    return look_up(TENSOR_NORMS, problem, site).plan(arguments, units=entries, workspace_bytes=4 * chunks)
+
+
+def _write_norms(batch: Batch, norms: Tensor) -> None:
+    if batch.has_kernels:
+        planned = batch.plan(squares_walk())
+        partials = norms.new_empty(max(planned.chunks, 1))
+        manifest = batch.run(squares_walk(), {NORM_INDEX: tuple(range(len(norms)))}, partials, None)
+        launch(
+            _plan_norms(len(batch.bucket.entries), planned.chunk, planned.chunks, batch.site), manifest, partials, norms
+        )
+    elif announce_torch(CHUNK_SQUARES):
+        for entry, tensors in batch.entries():
+            norms[entry] = tensors["x"].float().square().sum().sqrt()
+
+
+def _no_norms() -> Tensor:
+    return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def _norms(x: Sequence[Tensor]) -> Tensor:
+    with engine.batches(ROLES, (x,)) as batches:
+        for batch in batches:
+            batch.prepare("foreach_norm", squares_walk())
+        groups, parts = by_device(batches), []
+        for group in groups:
+            # Each device fills in the norms of its own tensors.
+            allocate = torch.empty if len(groups) == 1 else torch.zeros
+            parts.append(allocate(len(x), dtype=torch.float32, device=group[0].site.device))
+            for batch in group:
+                _write_norms(batch, parts[-1])
+        return added(parts) if parts else _no_norms()
+
+
+def _fake(x: Sequence[Tensor]) -> Tensor:
+    check_metas(ROLES, [meta_of(x)])
+    return x[0].new_empty(len(x), dtype=torch.float32) if x else _no_norms()
+
+
+_OP = register("foreach_norm(Tensor[] x) -> Tensor", _norms, _fake, uploads=True)
+
+
+def foreach_norm(x: Sequence[Tensor]) -> Tensor:
+    """Each tensor's 2-norm, as one float32 tensor on the first one's device. Two launches for each device and dtype."""
+    check_list("x", x)
+    check_tensors("x", x)
+    refuse_derivatives("foreach_norm", x)
+    return _norms(x) if is_unobserved(x) else _OP(x)
