@@ -9,7 +9,7 @@ from fused_ops_autotune.auditing import command as audit
 from fused_ops_autotune.cases.catalog import LIST_OPS, adam_case, build, list_case, row_case, with_backward
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.pool import Pool
-from support import ROOT, observed
+from support import ROOT, observed, python
 
 import fused_ops
 from fused_ops.runtime.specs import KERNELS
@@ -71,6 +71,22 @@ def test_the_audit_fails_for_a_kernel_that_no_case_launches(monkeypatch, capsys)
     output = capsys.readouterr().out
     assert "1 of 1 compilations pass" in output
     assert "No case launches new." in output
+
+
+UNGUARDED = """
+from fused_ops_autotune.cases.catalog import list_case
+from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers import jobs, pool
+print("started")
+((_, job),) = jobs.jobs_of(list_case("accumulate", "", [(9,)], "float32"), chip("cpu"))
+with pool.Pool() as compilers:
+    print(compilers.submit(job).result().errors)
+"""
+
+
+def test_compiler_processes_do_not_run_the_callers_script_again(tmp_path):
+    (script := tmp_path / "unguarded.py").write_text(UNGUARDED)
+    assert python(script).stdout.splitlines() == ["started", "[]"]
 
 
 def test_every_kernel_runs_in_the_interpreter():

@@ -1,5 +1,6 @@
 """`clip_grad_norm_`."""
 
+import math
 import types
 import warnings
 from collections.abc import Iterable, Sequence
@@ -34,9 +35,9 @@ def _new_clipping(grads: Sequence[Tensor], max_norm: float) -> Clipping:
 
 
 def _refuse_non_finite(norm: Tensor) -> None:
-    if not scope.is_dry_run() and not norm.isfinite():
+    if not scope.is_dry_run() and not math.isfinite(value := norm.item()):
         raise RuntimeError(
-            f"the gradients' total norm is non-finite ({norm.item()}), so they were left as they are. "
+            f"the gradients' total norm is non-finite ({value}), so they were left as they are. "
             "To scale them all the same, pass error_if_nonfinite=False"
         )
 
