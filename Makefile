@@ -12,10 +12,12 @@ GPUS := sm_80 sm_90 sm_100 gfx942
 CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
 PYTEST := -m pytest -q -n 2
+# These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
+INTEGRATION := tests/models tests/tools tests/trainers
 # The stacks with another Triton leave out the tests that are about torch.compile.
 KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/operators/test_registration.py
 
-.PHONY: run test test-slow test-compilers test-triton-3.6 test-triton-3.9 test-ascend test-install lint bench audit audit-full tables ci
+.PHONY: run test test-integration test-slow test-compilers test-triton-3.6 test-triton-3.9 test-ascend test-install lint bench audit audit-full tables ci
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -23,7 +25,11 @@ run: $(DEV)/ready
 	$(DEV)/bin/python docs/examples/train_dit.py --steps 300 --out out/dit
 
 test: $(DEV)/ready
-	$(DEV)/bin/python $(PYTEST)
+	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "not integration and not compilers"
+
+test-integration: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) $(INTEGRATION)
+	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
 
 test-slow: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) -m slow
@@ -79,7 +85,7 @@ tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 
-ci: lint test test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
+ci: lint test test-integration test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

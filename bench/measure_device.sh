@@ -57,7 +57,7 @@ stage_sanitizer() {
     return
   fi
   # Without the caching allocator, every tensor has bounds of its own.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 limit 460 "${prefix[@]}" "${pytest[@]}" tests/operators/test_{rows,lists,aclnn,properties}.py
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 limit 460 "${prefix[@]}" "${pytest[@]}" tests/operators/test_{rows,lists,foreach,list_norms,aclnn,properties}.py
 }
 
 stage_tune() { fused_ops 465 tune --budget 420 "${cases[@]}"; }

@@ -81,6 +81,7 @@ with fused_ops.use_backend("cpu"):
 """
 
 
+@pytest.mark.integration
 def test_ranks_compile_at_once_and_a_warm_start_compiles_nothing(cache, tmp_path):
     log, compiler = tmp_path / "calls", tmp_path / "my cc"
     real = shlex.join(working_launcher().toolchain.command)

@@ -110,6 +110,7 @@ assert list(loader) == [True, True] and doubled(1024)
 """
 
 
+@pytest.mark.integration
 def test_forked_children_run_and_compile_after_the_parent_has_used_threads():
     python("-c", FORKING)
 

@@ -70,6 +70,7 @@ def test_opcheck_every_other_op():
 
 
 @pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.integration
 def test_inductor_with_dynamic_shapes(op):
     compiled = torch.compile(getattr(fused_ops, op), fullgraph=True, dynamic=True)
     for batch, seq, width in [(2, 3, 16), (4, 7, 24)]:
@@ -79,6 +80,7 @@ def test_inductor_with_dynamic_shapes(op):
         assert [launch.kernel for launch in launches] == [f"{op}_forward", f"{op}_backward", "column_sums"]
 
 
+@pytest.mark.integration
 def test_list_operators_and_aclnn_compile():
     def program(lists, step, lr, x, out):
         p, g, m, v = lists
@@ -105,6 +107,7 @@ def test_list_operators_and_aclnn_compile():
         spoilt.untyped_storage().resize_(size)
 
 
+@pytest.mark.integration
 def test_every_elementwise_operator_compiles():
     def program(lists, weight):
         return [call_list_operator(name, lists, scalars) for name in LIST_OPERATORS for scalars in (0.25, weight)]
@@ -119,6 +122,7 @@ def test_every_elementwise_operator_compiles():
         torch.testing.assert_close((results, inputs), (program(*copies), copies), rtol=0, atol=0)
 
 
+@pytest.mark.integration
 def test_norms_and_clipping_compile():
     def program(params):
         return fused_ops.foreach_norm(params), fused_ops.clip_grad_norm_(params, 0.5, error_if_nonfinite=True)

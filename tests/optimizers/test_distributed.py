@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import distributed_run as run
+import pytest
 import torch
 from support import python
 
@@ -16,6 +17,7 @@ def launch(folder, ranks):
     return [torch.load(folder / f"{rank}of{ranks}.pt") for rank in range(ranks)]
 
 
+@pytest.mark.integration
 def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
     first, second = launch(tmp_path, 2)
     assert first.pop("shards") == [[3, 8], [4, 5], [1, 8]]

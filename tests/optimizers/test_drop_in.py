@@ -255,6 +255,7 @@ def test_grad_scaler(unscale, clip):
         assert_near(ours.state[param]["exp_avg"], theirs.state[twin]["exp_avg"])
 
 
+@pytest.mark.integration
 def test_compiled_step_is_not_recompiled():
     torch.compiler.reset()
     pair = [

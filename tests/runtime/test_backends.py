@@ -56,6 +56,7 @@ def test_large_interpreted_work_warns_once(monkeypatch):
     assert len(caught) == 1
 
 
+@pytest.mark.integration
 def test_import_is_light_and_triton_still_compiles_after_interpreting():
     program = """
 import sys, torch, fused_ops
@@ -127,6 +128,7 @@ def test_caches_keep_no_tensor_alive():
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.integration
 def test_memory_is_flat_over_ten_thousand_shapes():
     buffer = torch.ones(2**17)
 

@@ -98,5 +98,6 @@ print("status", os.waitpid(child, 0)[1])
 """
 
 
+@pytest.mark.integration
 def test_a_child_forked_during_a_kernel_can_run_one():
     assert "status 0" in python("-c", FORK).stdout

@@ -1,0 +1,34 @@
+import ast
+
+import torch
+from fused_ops_autotune.cases.catalog import LIST_OPS, adam_case, build, list_case, row_case, with_backward
+from support import ROOT, observed
+
+import fused_ops
+from fused_ops.runtime.specs import KERNELS
+
+
+def declared_functions():
+    return {function for kernel in KERNELS.values() for function in kernel.functions}
+
+
+def test_every_kernel_in_the_source_has_a_spec():
+    """A jit function that no other calls is a kernel."""
+    defined, called = set(), set()
+    for path in (ROOT / "fused_ops/kernels").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                defined.add((module, node.name))
+            elif isinstance(node, ast.Call):
+                called.add(ast.unparse(node.func).removeprefix("walk."))
+    assert {(module, name) for module, name in defined if name not in called} == declared_functions()
+
+
+def test_every_kernel_runs_in_the_interpreter():
+    cases = [row_case("ada_layer_norm", "", (2, 9, 64), "float32", x=x) for x in ("float32", "float32 transposed")]
+    cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in LIST_OPS]
+    with fused_ops.use_backend("interpreter"), observed() as seen:
+        for case in [*cases, adam_case("", [(99,)], "float32", "clip")]:
+            assert all(verdict.passed for verdict in build(case, torch.device("cpu")).verdicts()), case
+    assert {plan.call.function for plan, _ in seen} == declared_functions()
