@@ -96,7 +96,7 @@ def tune(
     workload: Workload = None,
     shapes: Annotated[Path | None, typer.Option(metavar="FILE", help="Calls that FUSED_OPS_RECORD noted.")] = None,
     budget: Budget = tuning.DEFAULT_BUDGET,
-    retune: Annotated[bool, typer.Option("--retune", help="Tune again what this release has tuned.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Tune again what is already tuned.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="List every dropped candidate, and why.")] = False,
 ) -> None:
     """Find the fastest block configs for this device, and save them. Ctrl-C keeps what is finished."""

@@ -107,7 +107,7 @@ def tune(
 ) -> list[Tuned]:
     """Tune block configs for this machine's device, and save each to the user's table as it is found.
 
-    The arguments are the options of `fused-ops tune`. What this release has already tuned is passed over, unless
+    The arguments are the options of `fused-ops tune`. What is tuned and up to date is passed over, unless
     `retune`. A case that is too large, or whose candidates cannot run, is skipped and reported. If the table cannot be
     written, that is a warning, and nothing is tuned.
     """
