@@ -12,6 +12,8 @@ from fused_ops.ops.foreach.functions import (
     foreach_addcmul,
     foreach_addcmul_,
     foreach_copy_,
+    foreach_lerp,
+    foreach_lerp_,
     foreach_mul,
     foreach_mul_,
 )
@@ -42,6 +44,8 @@ __all__ = [
     "foreach_addcmul",
     "foreach_addcmul_",
     "foreach_copy_",
+    "foreach_lerp",
+    "foreach_lerp_",
     "foreach_mul",
     "foreach_mul_",
     "foreach_norm",

@@ -30,6 +30,7 @@ ORACLES = {
     "foreach_add": lambda x1, x2, scalar: torch.add(x1, x2, alpha=scalar),
     "foreach_mul": lambda x, scalar: torch.mul(x, scalar),
     "foreach_addcdiv": lambda x1, x2, x3, scalar: torch.addcdiv(x1, x2, x3, value=scalar),
+    "foreach_lerp": lambda x1, x2, scalar: torch.lerp(x1, x2, scalar),
 }
 NAMES = [twin for name in ORACLES for twin in (name, f"{name}_")]
 every_operator = pytest.mark.parametrize("name", NAMES)
@@ -107,6 +108,25 @@ def test_division_by_zero_is_as_in_torch():
     x1, x2, x3 = ([tensor(values)] for values in ([1, 1, 1, 1], [1, -1, 0, 1], [0, 0, 0, float("inf")]))
     expected = tensor([float("inf"), -float("inf"), float("nan"), 1])
     torch.testing.assert_close(fused_ops.foreach_addcdiv(x1, x2, x3, 2), [expected], equal_nan=True)
+
+
+@pytest.mark.usefixtures("every_backend")
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_lerp_is_exact_at_both_ends(dtype):
+    largest = torch.finfo(dtype).max
+    x1 = torch.cat([randn(99, dtype=dtype) * 1000, tensor([largest, float("nan"), 1], dtype)])
+    x2 = torch.cat([randn(99, dtype=dtype) / 1000, tensor([-largest, 1, float("inf")], dtype)])
+    results = fused_ops.foreach_lerp([x1, x1], [x2, x2], weights=[0, 1])
+    torch.testing.assert_close(results, [x1, x2], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("every_backend")
+@pytest.mark.parametrize("weight", [1e-4, 0.5, 0.999])
+def test_a_float32_average_of_bfloat16_weights(weight):
+    average, weights = randn(3000), randn(3000, dtype=torch.bfloat16)
+    oracle = torch.lerp(exact(average), exact(weights), weight)
+    fused_ops.foreach_lerp_([average], [weights], weight)
+    assert_accurate(average, oracle)
 
 
 @settings(max_examples=80)

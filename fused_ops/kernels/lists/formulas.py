@@ -19,4 +19,9 @@ def compute(first, second, third, scalar, FORMULA: tl.constexpr):
         result = first + scalar * tl.div_rn(second, third)
     elif FORMULA == "foreach_copy":
         result = first
+    elif FORMULA == "foreach_lerp":
+        # From the nearer end, which is the whole result at a weight of 0 or 1, whatever the other end holds.
+        end = tl.where(scalar < 0.5, first, second)
+        share = tl.where(scalar < 0.5, scalar, scalar - 1.0)
+        result = tl.where(share == 0.0, end, end + share * (second - first))
     return result

@@ -89,3 +89,20 @@ _COPY_ = declare(
 def foreach_copy_(targets: Tensors, sources: Tensors) -> None:
     """targets[i] = sources[i], cast between any of the float dtypes."""
     call(_COPY_, targets=targets, sources=sources)
+
+
+def _lerp(x1: Tensor, x2: Tensor, weight: Tensor) -> Tensor:
+    return torch.where(weight == 0, x1, torch.where(weight == 1, x2, torch.lerp(x1, x2, weight)))
+
+
+_LERP, _LERP_ = declare_twins(Formula("foreach_lerp", _lerp), (Role("x1"), Role("x2")), scalars="weights")
+
+
+def foreach_lerp(x1: Tensors, x2: Tensors, weights: Scalars) -> list[Tensor]:
+    """[x1[i] + weights[i] * (x2[i] - x1[i])], exact at weights 0 and 1. x2 may have another float dtype."""
+    return call(_LERP, weights, x1=x1, x2=x2)
+
+
+def foreach_lerp_(x1: Tensors, x2: Tensors, weights: Scalars) -> None:
+    """`foreach_lerp`, with the results stored in x1."""
+    call(_LERP_, weights, x1=x1, x2=x2)
