@@ -32,6 +32,7 @@ class ListProblem(Problem):
     entries: int
     total_elements: int
     narrow_lists: int = 0  # of 16 bits, each of which is widened on chip
+    has_unread_output: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -59,6 +60,8 @@ def _ascend(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _cpu(problem: ListProblem, target: Target) -> ListConfig:
+    if problem.has_unread_output:  # which the hardware is slow to fetch for its stores
+        return ListConfig(block=1024, blocks_per_program=64, prefetch=True)
     # One pass over long runs of memory, which the hardware's own prefetching follows.
     return ListConfig(block=4096, blocks_per_program=16, prefetch=False)
 

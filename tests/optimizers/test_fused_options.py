@@ -57,9 +57,9 @@ def test_a_non_finite_norm_skips_the_whole_step(bad):
     assert first_norm.isfinite()
 
 
-def test_the_norm_is_not_tunable_and_has_one_limit():
+def test_the_norms_total_is_not_tunable_and_has_one_limit():
     with pytest.raises(fused_ops.ArgumentError, match="not a kernel with a block config"):
-        fused_ops.use_config("chunk_squares", block=64).__enter__()
+        fused_ops.use_config("total_squares", programs_per_core=1).__enter__()
     with pytest.raises(fused_ops.ArgumentError, match="expected one value"):
         AdamW([{"params": [ones(2)], "max_grad_norm": 1.0}, {"params": [ones(2)]}]).step()
 
