@@ -97,7 +97,7 @@ def _larger_tiles(problem: ListProblem, default: ListConfig) -> ChangeGroup:
     return grid(block=[4 * default.block, 2 * default.block])
 
 
-def block_bytes(problem: ListProblem, config: ListConfig) -> Traffic:
+def _bytes_moved(problem: ListProblem, config: ListConfig) -> Traffic:
     return problem.per_element.times(config.block)
 
 
@@ -111,6 +111,6 @@ def list_kernel(name: str, revision: int, function: JitFunction) -> ListKernel:
         shape_rank=2,
         heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
         search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
-        bytes_moved=block_bytes,
+        bytes_moved=_bytes_moved,
         larger_tiles=_larger_tiles,
     )

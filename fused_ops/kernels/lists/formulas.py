@@ -21,7 +21,8 @@ def compute(first, second, third, scalar, FORMULA: tl.constexpr):
         result = first
     elif FORMULA == "foreach_lerp":
         # From the nearer end, which is the whole result at a weight of 0 or 1, whatever the other end holds.
-        end = tl.where(scalar < 0.5, first, second)
-        share = tl.where(scalar < 0.5, scalar, scalar - 1.0)
+        weight = tl.full(first.shape, scalar, tl.float32)  # as a scalar, it would put branches in a CPU's loop
+        end = tl.where(weight < 0.5, first, second)
+        share = tl.where(weight < 0.5, weight, weight - 1.0)
         result = tl.where(share == 0.0, end, end + share * (second - first))
     return result

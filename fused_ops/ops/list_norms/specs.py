@@ -3,10 +3,11 @@
 import dataclasses
 
 from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.gpu import warp_size
 from fused_ops.backends.targets import Target
-from fused_ops.multi_tensor.specs import ListConfig, ListKernel, ListProblem, block_bytes
+from fused_ops.multi_tensor.specs import ListConfig, ListKernel, ListProblem
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, grid, register_kernel, streams_nothing
 
 _MODULE = "fused_ops.kernels.lists.squares"
@@ -53,6 +54,11 @@ def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig
     return [grid(programs_per_core=[1])]
 
 
+def _bytes_moved(problem: ListProblem, config: ListConfig) -> Traffic:
+    """It only reads, even a list that a later launch writes."""
+    return Traffic(read=problem.per_element.read * config.block, written=0)
+
+
 CHUNK_SQUARES: ListKernel = KernelSpec(
     name="chunk_squares",
     revision=1,
@@ -61,7 +67,7 @@ CHUNK_SQUARES: ListKernel = KernelSpec(
     shape_rank=2,
     heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
     search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
-    bytes_moved=block_bytes,
+    bytes_moved=_bytes_moved,
 )
 register_kernel(CHUNK_SQUARES)
 
