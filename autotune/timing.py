@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from fused_ops_autotune.cases.base import Case, Trial
@@ -52,7 +52,7 @@ class Clock:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).synchronize()
 
-    def _wall(self, calls: Sequence[Callable[[], Any]]) -> float:
+    def _wall(self, calls: Sequence[Callable[[], object]]) -> float:
         self.synchronize()
         start = time.perf_counter()
         for call in calls:
@@ -60,7 +60,7 @@ class Clock:
         self.synchronize()
         return (time.perf_counter() - start) / len(calls)
 
-    def _between_events(self, calls: Sequence[Callable[[], Any]], wall: float) -> float:
+    def _between_events(self, calls: Sequence[Callable[[], object]], wall: float) -> float:
         module = torch.get_device_module(self.device)
         events = [(module.Event(enable_timing=True), module.Event(enable_timing=True)) for _ in calls]
         # With the device kept busy, the host queues ahead, and its time stays out of the intervals.
@@ -73,7 +73,7 @@ class Clock:
         self.synchronize()
         return statistics.median(start.elapsed_time(end) for start, end in events) / 1000
 
-    def time(self, runs: Sequence[Callable[[], Any]], seconds: float) -> Timing:
+    def time(self, runs: Sequence[Callable[[], object]], seconds: float) -> Timing:
         """`runs` do the same work on different tensors, and take turns. About `seconds` are spent on each figure."""
         self._wall(runs)
         count = max(3, min(64, int(seconds / self._wall(runs))))
@@ -83,7 +83,9 @@ class Clock:
         wall = self._wall(calls)
         return Timing(wall, self._between_events(calls, wall))
 
-    def time_in_turns(self, contenders: Mapping[str, Sequence[Callable[[], Any]]], seconds: float) -> dict[str, Timing]:
+    def time_in_turns(
+        self, contenders: Mapping[str, Sequence[Callable[[], object]]], seconds: float
+    ) -> dict[str, Timing]:
         """A CPU's speed drifts with its neighbours' load, so there each is timed several times, and gets its median."""
         rounds = _ROUNDS_ON_A_CPU if cpu_work() is CpuWork.REAL else 1
         timed = [{name: self.time(runs, seconds) for name, runs in contenders.items()} for _ in range(rounds)]

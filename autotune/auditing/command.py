@@ -66,7 +66,7 @@ def _part_of(items: list[Item], part: str) -> list[Item]:
     return sorted(items, key=lambda item: item.job.function)[int(found[1]) - 1 :: int(found[2])]
 
 
-def _row(item: Item, result: dict[str, Any]) -> list[Any]:
+def _row(item: Item, result: dict[str, Any]) -> list[object]:
     cases = result["cases"]
     if "buffer_bytes" in result:
         usage = f"{result['buffer_bytes'] / 1024:.0f} KB" + (", double buffered" if result["double_buffered"] else "")

@@ -1,7 +1,7 @@
 """`fused-ops bench --model`: whole training and inference steps, patched and not."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 import fused_ops
 
 
-def saved_bytes(forward: Callable[[], Any], excluded: Iterable[Tensor] = ()) -> int:
+def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
     """What autograd keeps for backward, with each storage counted once."""
     storages = {}
 
@@ -31,14 +31,14 @@ def saved_bytes(forward: Callable[[], Any], excluded: Iterable[Tensor] = ()) -> 
     return sum(storage.nbytes() for storage in storages.values())
 
 
-def _train(model: Any, inputs: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
+def _train(model: Callable[..., Sequence[Tensor]], inputs: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
     model(**inputs)[0].float().square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
 @torch.no_grad()
-def _infer(model: Any, inputs: dict[str, Any]) -> None:
+def _infer(model: Callable[..., Sequence[Tensor]], inputs: dict[str, Any]) -> None:
     model(**inputs)
 
 

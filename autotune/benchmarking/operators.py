@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
+from fused_ops_autotune.benchmarking.results import Result, Times
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import ROW_NORMS
@@ -32,17 +32,17 @@ def quick_subset(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if case.name in _QUICK.get(case.workload, ())] or list(cases)
 
 
-def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], Any]]:
+def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], object]]:
     """Compiling a list of hundreds of tensors takes minutes, so that is done for one trial only."""
     only_one = name == "compile" and trials[0].case.op not in OPERATORS
     return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
 
 
-def _figures(timing: Timing) -> dict[str, float | None]:
+def _figures(timing: Timing) -> Times:
     return {"wall_seconds": timing.wall, "device_seconds": timing.device}
 
 
-def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> dict[str, Any]:
+def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> Result:
     trials = rotation(case, clock.device)
     accurate = all(verdict.passed for verdict in trials[0].verdicts())
     with fused_ops.record_launches() as launches:
@@ -68,16 +68,15 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> di
         "accurate": accurate,
         "launches": len(launches),
         "bytes": trials[0].bytes_moved,
-        **_figures(ours),
+        "wall_seconds": ours.wall,
+        "device_seconds": ours.device,
         "share_of_copy": trials[0].bytes_moved / ours.seconds / clock.copy_bandwidth,
         "peers": {name: _figures(timing) for name, timing in timings.items()},
         "unavailable_peers": unavailable,
     }
 
 
-def measure(
-    cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float
-) -> Iterator[dict[str, Any]]:
+def measure(cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float) -> Iterator[Result]:
     """A quick run compiles only the norms' peers. No case starts after `budget` seconds."""
     deadline, skipped = time.monotonic() + budget, []
     with progress() as bar:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from fused_ops_autotune import machine
@@ -15,11 +15,31 @@ from fused_ops.backends import CPU
 from fused_ops.runtime import json_files, scope
 
 FORMAT_VERSION = 1
-Document = dict[str, Any]
+Document = dict[str, Any]  # a header that differs between kinds of run, and a list of results
 _STANDARD_PEERS = ("eager", "compile", "native")
 
 
-def new_document(device: torch.device, **figures: Any) -> Document:
+class Times(TypedDict):
+    wall_seconds: float
+    device_seconds: float | None  # None on a CPU
+
+
+class Result(Times):
+    """An operator's case, as the file has it."""
+
+    name: str
+    workload: str
+    dtype: str
+    shape: list[int]
+    accurate: bool
+    launches: int
+    bytes: int
+    share_of_copy: float
+    peers: dict[str, Times]
+    unavailable_peers: dict[str, str]  # with the cause
+
+
+def new_document(device: torch.device, **figures: object) -> Document:
     backend = scope.site_for(device).target.backend
     described: Document = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
     if machine.cpu_work() is machine.CpuWork.REAL:
@@ -31,11 +51,11 @@ def save(document: Document, path: Path) -> None:
     json_files.write(path, document, "results")
 
 
-def _key(result: dict[str, Any]) -> tuple[str, str, str, str]:
+def _key(result: Result) -> tuple[str, str, str, str]:
     return result["name"], result["workload"], result["dtype"], "x".join(map(str, result["shape"]))
 
 
-def seconds_of(figures: dict[str, Any]) -> float:
+def seconds_of(figures: Times) -> float:
     return figures["device_seconds"] or figures["wall_seconds"]
 
 
@@ -47,7 +67,7 @@ def _is_time(value: Any) -> bool:
     return type(value) in (int, float) and 1e-12 < value < 1e12
 
 
-def _result_fault(result: Any) -> str | None:
+def _result_fault(result: object) -> str | None:
     """Of the fields that a comparison uses."""
     if not isinstance(result, dict):
         return f"it is {result!r:.80}; expected an object"
@@ -86,7 +106,7 @@ def caption(document: Document) -> str:
     return text
 
 
-def speedup(result: dict[str, Any], peer: str) -> float | None:
+def speedup(result: Result, peer: str) -> float | None:
     return seconds_of(result["peers"][peer]) / seconds_of(result) if peer in result["peers"] else None
 
 
@@ -94,14 +114,14 @@ def _microseconds(seconds: float | None) -> str | None:
     return None if seconds is None else f"{seconds * 1e6:,.1f}"
 
 
-def _ratios(result: dict[str, Any], peer: str) -> str | None:
+def _ratios(result: Result, peer: str) -> str | None:
     if peer not in result["peers"]:
         return None
     by_wall = result["peers"][peer]["wall_seconds"] / result["wall_seconds"]
     return f"{speedup(result, peer):.3g}" + (f" ({by_wall:.3g})" if result["device_seconds"] else "")
 
 
-def _training_ratios(results: list[dict[str, Any]], peer: str) -> list[float]:
+def _training_ratios(results: list[Result], peer: str) -> list[float]:
     """Forward plus backward, for each case that has both."""
     by_key = {_key(result): result for result in results if peer in result["peers"]}
     backward_keys = {key: (f"{key[0]} backward", *key[1:]) for key in by_key}
@@ -109,7 +129,7 @@ def _training_ratios(results: list[dict[str, Any]], peer: str) -> list[float]:
     return [sum(seconds_of(one["peers"][peer]) for one in pair) / sum(map(seconds_of, pair)) for pair in pairs]
 
 
-def _print_summary(results: list[dict[str, Any]], peer: str) -> None:
+def _print_summary(results: list[Result], peer: str) -> None:
     norms = [result for result in results if result["name"].split()[0] in ROW_NORMS]
     forward = [ratio for result in norms if "backward" not in result["name"] and (ratio := speedup(result, peer))]
     for label, ratios in [

@@ -15,6 +15,7 @@ from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case, Peers, Trial
 from fused_ops_autotune.cases.sampling import Sample
 from torch import Tensor
+from torch.optim import Optimizer
 
 import fused_ops
 from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
@@ -65,7 +66,7 @@ class AdamTrial(Trial):
             kernels += [CHUNK_SQUARES, TOTAL_SQUARES]
         return kernels
 
-    def _adopt(self, optimizer: Any, lists: _Lists, keys: dict[str, str], steps: list[Tensor]) -> Any:
+    def _adopt(self, optimizer: Optimizer, lists: _Lists, keys: dict[str, str], steps: list[Tensor]) -> Optimizer:
         for index, param in enumerate(lists["params"]):
             param.grad = lists["grads"][index]
             state = {key: lists[name][index] for name, key in keys.items() if name in lists}
@@ -76,9 +77,9 @@ class AdamTrial(Trial):
         amsgrad = "max_exp_avg_sqs" in self.lists
         return {"lr": _LR, "betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY, "amsgrad": amsgrad}
 
-    def _ours(self) -> Any:
+    def _ours(self) -> Optimizer:
         options, params = self.case.options, self.lists["params"]
-        optimizer: Any
+        optimizer: Optimizer
         if "eps_in_root" in options:
             optimizer = fused_ops.optim.AccumulatingAdam(params, _LR, _BETAS, _EPS)
             optimizer.param_groups[0]["step"] += _STEP
@@ -90,9 +91,9 @@ class AdamTrial(Trial):
             ema_decay=_EMA_DECAY if "emas" in self.lists else None,
             rounding="kahan" if "compensations" in self.lists else "auto" if "stochastic" in options else "nearest",
         )
-        if "scaled" in options:
-            optimizer.grad_scale = torch.full((), _LOSS_SCALE, device=self.device)
-            optimizer.found_inf = torch.zeros((), device=self.device)
+        if "scaled" in options:  # as a GradScaler sets them
+            vars(optimizer)["grad_scale"] = torch.full((), _LOSS_SCALE, device=self.device)
+            vars(optimizer)["found_inf"] = torch.zeros((), device=self.device)
         return self._adopt(optimizer, self.lists, _STATE | _EXTRA_STATE, self.steps)
 
     def _run_as_recorded(self) -> None:
@@ -155,7 +156,7 @@ class AdamTrial(Trial):
         for param, grad, m, v in zip(*self.lists.values(), strict=True):
             torch.ops.npu.npu_apply_adam_w.out(*scalars, grad, None, False, False, var=param, m=m, v=v)
 
-    def _optimi_step(self) -> Callable[[], Any]:
+    def _optimi_step(self) -> Callable[[], object]:
         import optimi
 
         return optimi.AdamW(self.lists["params"], lr=_LR, betas=_BETAS, weight_decay=_DECAY, eps=_EPS).step

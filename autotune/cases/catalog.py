@@ -55,10 +55,10 @@ def dtypes_of(list_op: str) -> tuple[str, ...]:
     return next(iter(LIST_OPS[list_op].values()))
 
 
-def row_case(op: str, workload: str, shape: Sequence[int], dtype: str, modulation: str = "", **specs: str) -> Case:
-    """`modulation` is the spec of gate, scale and shift. `specs` replace an operand's; "" leaves it out."""
+def row_case(op: str, workload: str, shape: Sequence[int], dtype: str, modulation: str = "", **forms: str) -> Case:
+    """`modulation` is the form of gate, scale and shift. `forms` replace an operand's; "" leaves it out."""
     operator = OPERATORS[op]
-    defaults = {"x": dtype, "residual": dtype} | dict.fromkeys(("gate", "scale", "shift"), modulation or dtype) | specs
+    defaults = {"x": dtype, "residual": dtype} | dict.fromkeys(("gate", "scale", "shift"), modulation or dtype) | forms
     names = [operator.labels[name] for name in operator.arguments]
     return Case(op, workload, (tuple(shape),), tuple((name, defaults[name]) for name in names if defaults.get(name)))
 

@@ -74,7 +74,7 @@ class RowTrial(Trial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.backward = "backward" in case.options
-        self.given = {name: self._operand(name, *spec.split()) for name, spec in case.operands}
+        self.given = {name: self._operand(name, *form.split()) for name, form in case.operands}
         for name, tensor in self.given.items():
             frozen = name in case.frozen or ("frozen" in case.options and name not in ("x", "residual"))
             tensor.requires_grad_(self.backward and not frozen)
@@ -138,7 +138,7 @@ class RowTrial(Trial):
     def run(self) -> _Results:
         return self._run()
 
-    def _peer(self, function: Callable[..., _Results]) -> Callable[[], Any]:
+    def _peer(self, function: Callable[..., _Results]) -> Callable[[], object]:
         # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
         with torch._functorch.config.patch(donated_buffer=False):
             run = self._runner(function, self.given, self.incoming)

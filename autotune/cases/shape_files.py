@@ -27,13 +27,13 @@ def _names(call: dict[str, Any], key: str, allowed: Sequence[str]) -> tuple[str,
     return tuple(name for name in allowed if name in given)
 
 
-def _spec(operands: dict[str, Any], name: str, dtypes: Collection[str], layouts: Sequence[str] = ()) -> str:
-    spec = operands[name]
-    dtype, _, layout = str(spec).partition(" ")
+def _form(operands: dict[str, Any], name: str, dtypes: Collection[str], layouts: Sequence[str] = ()) -> str:
+    form = operands[name]
+    dtype, _, layout = str(form).partition(" ")
     if dtype not in dtypes or layout not in ("", *layouts):
         after = f", and perhaps one of {', '.join(layouts)}" if layouts else ""
-        raise ValueError(f"{name} is {spec!r}; expected one of {', '.join(dtypes)}{after}")
-    return spec
+        raise ValueError(f"{name} is {form!r}; expected one of {', '.join(dtypes)}{after}")
+    return form
 
 
 def _row_cases(call: dict[str, Any]) -> list[Case]:
@@ -45,7 +45,7 @@ def _row_cases(call: dict[str, Any]) -> list[Case]:
     names = [operator.labels[name] for name in operator.arguments]
     if not {operator.labels[name] for name in operator.required} <= set(operands) <= set(names):
         raise ValueError(f"the operands are {', '.join(operands)}; expected {', '.join(names)}")
-    ordered = tuple((name, _spec(operands, name, FLOATS, _LAYOUTS)) for name in names if name in operands)
+    ordered = tuple((name, _form(operands, name, FLOATS, _LAYOUTS)) for name in names if name in operands)
     case = Case(op, "x".join(map(str, shape)), (tuple(shape),), ordered)
     if not is_backward:
         return with_backward([case])
@@ -68,8 +68,8 @@ def _list_case(call: dict[str, Any]) -> Case:
         allowed = {role.name: tuple(map(dtype_name, role.dtypes)) for role in roles}
     else:
         allowed = LIST_OPS[op]
-    specs = tuple((name, _spec(operands, name, dtypes)) for name, dtypes in allowed.items())
-    return Case(op, "recorded", shapes, specs, options)
+    forms = tuple((name, _form(operands, name, dtypes)) for name, dtypes in allowed.items())
+    return Case(op, "recorded", shapes, forms, options)
 
 
 def _cases(call: Any) -> list[Case]:

@@ -145,13 +145,8 @@ def tune(
                 except (too_large.TooLarge, NoContest) as cause:
                     skipped.append(f"{contest.kernel.name} on {contest.case} {cause}")
                     continue
-                entry = tuned_tables.new_entry(
-                    contest.default,
-                    tuned.best,
-                    method="timed",
-                    seconds=tuned.best_seconds,
-                    default_seconds=tuned.default_seconds,
-                )
+                entry = tuned_tables.new_entry(contest.default, tuned.best, method="timed")
+                entry["seconds"], entry["default_seconds"] = tuned.best_seconds, tuned.default_seconds
                 tuned_tables.merge(path, site.target, [entry])
                 finished.append(tuned)
     finally:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import enum
 import itertools
 import statistics
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
@@ -40,15 +42,23 @@ class BadDefault(NoContest):
     pass
 
 
+class Cause(enum.Enum):
+    IMPOSSIBLE = enum.auto()
+    DOES_NOT_COMPILE = enum.auto()
+    WORSE = enum.auto()  # inaccurate, or slow
+
+
+class Objection(NamedTuple):
+    cause: Cause
+    text: str  # completes a sentence that starts with the config
+
+
 @dataclasses.dataclass
 class Candidate:
     changes: dict[str, int]
     compiled: "Future[Outcome] | None" = None
     seconds: float = float("inf")
-    dropped: str | None = None  # the reason
-
-    def was_dropped_as(self, reason: str) -> bool:
-        return self.dropped is not None and self.dropped.startswith(reason)
+    dropped: Objection | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +92,7 @@ class Contest:
             with self._using(candidate.changes):
                 jobs = [job for plan, job in jobs_of(self.case, self.target) if plan.configured.kernel is self.kernel]
         except fused_ops.ArgumentError as error:
-            candidate.dropped = f"is impossible: {error}"
+            candidate.dropped = Objection(Cause.IMPOSSIBLE, f"is impossible: {error}")
         else:
             candidate.compiled = None if compilers is None else compilers.submit(jobs[0])
 
@@ -106,27 +116,30 @@ class Contest:
         with self._using(changes):
             return clock.time([trial.run for trial in trials], seconds).seconds
 
-    def _inaccuracy(self, candidate: Candidate, trial: Trial) -> str | None:
+    def _inaccuracy(self, candidate: Candidate, trial: Trial) -> Objection | None:
         try:
             with self._using(candidate.changes):
                 missed = [verdict.name for verdict in trial.verdicts() if not verdict.passed]
         except Exception as error:  # the device's compiler has limits that the offline one does not know
             if too_large.is_out_of_memory(error) and candidate is self._control:
                 raise
-            return f"does not compile or launch: {str(error).strip().splitlines()[-1:]}"
-        return f"misses the accuracy standard in {', '.join(missed)}" if missed else None
+            last_line = str(error).strip().splitlines()[-1:]
+            return Objection(Cause.DOES_NOT_COMPILE, f"does not compile or launch: {last_line}")
+        return Objection(Cause.WORSE, f"misses the accuracy standard in {', '.join(missed)}") if missed else None
 
     def _objection(
         self, candidate: Candidate, screen: Trial, trials: Sequence[Trial], clock: Clock, best: float
-    ) -> str | None:
+    ) -> Objection | None:
         if candidate.compiled is not None:
             outcome = candidate.compiled.result()
-            if faults := outcome.errors + [fault for fault in outcome.slowdowns if fault.startswith("spills")]:
-                return faults[0]
+            if outcome.errors:
+                return Objection(Cause.DOES_NOT_COMPILE, outcome.errors[0])
+            if spilled := outcome.figures.get("spilled_bytes"):
+                return Objection(Cause.WORSE, f"spills {spilled} bytes")
         if inaccuracy := self._inaccuracy(candidate, screen):
             return inaccuracy
         if self._time(candidate.changes, trials, clock, _GLANCE_SECONDS) > _TOO_SLOW * best:
-            return "is too slow"
+            return Objection(Cause.WORSE, "is too slow")
         return None
 
     def run(self, trials: Sequence[Trial], clock: Clock, compilers: Pool | None, deadline: float) -> Tuned:
@@ -138,7 +151,7 @@ class Contest:
                 candidate.compiled = None
         default = self._control
         if fault := self._inaccuracy(default, screen):
-            raise BadDefault(f"has a default config that {fault}")
+            raise BadDefault(f"has a default config that {fault.text}")
         default.seconds = self._time({}, trials, clock, _TIMING_SECONDS)
         tried = [default]
 
@@ -159,9 +172,11 @@ class Contest:
         if all(combined.changes != candidate.changes for candidate in tried):
             self._submit(combined, compilers)
             attempt(combined)
-        possible = [candidate for candidate in tried[1:] if not candidate.was_dropped_as("is impossible")]
-        if possible and all(candidate.was_dropped_as("does not compile") for candidate in possible):
-            raise NoContest(f"has no candidate that compiles. The first {possible[0].dropped}")
+        objections = [candidate.dropped for candidate in tried if candidate.dropped]
+        uncompiled = [one for one in objections if one.cause is Cause.DOES_NOT_COMPILE]
+        impossible = [one for one in objections if one.cause is Cause.IMPOSSIBLE]
+        if uncompiled and len(uncompiled) + len(impossible) == len(tried) - 1:  # all but the default
+            raise NoContest(f"has no candidate that compiles. The first {uncompiled[0].text}")
 
         # The least of many noisy times flatters the winner, so it meets the default again, in turns.
         winner = min(tried, key=lambda candidate: candidate.seconds)
@@ -172,10 +187,12 @@ class Contest:
             ]
             before, after = map(statistics.median, zip(*rounds, strict=True))
             if after > _MARGIN * before:
-                winner.dropped, winner, after = "did not win when timed again", default, before
-            elif is_large and (inaccuracy := self._inaccuracy(winner, trials[0])):
-                winner.dropped, winner, after = inaccuracy, default, before
-        dropped = [(candidate.changes, candidate.dropped) for candidate in tried if candidate.dropped]
+                winner.dropped = Objection(Cause.WORSE, "did not win when timed again")
+            elif is_large:
+                winner.dropped = self._inaccuracy(winner, trials[0])
+            if winner.dropped:
+                winner, after = default, before
+        dropped = [(candidate.changes, candidate.dropped.text) for candidate in tried if candidate.dropped]
         return Tuned(
             kernel=self.kernel.name,
             case=str(self.case),

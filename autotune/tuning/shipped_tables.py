@@ -38,7 +38,7 @@ def _wanted(target: Target) -> dict[tuned_tables.Key, _Wanted]:
     return wanted
 
 
-def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tables.Entry:
+def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tables.TunedEntry:
     kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.site.target
     assert kernel.larger_tiles is not None
     default = kernel.heuristic(problem, target)

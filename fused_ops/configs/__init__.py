@@ -1,1 +1,1 @@
-"""Tuned tables that ship with the library, one JSON file for each device."""
+"""Tuned tables that ship with the library, one JSON file for each kind of chip."""

@@ -72,10 +72,10 @@ def _stage(lists: Lists, strays: Sequence[Stray]) -> list[list[Tensor]]:
 
 
 def _strays(lists: Lists, snapshots: Sequence[Snapshot], owners: Owners, layout: Layout) -> list[Stray]:
-    runners = {scope.site_for(bucket.device).runner for bucket in layout.buckets}
+    executors = {scope.site_for(bucket.device).executor for bucket in layout.buckets}
     strays = set(layout.strays)
     for column, (tensors, found, owned) in enumerate(zip(lists, snapshots, owners, strict=True)):
-        private = [index for runner in runners for index in runner.in_private_formats(tensors)]
+        private = [index for executor in executors for index in executor.in_private_formats(tensors)]
         for index in (*found.meta.negated, *found.zeros, *private):
             strays.add(Stray(column, index, index if owned is None else owned[index]))
     return sorted(strays)

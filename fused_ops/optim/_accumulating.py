@@ -114,7 +114,7 @@ class AccumulatingAdam(FusedOptimizer):
             for param in group["params"]:
                 yield index, group, param
 
-    def _pending(self, group: ParamGroup, param: Any) -> Tensor:
+    def _pending(self, group: ParamGroup, param: Tensor) -> Tensor:
         return shards.local(_trained(shards.placed_like(param.grad, param), group))
 
     def _init_group(self) -> None:

@@ -92,7 +92,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         _checkpoints.check_keys("the checkpoint", state_dict, ())
         state: dict[Any, Any] = {}
 
-        def take_state(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
+        def take_state(_: object, loaded: dict[str, Any]) -> dict[str, Any]:
             _checkpoints.check_layout(loaded, self.param_groups)
             groups, remaining = [], dict(loaded["state"])
             for own, saved in zip(self.param_groups, loaded["param_groups"], strict=True):

@@ -46,7 +46,7 @@ def check_layout(checkpoint: Mapping[str, Any], own_groups: Sequence[ParamGroup]
             raise ArgumentError(f"{state_name(key)} belongs to no parameter in the checkpoint's groups")
 
 
-def state_name(key: Any) -> str:
+def state_name(key: object) -> str:
     return f"the checkpoint's state[{key!r}]"
 
 

@@ -7,18 +7,18 @@ import numpy as np
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.adam.groups import zero_if_rounded_below
+from fused_ops.ops.adam.groups import Scheduled, zero_if_rounded_below
 
 ParamGroup = dict[str, Any]
 
 
-def _is_pair(value: Any) -> bool:
+def _is_pair(value: object) -> bool:
     if isinstance(value, (np.ndarray, Tensor)):
         return value.shape == (2,)
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes)) and len(value) == 2
 
 
-def split_betas(group: ParamGroup) -> tuple[Any, Any]:
+def split_betas(group: ParamGroup) -> tuple[Scheduled, Scheduled]:
     betas = group["betas"]
     if not _is_pair(betas):
         raise ArgumentError(f"betas is {betas!r}; expected two numbers")
@@ -39,7 +39,7 @@ def plain(group: ParamGroup) -> ParamGroup:
     return converted
 
 
-def learning_rate(group: ParamGroup) -> Any:
+def learning_rate(group: ParamGroup) -> Scheduled:
     return zero_if_rounded_below("lr", group["lr"], group.get("initial_lr", 0.0))
 
 

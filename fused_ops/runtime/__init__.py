@@ -1,1 +1,1 @@
-"""Everything between an operator's plan and the hardware: backends, configs, tables and the launch."""
+"""Between an operator and a backend: kernel specs, scopes, tuned configs, the memory gate and the launch."""

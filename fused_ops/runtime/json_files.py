@@ -28,7 +28,7 @@ def _check_size(size: int, items: int = 0) -> None:
         raise FileFault(f"lists {items:,} items, more than the limit of {MAX_ITEMS:,}")
 
 
-def _is_too_deep(document: Any) -> bool:
+def _is_too_deep(document: object) -> bool:
     level = [document]
     for _ in range(MAX_DEPTH):
         members = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, (dict, list))]

@@ -36,11 +36,11 @@ def replanning(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
 
 def _run(plan: Plan, pointers: Pointers) -> None:
     configured = plan.configured
-    runner = configured.site.runner
+    executor = configured.site.executor
     try:
-        runner.run(plan.call, pointers)
+        executor.run(plan.call, pointers)
     except Exception as error:
-        if configured.source not in lookup.STORED_SOURCES or not runner.is_compile_error(error):
+        if configured.source not in lookup.STORED_SOURCES or not executor.is_compile_error(error):
             raise
         table = lookup.tables_for(configured.site)[configured.source]
         warn_once(

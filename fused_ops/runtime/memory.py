@@ -52,17 +52,17 @@ def plain_copy(tensor: Tensor, strides: Sequence[int] | None = None) -> Tensor:
     return copy.copy_(tensor.detach())
 
 
-def needs_copy(tensor: Tensor, runner: Backend | None = None) -> bool:
-    """`runner` knows its device's formats. A tensor of one element has the same memory in all of them."""
+def needs_copy(tensor: Tensor, executor: Backend | None = None) -> bool:
+    """`executor` knows its device's formats. A tensor of one element has the same memory in all of them."""
     if is_lazy(tensor):
         return True
-    return runner is not None and bool(runner.in_private_formats([tensor]))
+    return executor is not None and bool(executor.in_private_formats([tensor]))
 
 
-def readable(name: str, tensor: Tensor, runner: Backend | None = None) -> Tensor:
+def readable(name: str, tensor: Tensor, executor: Backend | None = None) -> Tensor:
     """The tensor, or a copy, such that memory holds its values where its strides say."""
     check(name, tensor)
-    return plain_copy(tensor) if needs_copy(tensor, runner) else tensor
+    return plain_copy(tensor) if needs_copy(tensor, executor) else tensor
 
 
 def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor | None:

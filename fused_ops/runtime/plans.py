@@ -23,7 +23,7 @@ class Site:
     device: torch.device
     target: Target
     backend: Backend  # plans the launches
-    runner: Backend  # runs them: the same, unless the plans are for a chip that is not there
+    executor: Backend  # runs them: the same, unless the plans are for a chip that is not there
     overrides: Overrides
     config_dir: str | None
 

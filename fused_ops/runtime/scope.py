@@ -87,8 +87,8 @@ def _site(
 ) -> Site:
     if target is not None:
         planner = backends.of(target)
-        runner = planner if planner.device_type == device.type else backends.INTERPRETER
-        return Site(device, target, planner, runner, overrides, config_dir)
+        executor = planner if planner.device_type == device.type else backends.INTERPRETER
+        return Site(device, target, planner, executor, overrides, config_dir)
     choice = backends.choose(device, backend)
     if choice.is_slower:
         warn_once(f"{device.type} tensors get the slower {choice.backend.name} backend: {choice.reason}.")

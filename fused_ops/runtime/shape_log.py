@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from fused_ops.errors import warn_once
 from fused_ops.runtime import json_files
@@ -15,17 +14,18 @@ def is_on() -> bool:
     return bool(os.environ.get("FUSED_OPS_RECORD"))
 
 
-def _likeness(call: Any) -> Any:
+def _likeness(call: object) -> dict[str, object]:
     """Calls that differ only a little in batch, sequence or list size share a config, so one of them is enough."""
     shape = call.get("shape") if isinstance(call, dict) else None
-    if not isinstance(shape, list) or not shape or not all(type(size) is int for size in shape):
+    is_shape = isinstance(shape, list) and shape and all(type(size) is int for size in shape)
+    if not isinstance(call, dict) or not is_shape:
         raise json_files.FileFault(f"has a call whose shape is {shape!r:.80}; expected a list of integers")
-    *counts, last = shape
+    *counts, last = call["shape"]
     sizes = [*map(power_of_two_above, counts), last if len(counts) == 2 else power_of_two_above(last)]
     return call | {"shape": sizes}
 
 
-def note(call: dict[str, Any]) -> None:
+def note(call: dict[str, object]) -> None:
     """Called when a plan is made. Written at once, since training jobs are often killed rather than ended."""
     name = os.environ["FUSED_OPS_RECORD"]
     try:

@@ -6,7 +6,9 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from typing_extensions import NotRequired, TypedDict
 
 from fused_ops import backends
 from fused_ops.backends.config import Values
@@ -20,12 +22,24 @@ from fused_ops.runtime.specs import KERNELS
 FORMAT_VERSION = 1
 SHIPPED_DIR = Path(__file__).parent.parent / "configs"
 
-Entry = dict[str, Any]  # kernel, variant, shape, config, the kernel's revision, and notes on how it was chosen
-Key = tuple[str, str, tuple[int, ...]]
+
+class TunedEntry(TypedDict):
+    kernel: str
+    variant: str
+    shape: list[int]
+    config: dict[str, int]
+    revision: NotRequired[int]  # the kernel's
+    triton: NotRequired[object]  # if it is not the table's
+    method: NotRequired[str]  # that chose the config
+    seconds: NotRequired[float]
+    default_seconds: NotRequired[float]
+
+
+Key = tuple[str, str, tuple[int, ...]]  # kernel, variant and shape
 
 
 class _Table(NamedTuple):
-    entries: list[Entry]  # those that can work
+    entries: list[TunedEntry]  # those that can work
     triton: object  # the version that tuned them, unless an entry has its own
 
 
@@ -54,13 +68,18 @@ def triton_version() -> str:
     return getattr(triton, "__version__", None) or importlib.metadata.version("triton-ascend")
 
 
-def new_entry(configured: Configured, config: Values, **notes: str | float) -> Entry:
-    kernel, problem = configured.kernel, configured.problem
-    where = {"kernel": kernel.name, "variant": problem.variant, "shape": list(problem.shape)}
-    return where | {"config": dict(config), "revision": kernel.revision} | notes
+def new_entry(configured: Configured, config: Values, method: str) -> TunedEntry:
+    return TunedEntry(
+        kernel=configured.kernel.name,
+        variant=configured.problem.variant,
+        shape=list(configured.problem.shape),
+        config=dict(config),
+        revision=configured.kernel.revision,
+        method=method,
+    )
 
 
-def _entry_fault(entry: Any, target: Target) -> str | None:
+def _entry_fault(entry: object, target: Target) -> str | None:
     fields = {"kernel": str, "variant": str, "shape": list, "config": dict}
     if not isinstance(entry, dict) or not all(isinstance(entry.get(key), kind) for key, kind in fields.items()):
         return "it needs a kernel, a variant, a shape and a config"
@@ -102,7 +121,7 @@ def _loaded(path: Path, target: Target) -> _Table:
         return _NO_TABLE
 
 
-def load(path: Path, target: Target) -> list[Entry]:
+def load(path: Path, target: Target) -> list[TunedEntry]:
     """The usable entries, whichever release tuned them. Whatever is wrong with the file costs one warning."""
     return _loaded(path, target).entries
 
@@ -112,7 +131,7 @@ def forget() -> None:
     _loaded.cache_clear()
 
 
-def key(entry: Entry) -> Key:
+def key(entry: TunedEntry) -> Key:
     return entry["kernel"], entry["variant"], tuple(entry["shape"])
 
 
@@ -132,7 +151,7 @@ def outdated(path: Path, target: Target) -> set[Key]:
     return found
 
 
-def _entries_to_keep(path: Path, target: Target) -> list[Entry]:
+def _entries_to_keep(path: Path, target: Target) -> list[TunedEntry]:
     """Older entries take their Triton version with them, since the file's header is about to change."""
     if not path.exists():
         return []
@@ -151,7 +170,7 @@ def _entries_to_keep(path: Path, target: Target) -> list[Entry]:
     return [entry | {"triton": entry.get("triton", table.triton)} for entry in table.entries]
 
 
-def write(path: Path, target: Target, entries: Iterable[Entry]) -> None:
+def write(path: Path, target: Target, entries: Iterable[TunedEntry]) -> None:
     """Replace a table, atomically. Of entries with one key, the last is kept."""
     by_key = {key(entry): entry for entry in entries}
     header = {"format_version": FORMAT_VERSION, "device": target.name, "triton": triton_version()}
@@ -159,7 +178,7 @@ def write(path: Path, target: Target, entries: Iterable[Entry]) -> None:
     forget()
 
 
-def merge(path: Path, target: Target, entries: Iterable[Entry]) -> bool:
+def merge(path: Path, target: Target, entries: Iterable[TunedEntry]) -> bool:
     """Add entries to a table, and say whether they were saved. A corrupt file is kept as a backup."""
     try:
         with json_files.locked(path):

@@ -80,7 +80,7 @@ def test_a_first_call_updates_exactly_once():
 @pytest.mark.parametrize("confirmed", [True, False])
 def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(confirmed, monkeypatch):
     """block_rows stands for the candidate, to a scripted compiler and clock."""
-    faults = {1: Outcome(["does not compile: no"]), 2: Outcome(slowdowns=["spills 8 bytes"])}
+    faults = {1: Outcome(["does not compile: no"]), 2: Outcome(figures={"spilled_bytes": 8})}
     monkeypatch.setattr(contest, "space", lambda *_: [[{"block_rows": rows} for rows in (1, 2, 4, 32, 64)]])
     case, target, timed = row_case("modulate", "", (2, 16, 64), "float32"), scope.site_for(DEVICE).target, []
 
@@ -238,14 +238,14 @@ def test_a_broken_offline_compiler_is_told_from_bad_candidates(monkeypatch, caps
 def test_nothing_is_saved_as_timed_if_no_candidate_runs(spared, monkeypatch):
     monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 3}]])
     site = scope.site_for(DEVICE)
-    run = site.runner.run
+    run = site.executor.run
 
     def broken(call, pointers):
         if call.config.programs_per_core == 3 or not spared:
             raise RuntimeError("no compiler")
         run(call, pointers)
 
-    monkeypatch.setattr(site.runner, "run", broken)
+    monkeypatch.setattr(site.executor, "run", broken)
     with pytest.raises(fused_ops.ArgumentError, match=r"nothing was tuned: .*no compiler"):
         tune(**SMALL)
     assert tuned_tables.load(lookup.tables_for(site)["user"].path, site.target) == []
@@ -258,13 +258,13 @@ def test_an_entry_that_no_longer_compiles_is_replaced(monkeypatch):
     tune(**selection)
     (entry,) = tuned_tables.load(path := lookup.tables_for(site)["user"].path, site.target)
     tuned_tables.merge(path, site.target, [entry | {"config": entry["config"] | {"blocks_per_program": 7}}])
-    run = site.runner.run
+    run = site.executor.run
 
     def refusing(call, pointers):
         assert call.config.blocks_per_program != 7
         run(call, pointers)
 
-    monkeypatch.setattr(site.runner, "run", refusing)
+    monkeypatch.setattr(site.executor, "run", refusing)
     tune(**selection, retune=True)
     assert tuned_tables.load(path, site.target)[0]["config"]["blocks_per_program"] != 7
 

@@ -7,7 +7,7 @@ Only effects are placed in loops: stores, sums and writes to arrays. A loop comp
 If two loops need one tile, the second computes it again when that is cheap, and otherwise reads it from an array.
 
 This relies on what the operators' overlap checks ensure. Memory that is written through one parameter is reached
-through no other. Addresses from a table overlap each other at the same lane or not at all.
+through no other. Addresses from a manifest overlap each other at the same lane or not at all.
 """
 
 import collections
@@ -59,7 +59,7 @@ def _loop_shape(operation: Operation) -> tuple[int, ...]:
 
 
 def _memory_of(access: Operation) -> Value | None:
-    """The parameter that it goes through, or None for all that tables lead to."""
+    """The parameter that it goes through, or None for all that manifests lead to."""
     origin = origin_of(access)
     return origin if origin.source is None else None
 

@@ -1,4 +1,4 @@
-"""The fusable sites of a transformer block, as replacement forwards use them.
+"""The fusable expressions of a transformer block, as replacement forwards use them.
 
 Each gives what the eager expression gives, in its promoted dtype. Whatever the kernels cannot take (float64, a tensor
 subclass, a hooked or unknown norm module) runs as that expression. This is decided on every call, so a hook that is

@@ -25,7 +25,7 @@ def _run(operator: ListOperator, lists: NamedLists, scalars: Tensor | None) -> l
         run(operator, lists, scalars)
         return []
     out = list(map(torch.empty_like, lists[operator.inputs[0].name]))
-    backends = {device: site_for(device).runner for device in {tensor.device for tensor in out}}
+    backends = {device: site_for(device).executor for device in {tensor.device for tensor in out}}
     for tensor in out:
         backends[tensor.device].prepare_output(tensor)
     run(operator, {**lists, operator.result.name: out}, scalars)

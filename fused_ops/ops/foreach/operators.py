@@ -18,9 +18,9 @@ class Formula:
     `in_torch` serves the torch backend. It is given an entry's inputs, and then its scalar, in float32 or int32.
     """
 
-    def __init__(self, name: str, in_torch: Callable[..., Tensor]) -> None:
+    def __init__(self, name: str, in_torch: Callable[..., Tensor], revision: int = 1) -> None:
         self.name, self.in_torch = name, in_torch
-        self.kernel = register_kernel(list_kernel(name, revision=1, function=_ELEMENTWISE))
+        self.kernel = register_kernel(list_kernel(name, revision, function=_ELEMENTWISE))
 
 
 class ListOperator:

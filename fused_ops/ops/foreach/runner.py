@@ -64,7 +64,7 @@ def run(
     name, flat, also_read = operator.scalars or "", None, []
     if scalars is not None:
         scalar_forms.check(name, scalars, len(ordered[0]))
-        backend = None if scalars.is_cpu else site_for(scalars.device).runner
+        backend = None if scalars.is_cpu else site_for(scalars.device).executor
         flat = memory.readable(name, scalars, backend).detach().reshape(-1)
         also_read.append((name, scalars))
     with engine.batches(operator.roles, ordered, also_read=also_read) as batches:

@@ -166,7 +166,7 @@ def _run_kernels(
     sum_pointers: list[Tensor | None] = []
     for name, reduction in launches.reductions.items():
         totals[name] = destinations[name] = lead.new_empty(reduction.total_shape, dtype=reduction.total_dtype)
-        site.runner.prepare_output(totals[name])
+        site.executor.prepare_output(totals[name])
         if reduction.partials:
             destinations[name] = lead.new_empty(reduction.partials, dtype=torch.float32)
             sum_pointers += [destinations[name], totals[name]]

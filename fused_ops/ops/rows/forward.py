@@ -81,7 +81,7 @@ def allocate(operator: RowOperator, x: Tensor, with_stats: bool, out: Tensor | N
 
 def readable(labels: Iterable[str], tensors: Iterable[Tensor | None], site: Site) -> list[Tensor | None]:
     return [
-        None if tensor is None else memory.readable(label, tensor, site.runner)
+        None if tensor is None else memory.readable(label, tensor, site.executor)
         for label, tensor in zip(labels, tensors, strict=True)
     ]
 
@@ -105,7 +105,7 @@ def forward(
             operands = operands._replace(**{name: view.apply(getattr(operands, name))})
         for result in (results.out, results.summed):
             if result is not None and result is not out:
-                site.runner.prepare_output(result)
+                site.executor.prepare_output(result)
         launch(plan.main, *operands, *results)
     elif operands.x.numel() == 0:
         for statistic in (results.mean, results.rstd):

@@ -1,7 +1,8 @@
 """The row operators, as cases of the one formula in `kernels.rows.forward`, and the operands that they accept."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from torch import Tensor
 
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
@@ -68,7 +69,7 @@ def is_per_token(x_shape: Sequence[int], shape: Sequence[int]) -> bool:
     return at_rank_of(x_shape, shape)[-2] > 1
 
 
-def check_types(operator: RowOperator, operands: Operands[Any]) -> None:
+def check_types(operator: RowOperator, operands: Operands[Tensor]) -> None:
     for name in operator.arguments:
         value = getattr(operands, name)
         if value is not None or name in operator.required:

@@ -1,4 +1,4 @@
-"""Turns a block config into a row kernel and its tiling arguments. Forward and backward share this."""
+"""Turns a block config into a row kernel and the arguments that place its tiles. Forward and backward share this."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
