@@ -16,6 +16,10 @@ class ArgumentError(ValueError):
         self.code = code
 
 
+class SharedMemory(ArgumentError):
+    """Two tensors overlap, and one of them is written."""
+
+
 @functools.lru_cache(maxsize=1024)
 def warn_once(message: str) -> None:
     warnings.warn(f"fused_ops: {message}", stacklevel=2)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fused_ops.errors import ArgumentError
+from fused_ops.errors import SharedMemory
 from fused_ops.runtime.strides import is_dense, span
 
 _FEW = 8  # regions, which cost less to compare pair by pair
@@ -163,5 +163,5 @@ def refuse_overlap(
             raise shared_memory(a.name, b.name, written=a.name if written[first] else b.name)
 
 
-def shared_memory(first: str, second: str, written: str) -> ArgumentError:
-    return ArgumentError(f"{first} and {second} share memory, and {written} is written; expected no overlap")
+def shared_memory(first: str, second: str, written: str) -> SharedMemory:
+    return SharedMemory(f"{first} and {second} share memory, and {written} is written; expected no overlap")

@@ -147,6 +147,16 @@ def test_what_the_kernels_do_not_take_goes_to_torch(norm_type, convert):
     torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs], rtol=0, atol=0)
 
 
+def test_gradients_to_which_autograd_gave_one_storage_go_to_torch():
+    results = []
+    for clip in (clip_grad_norm_, torch.nn.utils.clip_grad_norm_):
+        a, b = (torch.ones(2, device=DEVICE, requires_grad=True) for _ in "ab")
+        ((a.view(1, 2) + b.view(1, 2)) * tensor([[3, 4]])).sum().backward()
+        b.grad = a.grad.view(2)  # as some versions of autograd leave it
+        results.append([clip([a, b], 1.0), a.grad, b.grad])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_one_tensor_and_a_used_up_generator():
     (param,) = with_grads([tensor([3, 4])])
     assert clip_grad_norm_(param, 1.0) == 5
@@ -162,8 +172,8 @@ def test_errors_come_before_any_write():
     for norm_type in (2, 1):
         with pytest.raises(ArgumentError, match=r"grads\[1\] .* freed"):
             clip_grad_norm_(with_grads([good, freed(good)]), 1.0, norm_type)
-    with pytest.raises(ArgumentError, match="share memory"):
-        clip_grad_norm_(with_grads([good, good[1:]]), 1.0)
+    with pytest.raises(ArgumentError, match=r"max_norm .* freed"):
+        clip_grad_norm_(with_grads([good]), freed(tensor(1.0)))
     with record_launches(dry_run=True):
         clip_grad_norm_(with_grads([good]), 1.0, error_if_nonfinite=True)
     assert good.tolist() == [3, 4]

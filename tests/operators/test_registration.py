@@ -1,3 +1,4 @@
+import numpy
 import pytest
 import torch
 from support import ROW_OPS, assert_near, compare_rows, randn, row_operands, tensor
@@ -139,3 +140,18 @@ def test_norms_and_clipping_compile():
     ours[0].grad[0] = float("inf")
     with pytest.raises(RuntimeError, match="non-finite"):
         compiled(ours)
+
+
+@pytest.mark.parametrize("form", [float, numpy.float64, torch.tensor], ids=["number", "numpy", "tensor"])
+def test_a_scheduled_number_is_not_compiled_in(form):
+    def program(param, average, value):
+        fused_ops.foreach_lerp_([average], [param], value)
+        fused_ops.clip_grad_norm_([param], value)
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=True, backend="aot_eager")
+    for value in (0.25, 0.5, 0.75):
+        param, average = tensor([1, 1]), tensor([0, 0])
+        param.grad = tensor([3, 4])
+        compiled(param, average, form(value))
+        assert_near(average, [value, value])
+        assert_near(param.grad, [0.6 * value, 0.8 * value])

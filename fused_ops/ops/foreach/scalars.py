@@ -19,6 +19,11 @@ def _wrong_count(name: str, given: int, entries: int) -> ArgumentError:
     return ArgumentError(f"{name} has {given} elements; expected {entries}, one for each tensor, or a single number")
 
 
+def number_as_tensor(number: float) -> Tensor:
+    """As a product, so that torch.compile need not compile again for each value."""
+    return torch.ones(1, dtype=torch.float64, device="cpu") * float(number)
+
+
 def as_tensor(name: str, scalars: object, entries: int) -> Tensor:
     if isinstance(scalars, Tensor):
         check_tensor(name, scalars)
@@ -26,9 +31,11 @@ def as_tensor(name: str, scalars: object, entries: int) -> Tensor:
     if scalars is None:
         raise ArgumentError(f"{name} is None; expected {_FORMS}", NULL_POINTER)
     if isinstance(scalars, np.ndarray):
+        if torch.compiler.is_compiling():  # which traces numpy's numbers and arrays as tensors
+            return torch.as_tensor(scalars)
         scalars = scalars.tolist()
     if is_number(scalars):
-        return torch.tensor([scalars], dtype=torch.float64, device="cpu")
+        return number_as_tensor(scalars)
     if not isinstance(scalars, Sequence):
         raise ArgumentError(f"{name} is {scalars!r}; expected {_FORMS}")
     for index, scalar in enumerate(scalars):

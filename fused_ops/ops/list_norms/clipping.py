@@ -4,13 +4,14 @@ import math
 import types
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_ops.abi.roles import Role
 from fused_ops.checks import FLOATS
-from fused_ops.errors import ArgumentError
+from fused_ops.errors import ArgumentError, SharedMemory
 from fused_ops.multi_tensor import engine
 from fused_ops.multi_tensor.layout import check_metas
 from fused_ops.multi_tensor.snapshots import meta_of
@@ -18,12 +19,19 @@ from fused_ops.ops import shards
 from fused_ops.ops.foreach.functions import MUL_, foreach_mul_
 from fused_ops.ops.foreach.operators import ListOperator
 from fused_ops.ops.foreach.runner import run_batch, walk_of
+from fused_ops.ops.foreach.scalars import number_as_tensor
 from fused_ops.ops.list_norms.squares import Clipping, find_clipping, global_sum_of_squares
 from fused_ops.ops.registration import is_unobserved, register
 from fused_ops.runtime import memory, scope
 
 ROLES = (Role("grads", written=True),)
 _SCALE = ListOperator("clip_grad_norm_", MUL_.formula, ROLES, scalars="factor")
+
+
+def _number(max_norm: float | Tensor) -> float:
+    if isinstance(max_norm, Tensor):
+        memory.check_copyable("max_norm", max_norm)
+    return float(max_norm)
 
 
 def _new_clipping(grads: Sequence[Tensor], max_norm: float) -> Clipping:
@@ -42,9 +50,7 @@ def _refuse_non_finite(norm: Tensor) -> None:
         )
 
 
-def _clip(grads: Sequence[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
-    if not grads:
-        raise ArgumentError("grads is empty; expected at least one tensor")
+def _by_kernels(grads: Sequence[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
     with engine.batches(ROLES, (grads,)) as batches:
         for batch in batches:
             batch.prepare(_SCALE.name, walk_of(_SCALE))
@@ -57,13 +63,28 @@ def _clip(grads: Sequence[Tensor], max_norm: float, error_if_nonfinite: bool) ->
     return clipping.norm
 
 
-def _fake(grads: Sequence[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
+def _clip(grads: Sequence[Tensor], max_norm: float | Tensor, error_if_nonfinite: bool) -> Tensor:
+    if not grads:
+        raise ArgumentError("grads is empty; expected at least one tensor")
+    try:
+        return _by_kernels(grads, _number(max_norm), error_if_nonfinite)
+    except SharedMemory:  # autograd gives the two terms of a sum one gradient, if both are views
+        if scope.is_dry_run():
+            return _new_clipping(grads, 0.0).norm
+        holders: list[Any] = [types.SimpleNamespace(grad=grad) for grad in grads]  # all that torch reads of a parameter
+        return torch.nn.utils.clip_grad_norm_(holders, _number(max_norm), error_if_nonfinite=error_if_nonfinite)
+
+
+def _fake(grads: Sequence[Tensor], max_norm: Tensor, error_if_nonfinite: bool) -> Tensor:
     check_metas(ROLES, [meta_of(grads)])
-    return _new_clipping(grads, max_norm).norm
+    return _new_clipping(grads, 0.0).norm
 
 
 _OP = register(
-    "clip_grad_norm_(Tensor(a!)[] grads, float max_norm, bool error_if_nonfinite) -> Tensor", _clip, _fake, uploads=True
+    "clip_grad_norm_(Tensor(a!)[] grads, Tensor max_norm, bool error_if_nonfinite) -> Tensor",
+    _clip,
+    _fake,
+    uploads=True,
 )
 
 
@@ -87,14 +108,15 @@ def _suits_the_kernels(grads: Sequence[Tensor]) -> bool:
 
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
-    max_norm: float,
+    max_norm: float | Tensor,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, in three launches and with no wait for the device. Returns the total norm.
 
-    Another `norm_type` than 2 goes to torch, as do sparse, complex and float64 gradients. Only torch reads `foreach`.
+    Another `norm_type` than 2 goes to torch, as do gradients that are sparse, complex or float64, or that share memory.
+    Only torch reads `foreach`.
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):
@@ -105,9 +127,10 @@ def clip_grad_norm_(
             for index, grad in enumerate(grads):
                 if grad.layout == torch.strided:
                     memory.check_copyable(f"grads[{index}]", grad, written=True)
-            return torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+            return torch.nn.utils.clip_grad_norm_(listed, _number(max_norm), norm_type, error_if_nonfinite, foreach)
         if is_unobserved(grads):
-            return _clip(grads, float(max_norm), error_if_nonfinite)
+            return _clip(grads, max_norm, error_if_nonfinite)
         if shards.any_distributed(grads):
-            return _clip_shards(grads, float(max_norm), error_if_nonfinite)
-        return _OP(grads, float(max_norm), error_if_nonfinite)
+            return _clip_shards(grads, _number(max_norm), error_if_nonfinite)
+        limit = max_norm if isinstance(max_norm, Tensor) else number_as_tensor(max_norm)
+        return _OP(grads, limit, error_if_nonfinite)
