@@ -39,7 +39,7 @@ _DIALECTS = {
         single_lane=r"^(bl\s|(f(?!mov)|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
         branch=r"^(?:b|b\.?[a-z]{2}|[ct]bn?z)\s.*?(\.L\w+)$",
         no_fall_through=r"^(b|ret)\b(?!\.)",
-        plain_copy=r"^((ldp|stp|ldr|add|sub|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
+        plain_copy=r"^((ldp|stp|ldr|mov|add|sub|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
     ),
 }
 
@@ -107,7 +107,7 @@ def inspect(job: Job, assembly: str) -> Outcome:
     outcome = Outcome(figures={"vector_loops": sum(map(bool, vectors)), "vector_instructions": sum(vectors)})
     if single_lanes:
         outcome.slowdowns.append(f"is not vectorised: a main loop has {single_lanes[0]}")
-    elif job.read_bytes and not (vectors and all(vectors)):
+    elif job.read_bytes and not (loops and all(vectors)):
         outcome.slowdowns.append("is not vectorised: it has no main loop of full-width vectors")
     return outcome
 
