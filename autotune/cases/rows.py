@@ -101,6 +101,8 @@ class RowTrial(Trial):
         if "backward" not in case.options:
             return [OPERATORS[case.op].forward_kernel]
         operator = GATED_RESIDUAL if "out" in case.unused else OPERATORS[case.op]
+        if all(name in ("x", "residual") or "per-token" in form for name, form in case.operands):
+            return [operator.backward_kernel]
         return [operator.backward_kernel, COLUMN_SUMS]
 
     def _operand(self, name: str, dtype: str, layout: str = "") -> Tensor:
