@@ -22,7 +22,7 @@ KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/op
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
 	$(DEV)/bin/fused-ops bench --quick
-	$(DEV)/bin/python docs/examples/train_dit.py --steps 300 --out out/dit
+	$(DEV)/bin/python docs/examples/train_dit.py --steps 200 --out out/dit
 
 test: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "not integration and not compilers"

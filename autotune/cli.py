@@ -55,9 +55,7 @@ def bench(
     dtype: Dtype = None,
     shape: Shape = None,
     kind: Annotated[str | None, typer.Option(metavar="rows|lists", help="Only the operators of this kind.")] = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="A few cases. Only the norms get a torch.compile peer.")
-    ] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases, without the slowest peers.")] = False,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile", help="Time torch.compile too.")] = True,
     budget: Budget = None,
     json_path: Json = None,

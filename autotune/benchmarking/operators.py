@@ -1,7 +1,7 @@
 """Times each operator beside its peers and a plain copy, all in one run."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from fused_ops_autotune.benchmarking.results import Result, Times
@@ -16,19 +16,12 @@ from fused_ops.ops.rows.operators import OPERATORS
 
 _QUICK = {  # workload -> the names of its cases
     "flux1": [*OPERATORS, *(f"{op} backward" for op in OPERATORS)],
-    "dit-xl": [
-        "ada_layer_norm",
-        "ada_layer_norm backward",
-        "foreach_addcmul_",
-        "adam",
-        "adam stochastic",
-        "adam clip ema",
-    ],
+    "dit-xl": ["foreach_addcmul_", "adam", "adam stochastic", "adam clip ema"],
 }
 
 
 def quick_subset(cases: Sequence[Case]) -> list[Case]:
-    """FLUX.1's row operators, DiT-XL's AdaLN, and the common steps on DiT-XL's parameters."""
+    """FLUX.1's row operators, and the common steps on DiT-XL's parameters."""
     return [case for case in cases if case.name in _QUICK.get(case.workload, ())] or list(cases)
 
 
@@ -38,18 +31,28 @@ def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], object]]:
     return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
 
 
+def _left_out(case: Case, quick: bool, with_compile: bool) -> set[str]:
+    """A quick run leaves out the peers that take longest."""
+    peers = set()
+    if not with_compile or (quick and case.op not in ROW_NORMS):
+        peers.add("compile")
+    if quick and case.op not in OPERATORS:
+        peers.add("eager")
+    return peers
+
+
 def _figures(timing: Timing) -> Times:
     return {"wall_seconds": timing.wall, "device_seconds": timing.device}
 
 
-def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> Result:
+def _measure(case: Case, clock: Clock, seconds: float, left_out: Collection[str]) -> Result:
     trials = rotation(case, clock.device)
     accurate = all(verdict.passed for verdict in trials[0].verdicts())
     with fused_ops.record_launches() as launches:
         trials[0].run()
     contenders, unavailable = {"ours": [trial.run for trial in trials]}, {}
     for name in trials[0].peers():
-        if name != "compile" or with_compile:
+        if name not in left_out:
             try:
                 runs = peer_runs(trials, name)
                 runs[0]()
@@ -58,7 +61,7 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> Re
                 unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     timings = clock.time_in_turns(contenders, seconds)
     ours = timings.pop("ours")
-    if with_compile:
+    if "compile" not in left_out:
         torch.compiler.reset()
     return {
         "name": case.name,
@@ -77,17 +80,16 @@ def _measure(case: Case, clock: Clock, seconds: float, with_compile: bool) -> Re
 
 
 def measure(cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool, budget: float) -> Iterator[Result]:
-    """A quick run compiles only the norms' peers. No case starts after `budget` seconds."""
+    """No case starts after `budget` seconds."""
     deadline, skipped = time.monotonic() + budget, []
     with progress() as bar:
         for done, case in enumerate(bar.track(cases, description="timing")):
             if time.monotonic() > deadline:
                 say(f"The budget is spent; {len(cases) - done} cases were not timed.")
                 return
-            compiles = with_compile and (not quick or case.op in ROW_NORMS)
             try:
                 with too_large.fitting(case, clock.device):
-                    result = _measure(case, clock, 0.02 if quick else 0.05, compiles)
+                    result = _measure(case, clock, 0.02 if quick else 0.05, _left_out(case, quick, with_compile))
             except too_large.TooLarge as cause:
                 skipped.append(f"{case} {cause}")
                 say(f"Skipped: {skipped[-1]}.")

@@ -1,5 +1,10 @@
 """`fused-ops check`: every operator against float64."""
 
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case
@@ -14,27 +19,46 @@ _ROWS = (2, 37, 1152)
 _LISTS = [(96, 130), (0,), (1031,), (7,), (3, 5, 2, 2)]
 
 
+class _Checked(NamedTuple):
+    case: Case
+    worst: accuracy.Verdict
+    miss: str | None
+
+
 def all_cases() -> list[Case]:
     return small_cases(_ROWS, _LISTS)
 
 
+def _check(case: Case, device: torch.device) -> _Checked:
+    with fused_ops.record_launches() as launches:
+        worst = accuracy.worst(build(case, device).verdicts(with_eager=True))
+    idle = {kernel.name for kernel in covered_by(case)} - {launch.kernel for launch in launches}
+    miss = None if worst.passed else "MISS"
+    if idle and scope.site_for(device).backend.has_kernels:
+        miss = f"MISS: {', '.join(sorted(idle))} did not run"
+    return _Checked(case, worst, miss)
+
+
+def _check_all(cases: list[Case], device: torch.device) -> list[_Checked]:
+    """On a CPU, much of a first run is the C compiler's time, which threads can overlap."""
+    threads = ThreadPoolExecutor(2 if machine.cpu_work() is machine.CpuWork.REAL else 1)
+    try:
+        futures = [threads.submit(contextvars.copy_context().run, _check, case, device) for case in cases]
+        with progress() as bar:
+            return [future.result() for future in bar.track(futures, description="checking")]
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
 def check(op: str | None = None) -> bool:
-    device, rows, backends, misses = machine.device(), [], set(), 0
-    has_kernels = scope.site_for(device).backend.has_kernels
-    with progress() as bar:
-        for case in bar.track(only_op(all_cases(), op), description="checking"):
-            with fused_ops.record_launches() as launches:
-                verdicts = build(case, device).verdicts(with_eager=True)
-            backends |= {launch.backend for launch in launches}
-            idle = {kernel.name for kernel in covered_by(case)} - {launch.kernel for launch in launches}
-            shown = accuracy.worst(verdicts)
-            outcome = "ok" if shown.passed else "MISS"
-            if idle and has_kernels:
-                outcome = f"MISS: {', '.join(sorted(idle))} did not run"
-            misses += outcome != "ok"
-            errors = (f"{error:.1e}" for error in (shown.error, shown.eager_error, shown.limit))
-            rows.append((case.name, case.dtype, shown.name, *errors, outcome))
-    title = f"Relative error against float64, on {machine.device_name(device)} (backend: {', '.join(sorted(backends))})"
+    device = machine.device()
+    checked = _check_all(only_op(all_cases(), op), device)
+    rows, misses = [], sum(one.miss is not None for one in checked)
+    for case, worst, miss in checked:
+        errors = (f"{error:.1e}" for error in (worst.error, worst.eager_error, worst.limit))
+        rows.append((case.name, case.dtype, worst.name, *errors, miss or "ok"))
+    backend = scope.site_for(device).backend.name
+    title = f"Relative error against float64, on {machine.device_name(device)} (backend: {backend})"
     print_table(title, ["operator", "dtype", "worst result", "ours", "eager", "limit", ""], rows)
     say(f"{len(rows) - misses} of {len(rows)} cases meet the accuracy standard.")
     if reason := machine.missing_kernels():
