@@ -32,7 +32,8 @@ _MAX_RANK = 8
 
 def _check_given(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Tensor]:
     """The tensors that were given. As in aclnn, a null pointer is reported before any other fault."""
-    given = required | {name: value for name, value in optional.items() if value is not None}
+    # torch 2.7 cannot compile `|` on dicts.
+    given = {**required, **{name: value for name, value in optional.items() if value is not None}}
     for name in [name for name, value in required.items() if value is None] + list(given):
         check_tensor(name, given[name])
     return given
@@ -75,7 +76,7 @@ def apply_adam_w_v2(
     """One AdamW step in place, with t = step. `max_grad_norm` is AMSGrad's maximum of v, and clips nothing."""
     required = {"var": var, "m": m, "v": v, "grad": grad, "step": step}
     maximum = {"max_grad_norm": max_grad_norm}
-    given = _check_given(required | maximum, {}) if amsgrad else _check_given(required, maximum)
+    given = _check_given({**required, **maximum}, {}) if amsgrad else _check_given(required, maximum)
     check_dtype("var", var.dtype, FLOATS)
     _check_rank("var", var, 1, _MAX_RANK)
     for name in ("m", "v", "grad"):
@@ -107,7 +108,7 @@ def ada_layer_norm_v2(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """LayerNorm(x) * (1 + scale) + shift. Returns (out, mean, rstd), allocating those that are not given."""
     outs = {"out": out, "mean_out": mean_out, "rstd_out": rstd_out}
-    given = _check_given({"x": x, "scale": scale, "shift": shift}, {"weight": weight, "bias": bias} | outs)
+    given = _check_given({"x": x, "scale": scale, "shift": shift}, {"weight": weight, "bias": bias, **outs})
     check_dtype("x", x.dtype, FLOATS)
     _check_rank("x", x, 2, _MAX_RANK)
     if x.numel() == 0:
@@ -146,7 +147,8 @@ def modulate(
 
 def _check_foreach_dtypes(lists: dict[str, Sequence[Tensor]], scalars: Tensor) -> None:
     """A list's first tensor gives the list's dtype. A later one that differs is a tiling error."""
-    leads = {f"{name}[0]": tensors[0] for name, tensors in lists.items() if tensors} | {"scalars": scalars}
+    leads = {f"{name}[0]": tensors[0] for name, tensors in lists.items() if tensors}
+    leads["scalars"] = scalars
     for name, tensor in leads.items():
         check_dtype(name, tensor.dtype, foreach.DTYPES)
     for name, tensor in leads.items():
@@ -187,7 +189,9 @@ def foreach_addcmul_scalar_list(
     out: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
     """x1[i] + scalars[i] * x2[i] * x3[i]. An `out[i]` larger than `x1[i]` gets the result in its first elements."""
-    lists = {"x1": x1, "x2": x2, "x3": x3} | ({} if out is None else {"out": out})
+    lists = {"x1": x1, "x2": x2, "x3": x3}
+    if out is not None:
+        lists["out"] = out
     for name, tensors in lists.items():
         check_list(name, tensors)
     check_tensor("scalars", scalars)

@@ -141,7 +141,7 @@ def addcmul_into(
     targets = [out if prefix is None else prefix for out, prefix in zip(outs, prefixes, strict=True)]
     is_direct = is_unobserved([*x1, *x2, *x3, *outs, scalars])
     if awkward or not is_direct:  # otherwise the engine sees every output, and checks
-        inputs = _by_name("x1", x1) | _by_name("x2", x2) | _by_name("x3", x3) | {"scalars": scalars}
+        inputs = {**_by_name("x1", x1), **_by_name("x2", x2), **_by_name("x3", x3), "scalars": scalars}
         entries = {f"{name}[{index}]": index for name in (*lists, "out") for index in range(len(x1))}
         _check_apart(_by_name("out", targets), inputs, entries)
     if not is_direct:

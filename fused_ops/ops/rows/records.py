@@ -32,7 +32,7 @@ class Operands(NamedTuple, Generic[_Item]):
     bias: _Item | None = None
 
     def given(self) -> dict[str, _Item]:
-        return {name: item for name, item in zip(self._fields, self, strict=True) if item is not None}
+        return {name: item for name, item in zip(Operands._fields, self, strict=True) if item is not None}
 
 
 STREAMS = ("x", "branch")  # of x's shape
