@@ -22,6 +22,7 @@ from fused_ops.errors import warn_once
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
+    working_launcher()  # this process's own is built elsewhere, whichever test comes first
     monkeypatch.setenv("FUSED_OPS_CACHE_DIR", str(folder := tmp_path / "a cache; $HOME"))
     return folder
 
