@@ -54,7 +54,7 @@ def _distance(tuned_shape: Sequence[int], shape: Sequence[int]) -> tuple[float, 
 
 
 def _stored_configs(
-    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site, table: TableFile
+    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site, table: TableFile, default: ConfigT
 ) -> Iterator[ConfigT]:
     """Those that can serve, nearest first."""
     entries = [
@@ -62,7 +62,6 @@ def _stored_configs(
         for entry in tuned_tables.load(table.path, table.target)
         if entry["kernel"] == kernel.name and entry["variant"] == problem.variant
     ]
-    default = kernel.heuristic(problem, site.target)
     for entry in sorted(entries, key=lambda entry: _distance(entry["shape"], problem.shape)):
         config = default.changed(entry["config"], site.backend.name)
         if not problem.can_borrow(config, entry["shape"], site.backend):
@@ -74,11 +73,12 @@ def _stored_configs(
 
 
 def _without_overrides(kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site) -> tuple[ConfigT, str]:
+    default = kernel.heuristic(problem, site.target)
     if kernel.is_tunable:
         for source, table in tables_for(site).items():
-            for config in _stored_configs(kernel, problem, site, table):
+            for config in _stored_configs(kernel, problem, site, table, default):
                 return config, source
-    return kernel.heuristic(problem, site.target), "heuristic"
+    return default, "heuristic"
 
 
 @functools.lru_cache(maxsize=4096)
