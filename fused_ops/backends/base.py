@@ -86,6 +86,10 @@ class Backend:
         """Why tiles of such elements cannot be buffered under this config, if they cannot."""
         return None
 
+    def threads(self, config: Config, target: Target) -> int:
+        """How many share a program's tile, and so must wait for each other to sum it. 0 where there are none."""
+        return 0
+
     def needs_run_time_origin(self, target: Target) -> bool:
         """See `kernels.rows.tiles.first_column`."""
         return False

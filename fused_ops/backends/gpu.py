@@ -7,6 +7,8 @@ from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
 from fused_ops.sizes import clamp
 
+REGISTERS_PER_CORE = 2**16  # on NVIDIA's
+
 
 def is_amd(target: Target) -> bool:
     return target.arch.startswith("gfx")
@@ -14,6 +16,11 @@ def is_amd(target: Target) -> bool:
 
 def warp_size(target: Target) -> int:
     return 64 if target.arch.startswith("gfx9") else 32
+
+
+def registers_for(resident_threads: int) -> int:
+    """The most that a thread may have if a core is to hold that many. NVIDIA's allocates them in eights."""
+    return clamp(REGISTERS_PER_CORE // resident_threads // 8 * 8, 32, 256)
 
 
 class Gpu(Accelerator):
@@ -31,13 +38,16 @@ class Gpu(Accelerator):
         # AMD counts a grid in threads, in 32 bits.
         return 2**21 if is_amd(target) else 2**31 - 1
 
+    def threads(self, config: Config, target: Target) -> int:
+        return config.num_warps * warp_size(target)
+
     def max_tile(self, config: Config, target: Target) -> int:
-        return 256 * config.num_warps * warp_size(target)
+        return 256 * self.threads(config, target)
 
     def config_fault(self, config: Config, target: Target) -> str | None:
         if fault := super().config_fault(config, target):
             return fault
-        threads = config.num_warps * warp_size(target)
+        threads = self.threads(config, target)
         return f"{threads} threads are more than a program can have" if threads > 1024 else None
 
     def buffer_bytes(self, target: Target) -> int:
@@ -49,9 +59,10 @@ class Gpu(Accelerator):
     def compiler_options(self, config: Config, may_contract: bool, target: Target) -> dict[str, int]:
         options = {"num_warps": config.num_warps, "num_stages": 1, "enable_fp_fusion": may_contract}
         if not is_amd(target):
-            # What lets a core hold all its programs at once. Given no limit, ptxas guesses one, and spills to meet it.
-            resident_warps = config.num_warps * max(1, config.programs_per_core)
-            options["maxnreg"] = clamp(2048 // resident_warps, 64, 255)
+            # Given no limit, ptxas guesses one, and spills to meet it. Given a high one, it uses all of it.
+            threads = self.threads(config, target)
+            limit = config.max_registers or max(64, registers_for(threads * max(1, config.programs_per_core)))
+            options["maxnreg"] = min(limit, registers_for(threads), 255)
         return options
 
 
