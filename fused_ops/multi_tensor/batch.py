@@ -17,6 +17,7 @@ from fused_ops.backends.calls import Argument
 from fused_ops.checks import dtype_name
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.layout import Bucket
+from fused_ops.multi_tensor.snapshots import Snapshot, all_addresses
 from fused_ops.multi_tensor.specs import ListKernel, ListProblem
 from fused_ops.multi_tensor.upload import upload
 from fused_ops.runtime import shape_log
@@ -95,27 +96,45 @@ def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, stage
     return PlannedWalk(configured.plan(arguments, chunks, workspace), config.chunk, chunks)
 
 
+@dataclass(frozen=True, eq=False)
+class _BlankManifest:
+    """All of a manifest that stays when its tensors move, as gradients do on every step."""
+
+    first_chunks: bytes
+    rows: np.ndarray
+    elementwise: list[int]  # the lists whose alignment matters
+
+
 @functools.lru_cache(maxsize=64)
-def _manifest_bytes(
-    roles: tuple[Role, ...], bucket: Bucket, addresses: bytes, chunk: int, tags: tuple[tuple[int, tuple[int, ...]], ...]
-) -> bytes:
-    pointers = np.frombuffer(addresses, np.int64).reshape(bucket.places.shape)
+def _blank_manifest(
+    roles: tuple[Role, ...], bucket: Bucket, chunk: int, tags: tuple[tuple[int, tuple[int, ...]], ...]
+) -> _BlankManifest:
     chunks = -(-bucket.numels // chunk)
     rows = np.zeros((len(chunks), manifest.ADDRESSES + len(roles)), np.int64)
     rows[:, manifest.NUMEL] = bucket.numels
-    rows[:, manifest.ALIGNED] = (pointers[:, [role.is_elementwise for role in roles]] % 16 == 0).all(axis=1)
     rows[:, manifest.PRESENT] = (bucket.places >= 0) @ (1 << np.arange(len(roles)))
     for tag, values in tags:
         rows[:, manifest.TAGS + tag] = np.array(values, np.int64)[bucket.entries]
-    rows[:, manifest.ADDRESSES :] = pointers
-    return (np.cumsum(chunks) - chunks).tobytes() + rows.tobytes()
+    return _BlankManifest(
+        first_chunks=(np.cumsum(chunks) - chunks).tobytes(),
+        rows=rows,
+        elementwise=[column for column, role in enumerate(roles) if role.is_elementwise],
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _manifest_bytes(blank: _BlankManifest, bucket: Bucket, snapshots: tuple[Snapshot, ...]) -> bytes:
+    rows, pointers = blank.rows.copy(), all_addresses(snapshots).take(bucket.positions)
+    rows[:, manifest.ALIGNED] = np.bitwise_or.reduce(pointers[blank.elementwise]) % 16 == 0
+    rows[:, manifest.ADDRESSES :] = pointers.T
+    return b"".join([blank.first_chunks, rows.data])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     roles: tuple[Role, ...]
     bucket: Bucket
-    addresses: bytes  # int64 [entry, list]
+    snapshots: tuple[Snapshot, ...]
     site: Site
     lists: Sequence[Sequence[Tensor]]
     staged_bytes: int
@@ -144,8 +163,8 @@ class Batch:
     def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> Tensor:
         """Returns the manifest that the kernel walked."""
         planned = self.plan(walk)
-        content = _manifest_bytes(self.roles, self.bucket, self.addresses, planned.chunk, tuple(tags.items()))
-        uploaded = upload(content, torch.int64, self.site.device)
+        blank = _blank_manifest(self.roles, self.bucket, planned.chunk, tuple(tags.items()))
+        uploaded = upload(_manifest_bytes(blank, self.bucket, self.snapshots), torch.int64, self.site.device)
         if planned.chunks:
             launch(planned.plan, uploaded, *pointers)
         return uploaded

@@ -11,8 +11,8 @@ from torch import Tensor
 from fused_ops.abi.roles import Role
 from fused_ops.multi_tensor.batch import Batch
 from fused_ops.multi_tensor.layout import Layout, Owners, Stray, layout_of
-from fused_ops.multi_tensor.overlap import Located, Region, refuse_overlap
-from fused_ops.multi_tensor.snapshots import Snapshot, snapshot
+from fused_ops.multi_tensor.overlap import Located, Region, SortedSpans, refuse_overlap
+from fused_ops.multi_tensor.snapshots import Snapshot, all_addresses, snapshot
 from fused_ops.runtime import memory, scope
 from fused_ops.runtime.strides import is_dense
 
@@ -43,22 +43,34 @@ def _check_overlap(
 
 
 @functools.lru_cache(maxsize=32)
-def _bind(
+def _written_spans(layout: Layout, written: tuple[Snapshot, ...]) -> SortedSpans:
+    return SortedSpans(all_addresses(written), layout.span_bytes[layout.written])
+
+
+def _is_plainly_apart(
+    roles: Sequence[Role], snapshots: Sequence[Snapshot], layout: Layout, extras: Sequence[Located]
+) -> bool:
+    """Whether no written span crosses any other. Gradients move on every step, but what is written stays sorted."""
+    written = tuple([found for role, found in zip(roles, snapshots, strict=True) if role.written])
+    if not written:
+        return True
+    spans, only_read = _written_spans(layout, written), ~layout.written
+    starts, sizes = all_addresses(snapshots)[only_read], layout.span_bytes[only_read]
+    if extras:
+        starts = np.append(starts, [extra.region.address for extra in extras])
+        sizes = np.append(sizes, [extra.region.span_bytes() for extra in extras])
+    return spans.are_apart and spans.avoid(starts, sizes)
+
+
+@functools.lru_cache(maxsize=32)
+def _checked_layout(
     roles: tuple[Role, ...], snapshots: tuple[Snapshot, ...], owners: Owners, extras: tuple[Located, ...]
-) -> tuple[Layout, list[bytes]]:
-    """The layout, and each bucket's addresses."""
-    layout = layout_of(roles, tuple(found.meta for found in snapshots), owners)
-    if any(bucket.device.type != "meta" for bucket in layout.buckets):
+) -> Layout:
+    layout = layout_of(roles, tuple([found.meta for found in snapshots]), owners)
+    has_memory = any(bucket.device.type != "meta" for bucket in layout.buckets)
+    if has_memory and not _is_plainly_apart(roles, snapshots, layout, extras):
         _check_overlap(roles, snapshots, layout, extras)
-    by_bucket = []
-    for bucket in layout.buckets:
-        # An absent tensor is never accessed, but gets a valid address all the same.
-        addresses = np.repeat(snapshots[0].addresses[bucket.entries, None], len(roles), axis=1)
-        for column, found in enumerate(snapshots):
-            present = bucket.places[:, column] >= 0
-            addresses[present, column] = found.addresses[bucket.places[present, column]]
-        by_bucket.append(addresses.tobytes())
-    return layout, by_bucket
+    return layout
 
 
 def _stage(lists: Lists, strays: Sequence[Stray]) -> list[list[Tensor]]:
@@ -102,20 +114,20 @@ def batches(
     owned = tuple([tuple((owners or {}).get(role.name, ())) if role.optional else None for role in roles])
     extras = tuple([Located.of(name, tensor) for name, tensor in also_read if not tensor._is_zerotensor()])
     snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, lists, strict=True)])
-    layout, addresses = _bind(roles, snapshots, owned, extras)
+    layout = _checked_layout(roles, snapshots, owned, extras)
     strays = _strays(lists, snapshots, owned, layout)
     staged, staged_bytes = lists, 0
     if strays:
         staged = _stage(lists, strays)
         staged_bytes = sum(staged[stray.column][stray.position].nbytes for stray in strays)
         snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, staged, strict=True)])
-        layout, addresses = _bind(roles, snapshots, owned, extras)
+        layout = _checked_layout(roles, snapshots, owned, extras)
 
     found = [
         Batch(
             roles=roles,
             bucket=bucket,
-            addresses=addresses[number],
+            snapshots=snapshots,
             site=scope.site_for(bucket.device),
             lists=staged,
             staged_bytes=staged_bytes if number == 0 else 0,

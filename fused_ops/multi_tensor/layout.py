@@ -30,6 +30,13 @@ class ListMeta:
     def strides_of(self, index: int) -> Sequence[int]:
         return self.strides[index] if self.strides else contiguous_strides(self.shapes[index])
 
+    @functools.cached_property
+    def contiguous_bytes(self) -> tuple[int, ...] | None:
+        """Each tensor's size, if all are contiguous."""
+        if self.strides is not None:
+            return None
+        return tuple(math.prod(shape) * dtype.itemsize for shape, dtype in zip(self.shapes, self.dtypes, strict=True))
+
 
 # For each list, the entries that its tensors belong to. None means one tensor for every entry.
 Owners = tuple[tuple[int, ...] | None, ...]
@@ -42,6 +49,9 @@ class Bucket:
     entries: np.ndarray
     numels: np.ndarray
     places: np.ndarray  # [entry, list] -> index in that list, or -1
+    # [list, entry] -> position among all the tensors, list after list. An absent tensor is never accessed, but needs a
+    # valid address all the same, so it has the position of its entry's first.
+    positions: np.ndarray
 
 
 class Stray(NamedTuple):
@@ -113,7 +123,19 @@ def _buckets(metas: Sequence[ListMeta], places: np.ndarray) -> list[Bucket]:
         else:
             found.append((device, dtypes, [entry]))
     numels = np.array([math.prod(shape) for shape in metas[0].shapes], np.int64)
-    return [Bucket(device, tuple(dtypes), np.array(rows), numels[rows], places[rows]) for device, dtypes, rows in found]
+    firsts = np.cumsum([0, *(len(meta.shapes) for meta in metas[:-1])])
+    positions = np.where(places >= 0, places + firsts, places[:, :1])
+    return [
+        Bucket(
+            device=device,
+            dtypes=tuple(dtypes),
+            entries=np.array(rows),
+            numels=numels[rows],
+            places=places[rows],
+            positions=positions[rows].T.copy(),
+        )
+        for device, dtypes, rows in found
+    ]
 
 
 @functools.lru_cache(maxsize=64)

@@ -117,6 +117,21 @@ def _suspects(regions: Sequence[Region], written: np.ndarray) -> Iterator[tuple[
     return min(choices, key=lambda choice: choice.crossings.sum()).pairs()
 
 
+class SortedSpans:
+    """Spans of bytes, sorted once, against which others can be tested again and again."""
+
+    def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
+        present = sizes > 0
+        self._starts, self._ends = np.sort(starts[present]), np.sort((starts + sizes)[present])
+        self.are_apart = bool((self._starts[1:] >= self._ends[:-1]).all())
+        self._starts = np.append(self._starts, np.iinfo(np.int64).max)  # for a span that lies after all of ours
+
+    def avoid(self, starts: np.ndarray, sizes: np.ndarray) -> bool:
+        """Whether none of those crosses one of ours."""
+        first_not_ended = self._ends.searchsorted(starts, side="right")
+        return bool((self._starts[first_not_ended] >= starts + sizes).all())
+
+
 def overlapping_pairs(
     starts: np.ndarray, sizes: np.ndarray, written: np.ndarray, region_at: Callable[[int], Region]
 ) -> Iterator[tuple[int, int]]:

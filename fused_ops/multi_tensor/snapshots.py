@@ -22,7 +22,7 @@ from fused_ops.runtime import memory
 _shape_of = operator.attrgetter("shape")
 _dtype_of = operator.attrgetter("dtype")
 _device_of = operator.attrgetter("device")
-_RECENT = 4  # lists of one name and length
+_RECENT = 16  # lists of one length
 
 # Compares types, dispatch keys, dtypes, devices, shapes and strides in C++, in a quarter of Python's time.
 _TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
@@ -37,11 +37,17 @@ class Snapshot:
     zeros: list[int]  # the indices of zero tensors, which have no memory
 
 
+def all_addresses(snapshots: Sequence[Snapshot]) -> np.ndarray:
+    """List after list."""
+    return np.concatenate([found.addresses for found in snapshots])
+
+
 # Each of these caches gives a list, to hold what was worked out for the key from tensors that must not be part of it.
 
 
 @functools.lru_cache(maxsize=64)
-def _recent_metas(role: Role, count: int) -> list[tuple[Any, ListMeta]]:
+def _recent_metas(count: int, has_strides: bool) -> list[tuple[Any, ListMeta]]:
+    """Not by role: gradients and moments mostly look alike, and one guard for all stays in the processor's cache."""
     return []
 
 
@@ -63,8 +69,8 @@ def meta_of(
     return ListMeta(shapes, strides, dtypes, devices, negated)
 
 
-def _read_meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
-    contiguous = role.elements_per_value is None or all(map(Tensor.is_contiguous, tensors))
+def _read_meta(tensors: Sequence[Tensor], has_strides: bool) -> ListMeta:
+    contiguous = not has_strides or all(map(Tensor.is_contiguous, tensors))
     strides = None if contiguous else tuple(map(Tensor.stride, tensors))
     meta = meta_of(tensors, strides, tuple(itertools.compress(itertools.count(), map(Tensor.is_neg, tensors))))
     known = _equal_meta(meta.shapes, meta.strides, meta.dtypes, meta.devices, meta.negated)
@@ -73,12 +79,13 @@ def _read_meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
     return known[0]
 
 
-def _meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
-    recent = _recent_metas(role, len(tensors))
+def _meta(role: Role, tensors: tuple[Tensor, ...]) -> ListMeta:
+    has_strides = role.elements_per_value is not None
+    recent = _recent_metas(len(tensors), has_strides)
     for guards, meta in recent:
         if guards.check(*tensors):
             return meta
-    meta = _read_meta(role, tensors)
+    meta = _read_meta(tensors, has_strides)
     if _TensorGuards is not None:
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         recent[:] = [(guards, meta), *recent[: _RECENT - 1]]
@@ -87,7 +94,7 @@ def _meta(role: Role, tensors: Sequence[Tensor]) -> ListMeta:
 
 def snapshot(role: Role, tensors: Sequence[Tensor]) -> Snapshot:
     try:
-        places, meta = memory.Places.of(tensors), _meta(role, tensors)
+        places, meta = memory.Places.of(tensors), _meta(role, tuple(tensors))
     except (TypeError, RuntimeError):
         check_tensors(role.name, tensors)
         for index, tensor in enumerate(tensors):
@@ -95,6 +102,6 @@ def snapshot(role: Role, tensors: Sequence[Tensor]) -> Snapshot:
         raise
     known = _verdict(meta, places, role.written)
     if not known:
-        zeros = memory.check_list(role.name, tensors, places, meta.strides is None, role.written)
-        known.append(Snapshot(meta, np.array(places.addresses, np.int64), zeros))
+        zeros = memory.check_list(role.name, tensors, places, meta.contiguous_bytes, role.written)
+        known.append(Snapshot(meta, np.fromiter(places.addresses, np.int64, len(tensors)), zeros))
     return known[0]

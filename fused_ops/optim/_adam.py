@@ -1,18 +1,19 @@
 """Adam and AdamW."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fused_ops.abi.adam import Lists
+from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
 from fused_ops.checks import check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
 from fused_ops.ops.adam.dispatch import adam_step_
-from fused_ops.ops.adam.records import Control, Entries, Report, joined
+from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
 from fused_ops.optim import _adam_state, _ema_start, _options
 from fused_ops.optim._base import FusedOptimizer
@@ -21,6 +22,14 @@ from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup
 
 _Betas = tuple[float | Tensor, float | Tensor]
+
+
+class _Active(NamedTuple):
+    """The parameters that have gradients, of all groups."""
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    entries: Entries
 
 
 class Adam(FusedOptimizer, EmaAccess):
@@ -129,26 +138,47 @@ class Adam(FusedOptimizer, EmaAccess):
                     check_tensor(f"the gradient of params[{index}]", param.grad)
                     _adam_state.fill_state(param, group, self.state[param])
 
-    def _gather_group(self, group: ParamGroup, index: int, first: int) -> tuple[Lists, Entries]:
-        """Of the parameters that have gradients. The group's first parameter has the number `first`."""
-        params = group["params"]
-        grads = [param.grad for param in params]
-        numbers = list(range(first, first + len(params)))
-        if not all([grad is not None for grad in grads]):  # noqa: C419 (a list is faster)
-            active = [place for place, grad in enumerate(grads) if grad is not None]
-            params, grads, numbers = ([column[place] for place in active] for column in (params, grads, numbers))
-        states = [self.state[param] for param in params]
-        everyone, compensated = range(len(params)), []
-        if group["rounding"] == "kahan":
-            compensated = [place for place in everyone if _adam_state.is_compensated(params[place], group)]
-        owners: dict[str, Sequence[int]] = {
-            "max_exp_avg_sqs": everyone if group["amsgrad"] else [],
-            "emas": [] if group["ema_decay"] is None else everyone,
-            "compensations": compensated,
-        }
-        lists = Lists(
-            params=params,
-            grads=grads,
+    def _active(self) -> _Active:
+        params: list[Tensor] = []
+        grads: list[Tensor] = []
+        groups: list[int] = []
+        numbers: list[int] = []
+        owners: dict[str, list[int]] = {name: [] for name in OPTIONAL_LISTS}
+        first = 0  # the number of the group's first parameter
+        for index, group in enumerate(self.param_groups):
+            members = group["params"]
+            own_grads = [param.grad for param in members]
+            own_numbers: Sequence[int] = range(first, first + len(members))
+            first += len(members)
+            if not all([grad is not None for grad in own_grads]):  # noqa: C419 (a list is faster)
+                kept = [place for place, grad in enumerate(own_grads) if grad is not None]
+                members, own_grads, own_numbers = ([one[k] for k in kept] for one in (members, own_grads, own_numbers))
+            places = range(len(params), len(params) + len(members))
+            params.extend(members)
+            grads.extend(own_grads)
+            groups.extend([index] * len(members))
+            numbers.extend(own_numbers)
+            if group["amsgrad"]:
+                owners["max_exp_avg_sqs"].extend(places)
+            if group["ema_decay"] is not None:
+                owners["emas"].extend(places)
+            if group["rounding"] == "kahan":
+                owners["compensations"].extend([k for k in places if _adam_state.is_compensated(params[k], group)])
+        entries = Entries(groups=groups, numbers=numbers, offsets=[0] * len(params), owners=owners)
+        return _Active(params=params, grads=grads, entries=entries)
+
+    def _states_of(self, params: list[Tensor]) -> list[dict[str, Any]]:
+        """Hashing a tensor runs Python, so state that is in the order of the parameters is not looked up."""
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and len(params) == len(self.state) and all(map(operator.is_, params, self.state)):
+            return list(self.state.values())
+        return [self.state[param] for param in params]
+
+    def _lists(self, active: _Active) -> Lists:
+        states, owners = self._states_of(active.params), active.entries.owners
+        return Lists(
+            params=active.params,
+            grads=active.grads,
             exp_avgs=[state["exp_avg"] for state in states],
             exp_avg_sqs=[state["exp_avg_sq"] for state in states],
             steps=[state["step"] for state in states],
@@ -156,20 +186,16 @@ class Adam(FusedOptimizer, EmaAccess):
             emas=[states[place]["ema"] for place in owners["emas"]],
             compensations=[states[place]["compensation"] for place in owners["compensations"]],
         )
-        return lists, Entries(groups=[index] * len(params), numbers=numbers, offsets=[0] * len(params), owners=owners)
 
     def _gather(self) -> tuple[Lists, Entries]:
         if torch.compiler.is_compiling():
             self._init_group()
-        parts, first = [], 0
-        for index, group in enumerate(self.param_groups):
-            try:
-                parts.append(self._gather_group(group, index, first))
-            except KeyError:  # cheaper than looking for missing state on every step
-                self._init_group()
-                parts.append(self._gather_group(group, index, first))
-            first += len(group["params"])
-        return joined(parts)
+        active = self._active()
+        try:
+            return self._lists(active), active.entries
+        except KeyError:  # cheaper than looking for missing state on every step
+            self._init_group()
+            return self._lists(active), active.entries
 
     def _max_grad_norm(self) -> float | None:
         limits = [group["max_grad_norm"] for group in self.param_groups]

@@ -15,8 +15,6 @@ from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.strides import span
 
-_nbytes_of = operator.attrgetter("nbytes")
-
 
 def check(name: str, tensor: Tensor, written: bool = False) -> None:
     """Refuse a tensor that neither a kernel nor a copy could safely use."""
@@ -104,20 +102,26 @@ class Places(NamedTuple):
     offsets: tuple[int | torch.SymInt, ...]
     storage_bytes: tuple[int, ...]
 
+    def __hash__(self) -> int:
+        """Equality compares all three, but the addresses alone tell lists apart."""
+        return hash(self.addresses)
+
     @classmethod
     def of(cls, tensors: Sequence[Tensor]) -> "Places":
         return cls(
             addresses=tuple(map(Tensor.data_ptr, tensors)),
             offsets=tuple(map(Tensor.storage_offset, tensors)),
-            storage_bytes=tuple(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))),
+            storage_bytes=tuple(map(len, map(Tensor.untyped_storage, tensors))),
         )
 
 
-def check_list(name: str, tensors: Sequence[Tensor], places: Places, contiguous: bool, written: bool) -> list[int]:
-    """`check` for each tensor. Returns the indices of the zero tensors."""
+def check_list(
+    name: str, tensors: Sequence[Tensor], places: Places, sizes: Sequence[int] | None, written: bool
+) -> list[int]:
+    """`check` for each tensor, given their bytes if all are contiguous. Returns the indices of the zero tensors."""
     # A contiguous tensor that fills a real storage from its start, as most do, needs no closer look.
-    from_the_start = contiguous and all(places.addresses) and not any(places.offsets)
-    if from_the_start and all(map(operator.le, map(_nbytes_of, tensors), places.storage_bytes)):
+    from_the_start = all(places.addresses) and not any(places.offsets)
+    if from_the_start and sizes is not None and all(map(operator.le, sizes, places.storage_bytes)):
         return []
     for index, tensor in enumerate(tensors):
         check(f"{name}[{index}]", tensor, written)

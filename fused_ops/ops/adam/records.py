@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
-
 
 class Entries(NamedTuple):
     groups: Sequence[int]  # each parameter's group
@@ -32,21 +30,3 @@ class Report(NamedTuple):
 
     skipped: Tensor | None = None
     grad_norm: Tensor | None = None
-
-
-def joined(parts: Sequence[tuple[Lists, Entries]]) -> tuple[Lists, Entries]:
-    """One step's input, from that of several."""
-    lists: dict[str, list[Tensor]] = {name: [] for name in Lists._fields}
-    owners: dict[str, list[int]] = {name: [] for name in OPTIONAL_LISTS}
-    groups: list[int] = []
-    numbers: list[int] = []
-    offsets: list[int] = []
-    for part, entries in parts:
-        for name, places in entries.owners.items():
-            owners[name].extend([len(numbers) + place for place in places])
-        for name in Lists._fields:
-            lists[name].extend(getattr(part, name))
-        groups.extend(entries.groups)
-        numbers.extend(entries.numbers)
-        offsets.extend(entries.offsets)
-    return Lists(**lists), Entries(groups=groups, numbers=numbers, offsets=offsets, owners=owners)
