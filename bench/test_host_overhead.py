@@ -7,7 +7,7 @@ import sys
 import timeit
 from subprocess import check_output
 
-import pytest
+import numpy as np
 import torch
 
 import fused_ops
@@ -15,39 +15,51 @@ from fused_ops.runtime import scope
 from fused_ops.runtime.lookup import look_up
 
 
-def ratio(ours, theirs, number, rounds=15):
+def ratio(ours, theirs, number, rounds=15, before=lambda: None):
+    """`before` runs ahead of each side's turn, outside its time."""
     with fused_ops.use_backend("interpreter"), fused_ops.record_launches(dry_run=True) as launches:
         ours(), theirs()
         assert {launch.backend for launch in launches} == {"interpreter"}
-        pairs = [[timeit.timeit(run, number=number) for run in (ours, theirs)] for _ in range(rounds)]
+        pairs = [[timeit.timeit(run, before, number=number) for run in (ours, theirs)] for _ in range(rounds)]
     return statistics.median(mine / other for mine, other in pairs)
 
 
-def stepper(kind, count, fresh_gradients=False, **options):
-    params = [torch.ones(4, requires_grad=True) for _ in range(count)]
-    optimizer = kind(params, **options)
+class Training:
+    """Both optimizers have the same tensors, state included: where those lie in the heap changes a time by a tenth."""
 
-    def step(allocate=fresh_gradients):
-        if allocate:
-            optimizer.zero_grad()
-            for param in params:
-                param.grad = torch.ones(4)
-        optimizer.step()
+    def __init__(self, count):
+        self.params = [torch.ones(4, requires_grad=True) for _ in range(count)]
+        self.addresses, self._kept = [], []
+        self.renew_gradients()
+        self.ours, self.theirs = fused_ops.optim.AdamW(self.params), torch.optim.AdamW(self.params, fused=True)
+        self.theirs.step()
+        self.ours.state = self.theirs.state
 
-    with fused_ops.use_backend("interpreter"), fused_ops.record_launches(dry_run=True):
-        step(True)
-    return step
+    def renew_gradients(self):
+        """The old ones go only once the new ones exist, and one stays, or the allocator might repeat its addresses."""
+        grads = [torch.ones(4) for _ in self.params]
+        for param, grad in zip(self.params, grads, strict=True):
+            param.grad = grad
+        self._kept.append(grads[0])
+        self.addresses.append(np.array([grad.data_ptr() for grad in grads]))
 
 
-@pytest.mark.parametrize("fresh", [False, True])
-def test_optimizer_step(report, fresh):
-    ours, theirs = stepper(fused_ops.optim.AdamW, 1160, fresh), stepper(torch.optim.AdamW, 1160, fresh, fused=True)
-    name = "AdamW.step() on 1,160 tensors / torch's fused" + ", both allocating new gradients" * fresh
-    report(name, ratio(ours, theirs, 5), "none" if fresh else "at most 0.75")
+def test_optimizer_step(report):
+    training = Training(1160)
+    figure = ratio(training.ours.step, training.theirs.step, 5, rounds=41)
+    report("AdamW.step() on 1,160 tensors / torch's fused", figure, "at most 0.75")
+
+
+def test_optimizer_step_with_fresh_gradients(report):
+    training, rounds = Training(1160), 401  # the first fifty or so fill the bounded caches
+    figure = ratio(training.ours.step, training.theirs.step, 1, rounds, before=training.renew_gradients)
+    assert len(np.unique(training.addresses, axis=0)) == 1 + 2 * rounds, "a cache may have known a step's addresses"
+    assert np.diff(training.addresses, axis=0).all()
+    report("AdamW.step() on 1,160 tensors with fresh gradients / torch's fused", figure, "at most 0.8")
 
 
 def test_ten_times_the_tensors(report):
-    steps = [stepper(fused_ops.optim.AdamW, count) for count in (1160, 116)]
+    steps = [Training(count).ours.step for count in (1160, 116)]
     report("AdamW.step() on 1,160 tensors / on 116", ratio(*steps, 5), "at most 11")
 
 
