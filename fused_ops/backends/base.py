@@ -105,9 +105,8 @@ class Accelerator(Backend):
         return triton_obstacle(compiles=True)
 
     def run(self, call: KernelCall, pointers: Pointers) -> None:
-        # Triton launches on the current device, and on that device's current stream.
         with torch.get_device_module(call.device).device(call.device.index):
-            call.kernel[call.grid](*pointers, **call.triton_arguments, **call.compiler_options)
+            call.launch_through_triton(pointers)
 
     def is_compile_error(self, error: Exception) -> bool:
         from triton.errors import TritonError

@@ -54,3 +54,7 @@ class KernelCall:
     @functools.cached_property
     def triton_arguments(self) -> dict[str, Any]:
         return for_triton(self.arguments)
+
+    def launch_through_triton(self, pointers: Pointers) -> None:
+        """On the current device, and on that device's current stream."""
+        self.kernel[self.grid](*pointers, **self.triton_arguments, **self.compiler_options)

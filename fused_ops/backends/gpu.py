@@ -1,8 +1,12 @@
 """NVIDIA and AMD GPUs, through Triton."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from fused_ops.backends.base import Accelerator, Traffic
+from fused_ops.backends.calls import KernelCall, Pointers
 from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
 from fused_ops.sizes import clamp
@@ -23,6 +27,13 @@ def registers_for(resident_threads: int) -> int:
     return clamp(REGISTERS_PER_CORE // resident_threads // 8 * 8, 32, 256)
 
 
+@functools.lru_cache(maxsize=4096)
+def _launcher_for(call: KernelCall) -> Callable[[Pointers], None]:
+    from fused_ops.backends.gpu_launcher import GpuLauncher
+
+    return GpuLauncher(call).run
+
+
 class Gpu(Accelerator):
     name = "gpu"
     device_type = "cuda"
@@ -33,6 +44,9 @@ class Gpu(Accelerator):
         gpu = torch.cuda.get_device_properties(device)
         arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
         return Target(self.name, gpu.name, arch, gpu.multi_processor_count)
+
+    def run(self, call: KernelCall, pointers: Pointers) -> None:
+        _launcher_for(call)(pointers)
 
     def max_grid(self, target: Target) -> int:
         # AMD counts a grid in threads, in 32 bits.
