@@ -35,11 +35,14 @@ class Switch:
 class Parameter(NamedTuple):
     allowed: Range | Switch
     only_on: str | None  # the one backend that reads it
+    is_optional: bool  # in a tuned table, since those of earlier releases lack it. The field's default then applies
 
 
-def parameter(allowed: Range | Switch, default: Any = dataclasses.MISSING, only_on: str | None = None) -> Any:
+def parameter(
+    allowed: Range | Switch, default: Any = dataclasses.MISSING, only_on: str | None = None, is_optional: bool = False
+) -> Any:
     """A field that users and the tuner may set. Any other field is the heuristic's alone."""
-    return dataclasses.field(default=default, metadata={"parameter": Parameter(allowed, only_on)})
+    return dataclasses.field(default=default, metadata={"parameter": Parameter(allowed, only_on, is_optional)})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +50,7 @@ class Config:
     programs_per_core: int = parameter(Range(0, 1024), default=0)  # 0 means a program for each unit of work
     num_warps: int = parameter(Range(1, 32, powers_of_two=1), default=4, only_on="gpu")
     # Of a thread. 0 means as many as let a core hold `programs_per_core` programs at once.
-    max_registers: int = parameter(Range(0, 256, multiple_of=8), default=0, only_on="gpu")
+    max_registers: int = parameter(Range(0, 256, multiple_of=8), default=0, only_on="gpu", is_optional=True)
     multibuffer: bool = parameter(Switch(), default=False, only_on="ascend")
     prefetch: bool = parameter(Switch(), default=True, only_on="cpu")
 
@@ -70,6 +73,12 @@ class Config:
     @classmethod
     def names_on(cls, backend: str) -> list[str]:
         return [name for name, found in cls.parameters().items() if found.only_on in (None, backend)]
+
+    @classmethod
+    def completed(cls, stored: Values) -> dict[str, int]:
+        """A table's values, and the default of each optional parameter that they lack."""
+        defaults = {name: getattr(cls, name) for name, found in cls.parameters().items() if found.is_optional}
+        return defaults | dict(stored)
 
     @classmethod
     def values_fault(cls, values: Mapping[str, object]) -> str | None:

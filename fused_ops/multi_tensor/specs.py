@@ -6,7 +6,7 @@ from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
-from fused_ops.backends.gpu import warp_size
+from fused_ops.backends.gpu import registers_for, warp_size
 from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
@@ -47,7 +47,12 @@ ListKernel = KernelSpec[ListProblem, ListConfig]
 
 
 def _gpu(problem: ListProblem, target: Target) -> ListConfig:
-    return ListConfig(block=32 * warp_size(target), blocks_per_program=8)
+    # With a limit, 1,024 threads are resident. Over five lists, or 16 and 32 bits together, may spill under it.
+    read = problem.per_element.read
+    all_narrow = read <= 2 * problem.narrow_lists <= 10
+    all_wide = problem.narrow_lists == 0 and read <= 20
+    limit = registers_for(1024) if all_narrow or all_wide else 0
+    return ListConfig(block=32 * warp_size(target), blocks_per_program=8, max_registers=limit)
 
 
 def _ascend(problem: ListProblem, target: Target) -> ListConfig:
@@ -72,8 +77,17 @@ def _interpreter(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _gpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    blocks = [{"block": n * warps * warp_size(target), "num_warps": warps} for warps in (4, 8, 16) for n in (8, 16)]
-    return [blocks, grid(blocks_per_program=[2, 8, 32]), grid(programs_per_core=[4, 8, 16]), grid(evict_first=[True])]
+    blocks = [
+        {"block": each * warps * warp_size(target), "num_warps": warps, "max_registers": limit}
+        for warps in (4, 8, 16)
+        for each, limit in ((8, default.max_registers), (16, 0))
+    ]
+    return [
+        blocks + grid(max_registers=[0, 48, 64]),
+        grid(blocks_per_program=[2, 8, 32]),
+        grid(programs_per_core=[4, 8, 16]),
+        grid(evict_first=[True]),
+    ]
 
 
 def _ascend_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:

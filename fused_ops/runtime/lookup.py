@@ -63,7 +63,7 @@ def _stored_configs(
         if entry["kernel"] == kernel.name and entry["variant"] == problem.variant
     ]
     for entry in sorted(entries, key=lambda entry: _distance(entry["shape"], problem.shape)):
-        config = default.changed(entry["config"], site.backend.name)
+        config = default.changed(default.completed(entry["config"]), site.backend.name)
         if not problem.can_borrow(config, entry["shape"], site.backend):
             continue
         if fault := site.backend.buffer_fault(config, problem.per_element, site.target):

@@ -78,6 +78,8 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
     search_spaces: PerBackend[Callable[[ProblemT, Target, ConfigT], list[ChangeGroup]]] | None
     # What a tile of the main loop moves. The audit demands vector code that moves as much.
     bytes_moved: Callable[[ProblemT, ConfigT], Traffic]
+    # What a launch reads a second time, by design.
+    bytes_reread: Callable[[ProblemT, ConfigT], int] | None = None
     # Whether a * b + c may be rounded once. Results then depend on the config, and an optimizer's replicas would drift.
     may_contract: bool = False
     # Configs that may use more of an Ascend's buffer than the heuristic's does, best first, for the shipped tables.

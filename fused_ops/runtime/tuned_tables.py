@@ -90,7 +90,7 @@ def _entry_fault(entry: object, target: Target) -> str | None:
         return f"its shape is {shape}; expected {kernel.shape_rank} positive integers"
     if fault := kernel.config_type.values_fault(values):
         return fault
-    if missing := set(kernel.config_type.names_on(target.backend)) - set(values):
+    if missing := set(kernel.config_type.names_on(target.backend)) - set(kernel.config_type.completed(values)):
         return f"it lacks {', '.join(sorted(missing))}"
     return backends.of(target).config_fault(kernel.config_type(**values), target)
 

@@ -59,6 +59,17 @@ def _bias_correction(rate, t):
 
 
 @triton.jit
+def _root(value, APPROXIMATE: tl.constexpr):
+    """A GPU's approximate root and quotient are within two float32 roundings, and take a fraction of the code."""
+    return tl.sqrt(value) if APPROXIMATE else tl.sqrt_rn(value)
+
+
+@triton.jit
+def _quotient(dividend, divisor, APPROXIMATE: tl.constexpr):
+    return dividend / divisor if APPROXIMATE else tl.div_rn(dividend, divisor)
+
+
+@triton.jit
 def _verdict(squares, grad_scale, found_inf, max_norm):
     """Whether the step goes ahead (1 or 0), and the factor that unscales and clips the gradients."""
     proceed = tl.full((), 1, tl.int32)
@@ -80,6 +91,7 @@ def update(
     PARAMS: tl.constexpr, GRADS: tl.constexpr, EXP_AVGS: tl.constexpr, EXP_AVG_SQS: tl.constexpr,
     STEPS: tl.constexpr, MAX_EXP_AVG_SQS: tl.constexpr, EMAS: tl.constexpr, COMPENSATIONS: tl.constexpr,
     STEP_OFFSET: tl.constexpr, EPS_IN_ROOT: tl.constexpr, STOCHASTIC: tl.constexpr, L2: tl.constexpr,
+    ALL_STOCHASTIC: tl.constexpr, APPROXIMATE: tl.constexpr,
     LISTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PATHS: tl.constexpr, EVICT: tl.constexpr,
 ):
     proceed, grad_factor = _verdict(squares, grad_scale, found_inf, max_norm)
@@ -100,11 +112,11 @@ def update(
         l2 = tl.load(floats + _L2)
         has_max = walk.present(entry, _MAX_EXP_AVG_SQS_AT)
         has_ema = walk.present(entry, _EMAS_AT)
-        has_compensation = walk.present(entry, _COMPENSATIONS_AT)
+        has_compensation = 0 if COMPENSATIONS is None else walk.present(entry, _COMPENSATIONS_AT)
         if EMAS is not None:
             ema_rate = _scheduled(floats, integers, _EMA_RATE)
         if STOCHASTIC:
-            stochastic = tl.load(integers + _STOCHASTIC).to(tl.int32)
+            stochastic = 1 if ALL_STOCHASTIC else tl.load(integers + _STOCHASTIC).to(tl.int32)
             key = scramble(scramble(tl.load(integers + _SEED).to(tl.int32)) + walk.tag(entry, _NUMBER).to(tl.int32))
             key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, _OFFSET) + start).to(tl.int32)
 
@@ -143,10 +155,10 @@ def update(
                 else:
                     v_max = tl.maximum(v_max, v, propagate_nan=tl.PropagateNan.ALL)
                 if EPS_IN_ROOT:
-                    denominator = tl.sqrt_rn(v_max * v_factor + eps)
+                    denominator = _root(v_max * v_factor + eps, APPROXIMATE)
                 else:
-                    denominator = tl.sqrt_rn(v_max) * root_factor + eps
-                p = p * kept - step_size * tl.div_rn(m, denominator)
+                    denominator = _root(v_max, APPROXIMATE) * root_factor + eps
+                p = p * kept - step_size * _quotient(m, denominator, APPROXIMATE)
 
                 if STOCHASTIC:
                     bits = scramble(key + lanes)

@@ -7,7 +7,7 @@ sums, and `column_sums` adds those up. A gradient that is not wanted is None.
 import triton
 import triton.language as tl
 
-from fused_ops.kernels.rows.statistics import row_sums
+from fused_ops.kernels.rows.statistics import both_finished, finished, partial_sums, row_sums
 from fused_ops.kernels.rows.tiles import (
     LAYER,
     first_column,
@@ -52,7 +52,7 @@ def _through_norm(d_unit, unit_x, rstd, level, slope, H: tl.constexpr, NORM: tl.
 
 
 @triton.jit
-def _stream_gradients(dx, gate_sum, d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
+def _stream_gradients(dx, gate_sum, held_gate, d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                       gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, cols,
                       H: tl.constexpr, EVICT: tl.constexpr):
     if d_summed is not None:
@@ -65,7 +65,9 @@ def _stream_gradients(dx, gate_sum, d_summed, d_summed_batch, d_summed_row, bran
             store_tile(d_gate, product, token, live, cols, H)
     store_tile(d_x, dx, token, live, cols, H)
     if d_branch is not None:
-        if gate is not None:
+        if held_gate is not None:
+            dx *= held_gate
+        elif gate is not None:
             dx *= load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
         store_tile(d_branch, dx, token, live, cols, H)
     return gate_sum
@@ -137,6 +139,7 @@ def on_chip_backward(
     seq, chunks, chunk_rows, units, origin,
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
     TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    THREADS: tl.constexpr,
 ):
     """Tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
@@ -147,6 +150,9 @@ def on_chip_backward(
         head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum = _empty_sums(ROWS, HEAD)
         if HOLD:
             head_factor, head_gain = _gain(scale, scale_batch, None, weight, sample, first, None, head_cols, H)
+        held_gate = None
+        if (HOLD and NORM is None) and (gate is not None and gate_row is None):  # a norm has no registers to spare
+            held_gate = load_vector(gate, sample * gate_batch, head_cols, H, 0.0)
         if TAIL > 0:
             tail_cols = (col + HEAD) + tl.arange(0, TAIL)
             tail_dy_sum, tail_dy_x_sum, tail_bias_sum, tail_gate_sum = _empty_sums(ROWS, TAIL)
@@ -177,21 +183,27 @@ def on_chip_backward(
             level = tl.zeros((ROWS,), tl.float32)
             slope = level
             if NORM is not None:
-                level = row_sums(head_d_unit)
-                slope = row_sums(head_d_unit * head_x)
+                level = partial_sums(head_d_unit, x, THREADS)
+                slope = partial_sums(head_d_unit * head_x, x, THREADS)
             if TAIL > 0:
                 tail_dy_sum, tail_dy_x_sum, tail_bias_sum = _modulation_gradients(
                     tail_dy, tail_x, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row, weight, bias,
                     d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, SHIFT_PER_TOKEN)
                 tail_d_unit = tail_dy * tail_gain
-                level += row_sums(tail_d_unit)
-                slope += row_sums(tail_d_unit * tail_x)
+                level += partial_sums(tail_d_unit, x, THREADS)
+                slope += partial_sums(tail_d_unit * tail_x, x, THREADS)
+            if NORM == LAYER:
+                level, slope = both_finished(level, slope, THREADS)
+            else:
+                slope = finished(slope, THREADS)
+
+            if TAIL > 0:
                 tail_gate_sum = _stream_gradients(
-                    _through_norm(tail_d_unit, tail_x, rstd, level, slope, H, NORM), tail_gate_sum,
+                    _through_norm(tail_d_unit, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
                     d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                     gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, tail_cols, H, EVICT)
             head_gate_sum = _stream_gradients(
-                _through_norm(head_d_unit, head_x, rstd, level, slope, H, NORM), head_gate_sum,
+                _through_norm(head_d_unit, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, head_cols, H, EVICT)
 
@@ -244,7 +256,7 @@ def looping_backward(
                 dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
                 d_scale, d_shift, d_weight, d_bias, token, live, cols, H, SHIFT_PER_TOKEN)
             gate_sum = _stream_gradients(
-                _through_norm(dy * gain, unit_x, rstd, level, slope, H, NORM), gate_sum,
+                _through_norm(dy * gain, unit_x, rstd, level, slope, H, NORM), gate_sum, None,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, cols, H, EVICT)
             _store_partials(dy_sum, dy_x_sum, bias_sum, gate_sum, scale, scale_batch, scale_row,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.kernels.rounding import nearest
-from fused_ops.kernels.rows.statistics import average, merge_piece, row_sums, squares_about
+from fused_ops.kernels.rows.statistics import average, finished, merge_piece, partial_sums, row_sums, squares_about
 from fused_ops.kernels.rows.tiles import (
     LAYER,
     first_column,
@@ -66,12 +66,15 @@ def on_chip_forward(
     seq, chunks, chunk_rows, units, origin, eps,
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
     COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    THREADS: tl.constexpr, ONE_TILE: tl.constexpr,
 ):
     """Reads its input once. A norm holds a row as two power-of-two pieces, HEAD + TAIL >= H, to idle few lanes.
 
     With no norm, columns are independent: TAIL is 0, and the row is shared out in COLUMN_BLOCKS blocks.
+    With ONE_TILE for each program, both loops compile away, and free the registers that they would hold.
     """
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
+    program = tl.program_id(0)
+    for unit in range(program, program + 1 if ONE_TILE else units, 1 if ONE_TILE else tl.num_programs(0)):
         sample, first, count = locate(unit // COLUMN_BLOCKS, seq, chunks, chunk_rows)
         col = first_column(unit, origin, COLUMN_BLOCKS, HEAD)
         head_cols = col + tl.arange(0, HEAD)
@@ -84,7 +87,7 @@ def on_chip_forward(
                 tail_gain, tail_offset = _modulation(scale, scale_batch, None, shift, shift_batch, None, weight, bias,
                                                      sample, first, None, tail_cols, H, EVICT)
 
-        for done in tl.range(0, count, ROWS, num_stages=STAGES):
+        for done in tl.range(0, ROWS if ONE_TILE else count, ROWS, num_stages=STAGES):
             row = first + done
             token = sample * seq + row
             live = tl.arange(0, ROWS) < count - done
@@ -99,15 +102,15 @@ def on_chip_forward(
             mean = tl.zeros((ROWS,), tl.float32)
             rstd = mean
             if NORM == LAYER:
-                total = row_sums(head)
+                total = partial_sums(head, x, THREADS)
                 if TAIL > 0:
-                    total += row_sums(tail)
-                mean = average(total, H)
+                    total += partial_sums(tail, x, THREADS)
+                mean = average(finished(total, THREADS), H)
             if NORM is not None:
-                squares = squares_about(head, mean, H)
+                squares = partial_sums(squares_about(head, mean, H), x, THREADS)
                 if TAIL > 0:
-                    squares += squares_about(tail, mean, H - HEAD)
-                rstd = tl.rsqrt(squares * (1.0 / H) + eps)
+                    squares += partial_sums(squares_about(tail, mean, H - HEAD), x, THREADS)
+                rstd = tl.rsqrt(finished(squares, THREADS) * (1.0 / H) + eps)
 
             if out is not None:
                 if not HOLD:

@@ -1,4 +1,8 @@
-"""Means and variances of rows that arrive in pieces."""
+"""Sums, means and variances of rows that arrive in pieces.
+
+On a GPU, each sum across threads costs three barriers. So a row's pieces are first added up within each thread
+(`partial_sums`), and cross the threads once (`finished`). THREADS is 0 where that does not apply.
+"""
 
 import triton
 import triton.language as tl
@@ -15,6 +19,42 @@ def row_sums(tile):
 
 
 @triton.jit
+def partial_sums(piece, stream, THREADS: tl.constexpr):
+    """One for each row, or for each thread of a lone row. `stream` is the pointer whose loads laid the piece out."""
+    if THREADS == 0:
+        sums = row_sums(piece)
+    else:
+        # Threads take turns to hold runs of up to 128 bits. Any other layout gives the same sum, with more barriers.
+        EACH: tl.constexpr = piece.shape[1] // THREADS
+        VECTOR: tl.constexpr = 128 // stream.dtype.element_ty.primitive_bitwidth
+        RUN: tl.constexpr = VECTOR if EACH > VECTOR else EACH
+        sums = tl.sum(tl.sum(tl.reshape(piece, (EACH // RUN, THREADS, RUN)), 2), 0)
+    return sums
+
+
+@triton.jit
+def finished(sums, THREADS: tl.constexpr):
+    if THREADS > 0:
+        sums = tl.zeros((1,), tl.float32) + tl.sum(sums, 0)
+    return sums
+
+
+@triton.jit
+def _add_pairs(first, second, other_first, other_second):
+    return first + other_first, second + other_second
+
+
+@triton.jit
+def both_finished(first, second, THREADS: tl.constexpr):
+    """For the barriers of one."""
+    if THREADS > 0:
+        first_total, second_total = tl.reduce((first, second), 0, _add_pairs)
+        first = tl.zeros((1,), tl.float32) + first_total
+        second = tl.zeros((1,), tl.float32) + second_total
+    return first, second
+
+
+@triton.jit
 def average(total, count):
     """A GPU's division is approximate. One correction gives a constant row exactly its own value as mean."""
     estimate = total / count
@@ -23,11 +63,11 @@ def average(total, count):
 
 @triton.jit
 def squares_about(piece, mean, width):
-    """Per row, the sum of (piece - mean)^2 over the first `width` columns."""
+    """(piece - mean)^2 in the first `width` columns, and zero in the rest."""
     # Compared as floats: an integer comparison becomes a scalar loop on Ascend.
     real = tl.arange(0, piece.shape[1]).to(tl.float32)[None, :] < tl.cast(width, tl.float32)
     deviation = tl.where(real, piece - mean[:, None], 0.0)
-    return row_sums(deviation * deviation)
+    return deviation * deviation
 
 
 @triton.jit
@@ -38,4 +78,4 @@ def merge_piece(mean, squares, seen, piece, width):
     piece_mean = average(row_sums(piece), count)
     step = piece_mean - mean
     moved = step * (1.0 - before / (before + count))
-    return mean + moved, squares + squares_about(piece, piece_mean, width) + (moved * before) * step
+    return mean + moved, squares + row_sums(squares_about(piece, piece_mean, width)) + (moved * before) * step

@@ -52,7 +52,8 @@ def load_vector(pointer, offset, cols, H: tl.constexpr, ABSENT: tl.constexpr):
     if pointer is None:
         vector = tl.full((), ABSENT, tl.float32)
     else:
-        vector = widen(tl.load(pointer + offset + cols, cols < H, other=0.0))[None, :]
+        # Loaded in the shape of a row, so that a GPU gives it the row's layout whatever its dtype.
+        vector = widen(tl.load(pointer + offset + cols[None, :], cols[None, :] < H, other=0.0))
     return vector
 
 

@@ -9,7 +9,7 @@ from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel, str
 
 _MODULE = "fused_ops.kernels.lists.adam"
 
-UPDATE = register_kernel(list_kernel("adam_update", revision=1, function=JitFunction(_MODULE, "update")))
+UPDATE = register_kernel(list_kernel("adam_update", revision=2, function=JitFunction(_MODULE, "update")))
 
 
 def _one_warp(problem: ListProblem, target: Target) -> Config:

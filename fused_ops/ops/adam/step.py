@@ -72,7 +72,14 @@ def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
         "stochastic": "compensations" in dtypes or (stores_bfloat16 and any(group.stochastic for group in groups)),
         "l2": any(map(has_l2, groups)),
     }
-    arguments = {"max_norm": float(control.max_norm), "STEP_OFFSET": int(control.count_steps)}
+    # A GPU's approximate root of a subnormal is zero. The true one is under 1.1e-19, which these eps drown.
+    has_usual_eps = all(not isinstance(group.eps, Tensor) and group.eps >= 1e-15 for group in groups)
+    arguments = {
+        "max_norm": float(control.max_norm),
+        "STEP_OFFSET": int(control.count_steps),
+        "ALL_STOCHASTIC": switches["stochastic"] and all(group.stochastic for group in groups),
+        "APPROXIMATE": dtypes["params"] != torch.float32 and has_usual_eps,
+    }
     arguments |= {name.upper(): is_on for name, is_on in switches.items()}
     return Walk(
         kernel=UPDATE,

@@ -16,6 +16,7 @@ from fused_ops.ops.rows.forward import readable
 from fused_ops.ops.rows.operators import RowOperator, at_rank_of, check_metas, is_per_token
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.records import (
+    AFFINE,
     BACKWARD_STREAMS,
     STATISTICS,
     STREAMS,
@@ -114,6 +115,9 @@ def _plan_launches(
     variant += [
         f"d_{name}={dtype_name(meta.dtype)}{'[]' if name in full_size else ''}" for name, meta in wanted.items()
     ]
+    partial_sums = len(wanted) - len(full_size)
+    is_scale_per_token = "scale" in views and views["scale"].is_streamed
+    reloaded = {"gate", *AFFINE} if is_scale_per_token else {"gate"}
     problem = RowProblem(
         variant=" ".join(variant),
         per_element=Traffic(
@@ -123,7 +127,12 @@ def _plan_launches(
         batch=math.prod(x_shape[:-2]),
         seq=x_shape[-2],
         width=x_shape[-1],
-        vectors=sum(not view.is_streamed for view in views.values()) + min(3, len(wanted) - len(full_size)),
+        itemsize=metas.incoming().dtype.itemsize,
+        vectors=sum(not view.is_streamed for view in views.values()) + min(3, partial_sums),
+        partial_sums=partial_sums,
+        reloaded_bytes=sum(
+            given[name].dtype.itemsize for name in views.keys() & reloaded if not views[name].is_streamed
+        ),
         transposed=transposed,
         is_norm=operator.norm is not None,
         is_backward=True,

@@ -44,6 +44,7 @@ class NormConfig(RowConfig):
     """A norm can hold its row as two pieces."""
 
     block_h: int = parameter(Range(8, MAX_TILE, powers_of_two=2, multiple_of=8))
+    sum_by_thread: bool = parameter(Switch(), default=False, only_on="gpu", is_optional=True)
 
 
 def _is_near(width: int, tuned_width: int) -> bool:
@@ -55,7 +56,10 @@ class RowProblem(Problem):
     batch: int
     seq: int
     width: int
+    itemsize: int  # of x
     vectors: int  # float32 values held for each column: modulation and column sums
+    partial_sums: int = 0  # gradients for which each part of a sample writes a float32 row
+    reloaded_bytes: int = 0  # for each column, of the small operands that a backward does not hold between rows
     transposed: bool
     is_norm: bool
     is_backward: bool
@@ -71,6 +75,9 @@ class RowProblem(Problem):
     @property
     def config_type(self) -> type[RowConfig]:
         return NormConfig if self.is_norm else RowConfig
+
+    def loops_over_h(self, config: RowConfig) -> bool:
+        return self.transposed or (self.is_norm and config.block_h < self.width)
 
     def can_borrow(self, config: RowConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
         tuned_width = tuned_shape[-1]
@@ -106,3 +113,11 @@ def cover(width: int) -> int:
         return max(16, power_of_two_above(width))
     head = power_of_two_below(width)
     return head if head == width else head + max(64, power_of_two_above(width - head))
+
+
+def column_block(width: int, widest: int) -> int:
+    """The widest block that wastes at most a twentieth of its lanes."""
+    block = min(widest, max(16, power_of_two_above(width)))
+    while block > 64 and -width % block > width / 20:
+        block //= 2
+    return block

@@ -54,6 +54,7 @@ def _plan(operator: RowOperator, metas: Operands[Meta], eps: float, site: Site) 
         batch=math.prod(x.shape[:-2]),
         seq=x.shape[-2],
         width=x.shape[-1],
+        itemsize=x.dtype.itemsize,
         vectors=sum(not view.is_streamed for view in views.values()),
         transposed=transposed,
         is_norm=operator.norm is not None,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.rows.configs import RowConfig, RowProblem
+from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem
 from fused_ops.ops.rows.specs import RowFunctions
 from fused_ops.ops.rows.views import INT32_LIMIT, View
 from fused_ops.runtime.plans import Configured
@@ -57,7 +57,7 @@ def partition(
     if width > INT32_LIMIT // 2:
         raise ArgumentError(f"H is {width}; expected at most 2^30")
     rows = rows_within_int32(config.block_rows, max(width, *(view.row_stride or 0 for view in views.values())))
-    looping = problem.transposed or (problem.is_norm and config.block_h < width)
+    looping = problem.loops_over_h(config)
     per_token = any(views[name].is_streamed for name in ("scale", "shift") if name in views)
     hold = bool(config.hold_modulation) and not per_token and not looping
     reread = site.backend.rereads_broadcast_rows and rows > 1 and not problem.is_backward
@@ -77,15 +77,24 @@ def partition(
     chunk_rows = ceil_div(chunk_rows, rows) * rows
     chunks = ceil_div(seq, chunk_rows)
     units = batch * chunks * column_blocks
+    tail = config.block_h - config.head if problem.is_norm and config.head < width else 0
+    threads = site.backend.threads(config, site.target)
+    by_thread = (
+        isinstance(config, NormConfig) and config.sum_by_thread and rows == 1 and threads <= (tail or config.head)
+    )
     arguments |= {
         "chunks": chunks,
         "chunk_rows": chunk_rows,
         "units": units,
         "origin": 0 if site.backend.needs_run_time_origin(site.target) and config.block_h != width else None,
         "HEAD": config.head,
-        "TAIL": config.block_h - config.head if problem.is_norm and config.head < width else 0,
+        "TAIL": tail,
         "COLUMN_BLOCKS": column_blocks,
         "HOLD": hold,
         "STAGES": config.num_stages,
+        "THREADS": threads if by_thread else 0,
     }
+    if not problem.is_backward:
+        has_all_programs = not programs and units <= site.backend.max_grid(site.target)
+        arguments["ONE_TILE"] = has_all_programs and chunk_rows == rows
     return Partition(functions.on_chip, chunks, units, arguments)

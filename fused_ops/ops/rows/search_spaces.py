@@ -12,20 +12,39 @@ def _tiles(problem: RowProblem, default: RowConfig) -> ChangeGroup:
     return grid(block_h=[default.block_h] if holds_row else around(default.head), block_rows=around(default.block_rows))
 
 
-def gpu(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeGroup]:
-    warps, rows, size = default.num_warps, default.block_rows, default.tile_elements
+def _gpu_tiles(problem: RowProblem, default: RowConfig) -> ChangeGroup:
+    warps, size = default.num_warps, default.tile_elements
     tiles = [tile | {"num_warps": count} for tile in _tiles(problem, default) for count in around(warps)]
     if len(tiles) > 9:  # keep the elements per thread, or the number of warps
         tiles = [
             tile for tile in tiles if tile["block_h"] * tile["block_rows"] in (size, size * tile["num_warps"] // warps)
         ]
-    if default.block_h == cover(problem.width):
-        tiles.append({"block_h": power_of_two_above(problem.width)})
+    if problem.is_norm and default.block_h >= problem.width:
+        tiles.append(
+            {"block_h": power_of_two_above(problem.width), "block_rows": default.block_rows, "num_warps": warps}
+        )
+        if default.block_h > cover(problem.width):  # with no padding of the tail, half the threads load it in pairs
+            half = {"num_warps": max(1, warps // 2), "programs_per_core": 2 * default.programs_per_core}
+            tiles.append({"block_h": cover(problem.width), "block_rows": default.block_rows} | half)
+    for tile in tiles:
+        if tile["block_h"] * tile["block_rows"] * warps > size * tile["num_warps"]:  # more elements for each thread
+            tile["max_registers"] = 0
+    return tiles
+
+
+def gpu(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeGroup]:
+    switches = [grid(evict_first=[True])]
+    if problem.is_norm:
+        switches.append(grid(sum_by_thread=[False]))
     if problem.is_backward:
-        return [tiles, grid(programs_per_core=[1, 2, 3, 4, 8]), grid(num_stages=[1, 2, 3, 4]), grid(evict_first=[True])]
-    persistent = grid(hold_modulation=[True], programs_per_core=[2, 4, 8], num_stages=[1, 3])
-    several_rows = grid(hold_modulation=[True], rows_per_program=[4 * rows, 16 * rows])
-    return [tiles, persistent + several_rows, grid(evict_first=[True])]
+        programs = grid(programs_per_core=[1, 2, 3, 4, 8], num_stages=[min(3, default.num_stages)])
+        limits = grid(max_registers=[128])
+        return [_gpu_tiles(problem, default), programs + grid(num_stages=[1, 2, 3, 5]), limits, *switches]
+    # Held modulation, and the loop over rows, need more registers than one tile does.
+    held = {"hold_modulation": [True], "max_registers": [0]}
+    persistent = grid(**held, programs_per_core=[2, 4, 8], num_stages=[1, 3])
+    several_rows = grid(**held, rows_per_program=[4 * default.block_rows, 16 * default.block_rows])
+    return [_gpu_tiles(problem, default), persistent + several_rows + grid(max_registers=[0, 48, 64]), *switches]
 
 
 def ascend(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeGroup]:

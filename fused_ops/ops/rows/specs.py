@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import JitFunction
-from fused_ops.ops.rows import heuristics, search_spaces
+from fused_ops.ops.rows import gpu_heuristic, heuristics, search_spaces
 from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem
 from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel
 
@@ -30,15 +30,23 @@ def _bytes_moved(problem: RowProblem, config: RowConfig) -> Traffic:
     return problem.per_element.times(config.block_rows * config.head)
 
 
+def _bytes_reread(problem: RowProblem, config: RowConfig) -> int:
+    """At most. A norm that loops over H passes over its input twice."""
+    return problem.elements * problem.per_element.read if problem.is_norm and problem.loops_over_h(config) else 0
+
+
 def row_kernel(name: str, functions: RowFunctions, is_norm: bool) -> RowKernel:
     spec: RowKernel = KernelSpec(
         name=name,
-        revision=1,
+        revision=2,
         functions=functions,
         config_type=NormConfig if is_norm else RowConfig,
         shape_rank=3,
         heuristics=PerBackend(
-            gpu=heuristics.gpu, ascend=heuristics.ascend, cpu=heuristics.cpu, interpreter=heuristics.interpreter
+            gpu=gpu_heuristic.config_for,
+            ascend=heuristics.ascend,
+            cpu=heuristics.cpu,
+            interpreter=heuristics.interpreter,
         ),
         search_spaces=PerBackend(
             gpu=search_spaces.gpu,
@@ -47,6 +55,7 @@ def row_kernel(name: str, functions: RowFunctions, is_norm: bool) -> RowKernel:
             interpreter=search_spaces.interpreter,
         ),
         bytes_moved=_bytes_moved,
+        bytes_reread=_bytes_reread,
         may_contract=True,
         larger_tiles=search_spaces.larger_tiles,
     )
