@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.auditing import extra_cases
+from fused_ops_autotune.auditing import counts, extra_cases
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.compilers import pool
@@ -30,6 +30,7 @@ class Item:
     job: Job
     cases: list[Case]
     is_workload: bool  # and so held to the speed checks too
+    extra_traffic: float = 0.0  # the most that any of its workloads has
 
     def misses(self, outcome: Outcome) -> list[str]:
         max_grid = backends.of(self.job.target).max_grid(self.job.target)
@@ -47,6 +48,8 @@ def items_for(target: Target, op: str | None = None, workload: str | None = None
             item = items.setdefault(job, Item(plan, job, [], is_workload=case in real))
             item.cases.append(case)
             item.plan = max(item.plan, plan, key=lambda one: one.call.grid)
+            if case in real:
+                item.extra_traffic = max(item.extra_traffic, counts.extra_traffic(case, plan))
     return list(items.values())
 
 
@@ -74,6 +77,10 @@ def _row(item: Item, result: dict[str, Any]) -> list[object]:
         usage = f"{result['vector_loops']} vector loops"
     else:
         usage = f"{result['registers']} registers x {result['threads']}" if "registers" in result else "-"
+        if "resident_programs" in result:
+            usage += f", {result['resident_programs']} resident"
+        if "barriers" in result:
+            usage += f", {result['barriers']} barriers"
     more = f" (+{len(cases) - 1})" if len(cases) > 1 else ""
     return [
         result["kernel"],
@@ -81,6 +88,7 @@ def _row(item: Item, result: dict[str, Any]) -> list[object]:
         item.plan.call.config.describe_tile(),
         result["config_source"],
         usage,
+        f"+{result['extra_traffic']:.1%}" if "extra_traffic" in result else None,
         "; ".join(result["misses"]) or "ok",
     ]
 
@@ -100,9 +108,13 @@ def audit(target: Target, op: str | None, workload: str | None, part: str, json_
             described = {"kernel": launch.kernel, "function": item.job.function.name, "grid": launch.grid[0]}
             described |= {"config": launch.config, "config_source": launch.config_source}
             cases = list(dict.fromkeys(map(str, item.cases)))
-            results.append(described | {"cases": cases, **outcome.figures, "misses": item.misses(outcome)})
-    title = f"Compiled for {target.arch} with {compiler}. Nothing was run."
-    print_table(title, ["kernel", "case", "tile", "config", "on chip", "verdict"], map(_row, items, results))
+            figures = outcome.figures | counts.residency(item.plan, outcome)
+            if item.is_workload:
+                figures["extra_traffic"] = item.extra_traffic
+            results.append(described | {"cases": cases, **figures, "misses": item.misses(outcome)})
+    title = f"Compiled for {target.arch} with {compiler}. Nothing was run: these are counts, not speeds."
+    columns = ["kernel", "case", "tile", "config", "on chip", "traffic", "verdict"]
+    print_table(title, columns, map(_row, items, results))
     missed = sum(bool(result["misses"]) for result in results)
     say(f"{target.arch}, {compiler}: {len(results) - missed} of {len(results)} compilations pass.")
     if escaped:

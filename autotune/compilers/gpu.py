@@ -2,16 +2,17 @@
 
 import importlib.util
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
+from fused_ops_autotune.compilers import sass
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use_stand_in_driver
 
 from fused_ops.backends.ascend import has_triton_ascend
-from fused_ops.backends.gpu import GPU, is_amd, warp_size
+from fused_ops.backends.gpu import GPU, REGISTERS_PER_CORE, is_amd, warp_size
 from fused_ops.backends.targets import Target
+from fused_ops.sizes import ceil_div
+
+_SHARED_BYTES = {"sm_80": 164 * 1024, "sm_90": 228 * 1024, "sm_100": 228 * 1024}  # of a core
 
 # What to look for: 128-bit loads, 128-bit stores, float64, floating-point atomics
 _NVIDIA = (
@@ -39,37 +40,41 @@ def require(target: Target) -> str:
     return f"Triton {triton.__version__}"
 
 
-def _number(pattern: str, text: str) -> int:
-    found = re.search(pattern, text)
-    if found is None:
-        raise RuntimeError(f"the compiler's output has no {pattern}")
-    return int(found[1])
+def _resident_programs(registers: int, threads: int, shared: int, target: Target) -> int:
+    """How many one of NVIDIA's cores can hold at once."""
+    # Each quarter of a core has its own registers, and gives them to whole warps, in eights.
+    warps = 4 * (REGISTERS_PER_CORE // 4 // (32 * 8 * ceil_div(registers, 8)))
+    by_shared_memory = _SHARED_BYTES.get(target.arch, 100 * 1024) // (shared + 1024)  # the driver takes 1 KiB of each
+    return min(warps * 32 // threads, by_shared_memory, 2048 // threads, 32)
 
 
-def _nvidia_usage(cubin: bytes) -> tuple[int, int]:
-    """Registers, and bytes spilled."""
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
-    return _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+def _main_loop_figures(job: Job, code: sass.Code, threads: int) -> dict[str, int]:
+    loop = sass.main_loop(code, job.read_bytes // threads)
+    return {
+        "loop_instructions": len(loop),
+        "barriers": sass.barriers(loop),
+        "narrowest_load": min((load.width for load in sass.loads(loop)), default=0),
+    }
 
 
 def inspect(job: Job, compiled: Any) -> Outcome:
     target = job.target
+    threads, shared = compiled.metadata.num_warps * warp_size(target), compiled.metadata.shared
+    figures = {"threads": threads, "shared_bytes": shared, "binary": compiled.hash}
     if is_amd(target):
         code, patterns = compiled.asm["amdgcn"], _AMD
-        registers, spilled = _number(r"\.vgpr_count:\s+(\d+)", code), 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", code)
+        registers = sass.number(r"\.vgpr_count:\s+(\d+)", code)
+        spilled = 4 * sass.number(r"\.vgpr_spill_count:\s+(\d+)", code)
     else:
         code, patterns = compiled.asm["ptx"], _NVIDIA
-        registers, spilled = _nvidia_usage(compiled.asm["cubin"])
+        binary = sass.read(compiled.asm["cubin"])
+        registers, spilled = binary.registers, binary.spilled_bytes
+        figures["programs_that_fit"] = _resident_programs(registers, threads, shared, target)
+        if job.read_bytes:
+            figures |= _main_loop_figures(job, binary.code, threads)
     loads, stores, float64, atomics = (len(re.findall(pattern, code)) for pattern in patterns)
-    threads, shared = compiled.metadata.num_warps * warp_size(target), compiled.metadata.shared
-    figures = {"registers": registers, "threads": threads, "shared_bytes": shared, "spilled_bytes": spilled}
-    outcome = Outcome(figures=figures | {"vector_loads": loads, "vector_stores": stores, "binary": compiled.hash})
+    figures |= {"registers": registers, "spilled_bytes": spilled, "vector_loads": loads, "vector_stores": stores}
+    outcome = Outcome(figures=figures)
     if shared > GPU.buffer_bytes(target):
         outcome.errors.append(f"needs {shared} bytes of shared memory")
     if atomics:
@@ -81,6 +86,8 @@ def inspect(job: Job, compiled: Any) -> Outcome:
     for kind, count, needed in (("loads", loads, job.read_bytes), ("stores", stores, job.written_bytes)):
         if 16 * count * threads < needed:
             outcome.slowdowns.append(f"has {kind} narrower than 128 bits on its main path")
+    if 0 < figures.get("narrowest_load", 0) < 4:
+        outcome.slowdowns.append(f"loads {figures['narrowest_load']} bytes at a time in its main loop")
     return outcome
 
 

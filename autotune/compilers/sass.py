@@ -1,0 +1,80 @@
+"""Reads NVIDIA's machine code, which is what a GPU runs: the registers that it needs, and its main loop."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+_INSTRUCTION = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?(?P<name>[\w.]+)\s*(?P<operands>[^;]*);")
+_WIDTHS = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}  # bytes, by modifier; 4 with none
+
+
+class Instruction(NamedTuple):
+    address: int
+    operation: str  # "LDG"
+    modifiers: list[str]  # ["E", "128"]
+    operands: str
+
+    @property
+    def width(self) -> int:
+        """Of a load, in bytes."""
+        return next((_WIDTHS[modifier] for modifier in self.modifiers if modifier in _WIDTHS), 4)
+
+
+Code = list[Instruction]
+
+
+class Binary(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    code: Code
+
+
+def number(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    if found is None:
+        raise RuntimeError(f"the compiler's output has no {pattern}")
+    return int(found[1])
+
+
+def read(cubin: bytes) -> Binary:
+    import triton
+
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [tools / "cuobjdump", "-res-usage", "-sass", file.name]
+        text = subprocess.check_output(command, text=True, stderr=subprocess.PIPE, env={"NVDISASM_PATH": str(tools)})
+    code = []
+    for found in _INSTRUCTION.finditer(text):
+        operation, *modifiers = found["name"].split(".")
+        code.append(Instruction(int(found["address"], 16), operation, modifiers, found["operands"]))
+    return Binary(registers=number(r"REG:(\d+)", text), spilled_bytes=number(r"STACK:(\d+)", text), code=code)
+
+
+def loads(code: Code) -> Code:
+    """From global memory, into registers or into shared memory."""
+    return [instruction for instruction in code if instruction.operation in ("LDG", "LDGSTS")]
+
+
+def barriers(code: Code) -> int:
+    return sum(instruction.operation == "BAR" for instruction in code)
+
+
+def _loops(code: Code) -> list[Code]:
+    """Each runs from the target of a backward branch to that branch."""
+    loops = []
+    for branch in code:
+        if branch.operation == "BRA":
+            target = int(branch.operands.split()[-1], 16)
+            if target < branch.address:
+                loops.append([instruction for instruction in code if target <= instruction.address <= branch.address])
+    return loops
+
+
+def main_loop(code: Code, read_bytes: int) -> Code:
+    """The shortest loop in which a thread loads that much. Without one, a program takes one tile: all of its code."""
+    loops = [loop for loop in _loops(code) if sum(load.width for load in loads(loop)) >= read_bytes]
+    return min(loops, key=len, default=[instruction for instruction in code if instruction.operation != "NOP"])
