@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from fused_ops_autotune import machine
 from fused_ops_autotune.auditing import command as auditing
 from fused_ops_autotune.benchmarking import command as benchmarking
-from fused_ops_autotune.benchmarking import model_steps
+from fused_ops_autotune.benchmarking import model_steps, models
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
@@ -62,7 +63,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the results.")] = None,
     compare: Annotated[Path | None, typer.Option(metavar="OLD.json", help="Show what changed since this run.")] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Time whole steps: dit-xl, flux1, wan-1.3b.")
+        str | None, typer.Option(metavar="NAME", help=f"Time whole steps: {', '.join(models.NAMES)}.")
     ] = None,
     blocks: Annotated[int, typer.Option(min=1, help="Transformer blocks in the --model.")] = 2,
 ) -> None:
@@ -114,6 +115,7 @@ def audit(
 
 
 def main() -> None:
+    machine.pin_triton_cache()
     try:
         app(prog_name="fused-ops")
     except (ArgumentError, MissingCompiler, OSError) as error:

@@ -44,6 +44,12 @@ def missing_kernels() -> str | None:
     return None if choice.backend.has_kernels or requested_backend() else choice.reason
 
 
+def pin_triton_cache() -> None:
+    """Unless it is set, torch.compile moves it for the whole process, away from the kernels compiled so far."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(home, ".triton", "cache"))
+
+
 def device_name(where: torch.device) -> str:
     if backends.has_streams(where):
         return torch.get_device_module(where).get_device_name(where.index)

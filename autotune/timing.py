@@ -16,11 +16,14 @@ _COLD_BYTES = 512 * 2**20  # more than twice the largest L2 cache
 _COLD_BYTES_ON_A_CPU = 64 * 2**20
 _MOST_COPIES = 32
 _ROUNDS_ON_A_CPU = 3
+_FEWEST_CALLS = 3  # behind a figure
+_MOST_BUSY_COPIES = 256  # they take places in the launch queue too
+_EVENT_SECONDS = 5e-5  # of the host's, for a call's two events
 
 
 class Timing(NamedTuple):
     wall: float  # seconds a call, back to back, host work included
-    device: float | None  # the median between device events; None on a CPU
+    device: float | None  # the median between device events; None on a CPU, or if the host could not stay ahead
 
     @property
     def seconds(self) -> float:
@@ -60,23 +63,37 @@ class Clock:
         self.synchronize()
         return (time.perf_counter() - start) / len(calls)
 
-    def _between_events(self, calls: Sequence[Callable[[], object]], wall: float) -> float:
+    def _intervals(self, calls: Sequence[Callable[[], object]], busy_seconds: float) -> list[float]:
+        """The device's time for each call that was queued whole before the device came to it.
+
+        Copies keep the device busy meanwhile. But the launch queue is finite and a call may wait for the device, so
+        the device can catch up. It then idles between a call's launches, and that interval is the host's time.
+        """
         module = torch.get_device_module(self.device)
         events = [(module.Event(enable_timing=True), module.Event(enable_timing=True)) for _ in calls]
-        # With the device kept busy, the host queues ahead, and its time stays out of the intervals.
-        for _ in range(min(100, math.ceil(len(calls) * (wall + 5e-5) / self._copy_seconds))):
+        for _ in range(min(_MOST_BUSY_COPIES, math.ceil(busy_seconds / self._copy_seconds))):
             self._copy()
+        ahead = []
         for call, (start, end) in zip(calls, events, strict=True):
             start.record()
             call()
             end.record()
+            if not start.query():
+                ahead.append((start, end))
         self.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events) / 1000
+        return [start.elapsed_time(end) / 1000 for start, end in ahead]
+
+    def _between_events(self, calls: Sequence[Callable[[], object]], wall: float) -> float | None:
+        intervals = self._intervals(calls, len(calls) * (wall + _EVENT_SECONDS))
+        if len(intervals) < _FEWEST_CALLS:  # one call may fit the queue where several do not
+            for call in itertools.islice(itertools.cycle(calls), _FEWEST_CALLS + 1):
+                intervals += self._intervals([call], 2 * (wall + _EVENT_SECONDS))
+        return statistics.median(intervals) if len(intervals) >= _FEWEST_CALLS else None
 
     def time(self, runs: Sequence[Callable[[], object]], seconds: float) -> Timing:
         """`runs` do the same work on different tensors, and take turns. About `seconds` are spent on each figure."""
         self._wall(runs)
-        count = max(3, min(64, int(seconds / self._wall(runs))))
+        count = max(_FEWEST_CALLS, min(64, int(seconds / self._wall(runs))))
         calls = list(itertools.islice(itertools.cycle(runs), count))
         if self.device.type == "cpu":
             return Timing(statistics.median(self._wall([call]) for call in calls), None)

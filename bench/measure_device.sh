@@ -3,90 +3,186 @@
 #
 #   bench/measure_device.sh DIR [STAGE...]
 #
-# Each stage takes under eight minutes. With none named, all run. REHEARSE=1 allows a run with no accelerator, on a
-# small share of each stage. DIR gets log.txt, the tuned table, and a results file for each benchmark stage.
+# With no stage named, `check`, `speed` and `peers` run, most valuable first. Each ends within nine minutes, so each
+# can be a command of its own, and leaves usable results if it is cut short. The other stages are parts of those.
+# DIR gets log.txt, the tuned table, and a results file for each benchmark. docs/benchmarking.md has the variables.
 set -uo pipefail
-all_stages=(tests training sanitizer tune rows lists models)
+default_stages=(check speed peers)
+all_stages=("${default_stages[@]}" tests training sanitizer tune rows lists models)
 if [ $# -lt 1 ]; then
   echo "usage: $0 DIR [STAGE...], with stages from: ${all_stages[*]}" >&2
   exit 2
 fi
+stages=("${@:2}")
+[ $# -gt 1 ] || stages=("${default_stages[@]}")
+for stage in "${stages[@]}"; do
+  if [[ ! $stage =~ ^[a-z]+$ || " ${all_stages[*]} " != *" $stage "* ]]; then
+    echo "unknown stage $stage; expected one of: ${all_stages[*]}" >&2
+    exit 2
+  fi
+done
+stage_seconds=${STAGE_SECONDS:-500}
+if [[ ! $stage_seconds =~ ^[1-9][0-9]*$ ]]; then
+  echo "STAGE_SECONDS is $stage_seconds; expected a whole number of seconds" >&2
+  exit 2
+fi
 mkdir -p "$1" && out=$(cd "$1" && pwd) || exit 2
-shift
-stages=("$@")
-[ $# -gt 0 ] || stages=("${all_stages[@]}")
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-python3}
+kept_tables=${KEPT_TABLES:-$PWD/build/tuned}
 
 # The two packages under their installed names, with no installation.
-path=$(mktemp -d)
-trap 'rm -rf "$path"' EXIT
-ln -s "$PWD/fused_ops" "$path/fused_ops"
-ln -s "$PWD/autotune" "$path/fused_ops_autotune"
-export PYTHONPATH=$path${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 FUSED_OPS_CONFIG_DIR=$out
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch" "$out"/.*.lock' EXIT
+ln -s "$PWD/fused_ops" "$scratch/fused_ops"
+ln -s "$PWD/autotune" "$scratch/fused_ops_autotune"
+export PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 FUSED_OPS_CONFIG_DIR=$out
+# Triton's default. Unless it is set, torch.compile moves it, and kernels compile twice.
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${TRITON_HOME:-~}/.triton/cache}
 
-limit() { timeout --signal=INT --kill-after=10 "$@"; }
-fused_ops() { limit "$1" "$python" -m fused_ops_autotune "${@:2}"; }
-has() { "$python" -c "import $1" 2>/dev/null; }
-pytest=("$python" -m pytest -q -p no:cacheprovider --tb=short)
-workers=()
-has xdist && workers=(-n "$(($(nproc) < 8 ? $(nproc) : 8))")
+# Time. A step gets a share of what its stage has left, so what one does not use goes to the next.
+deadline=$stage_seconds
+share() { echo $(((deadline - SECONDS) * $1 / 100)); }
+within() { # PERCENT COMMAND...
+  local seconds status=124
+  seconds=$(share "$1")
+  if [ "$seconds" -gt 0 ]; then
+    timeout --signal=INT --kill-after=15 "$seconds" "${@:2}"
+    status=$?
+  fi
+  if [ $status = 124 ] || [ $status = 137 ]; then echo "CUT SHORT, by time or by the system: ${*:2}"; fi
+  return $status
+}
+
+has() { within 20 "$python" -c "import $1" >/dev/null 2>&1; }
+fused_ops() { within "$1" "$python" -m fused_ops_autotune "${@:2}"; }
+# The budget leaves room for starting up and for the last case, so that the command ends by itself.
+budgeted() { fused_ops "$1" "${@:2}" --budget $(($(share "$1") * 85 / 100)); }
+
 tests=() cases=() model=(--blocks 4)
 if [ "${REHEARSE:-}" = 1 ]; then
-  export FUSED_OPS_BACKEND=interpreter  # for which the workloads are made tiny
-  tests=(-k "example or decay_comes or test_ema or nothing_to_patch") cases=(--workload dit-xl --dtype bfloat16) model=(--blocks 1 --no-compile)
-elif ! "$python" -c 'import sys, torch; sys.exit(not torch.accelerator.is_available())'; then
+  export FUSED_OPS_BACKEND=interpreter # for which the workloads are made tiny
+  tests=(-k "example or decay_comes or test_ema or nothing_to_patch")
+  cases=(--workload dit-xl --dtype bfloat16)
+  model=(--blocks 1 --no-compile)
+  kept_tables=${KEPT_TABLES:-$scratch/kept} # so that no real run finds this table
+elif ! within 50 "$python" -c 'import sys, torch; sys.exit(not torch.accelerator.is_available())'; then
   echo "There is no accelerator here. Set REHEARSE=1 to try the stages in the interpreter." >&2
   exit 2
 fi
 
-stage_tests() {
-  fused_ops 30 info && limit 430 "${pytest[@]}" "${workers[@]}" "${tests[@]}" tests/operators
+pytest=("$python" -m pytest -q -p no:cacheprovider --tb=short)
+run_tests() { # PERCENT ARGUMENT...
+  local workers=()
+  has xdist && workers=(-n "$(($(nproc) < 16 ? $(nproc) : 16))")
+  # Or each worker would start a compiler for every core.
+  TORCHINDUCTOR_COMPILE_THREADS=1 within "$1" "${pytest[@]}" "${workers[@]}" "${tests[@]}" "${@:2}"
 }
 
-stage_training() {
-  local folders=(tests/optimizers)
-  if has "diffusers, peft"; then folders+=(tests/models/test_patch.py); else echo "No diffusers and peft: models are not tested."; fi
-  limit 450 "${pytest[@]}" "${workers[@]}" "${tests[@]}" "${folders[@]}"
+test_training() { # PERCENT FOLDER...
+  local folders=("${@:2}" tests/optimizers)
+  if has "diffusers, peft"; then
+    folders+=(tests/models/test_patch.py)
+  else
+    echo "NOT RUN: the tests of models need diffusers and peft."
+  fi
+  run_tests "$1" "${folders[@]}"
 }
 
-stage_sanitizer() {
-  local prefix=(compute-sanitizer --tool memcheck --error-exitcode 1)
+sanitize() {
   if ! command -v compute-sanitizer >/dev/null || [ "${REHEARSE:-}" = 1 ]; then
-    echo "NOT RUN: this stage needs compute-sanitizer and an NVIDIA GPU."
+    echo "NOT RUN: the sanitizer needs compute-sanitizer and an NVIDIA GPU."
     return
   fi
-  # Without the caching allocator, every tensor has bounds of its own.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 limit 460 "${prefix[@]}" "${pytest[@]}" tests/operators/test_{rows,lists,foreach,list_norms,aclnn,properties}.py
+  local file job jobs=() status=0
+  for file in tests/operators/test_{rows,lists,foreach,list_norms,aclnn,properties}.py \
+    tests/optimizers/test_fused_options.py; do
+    # Side by side, as each is slow. Without the caching allocator, every tensor has bounds of its own.
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 within 100 compute-sanitizer --tool memcheck --error-exitcode 1 \
+      "${pytest[@]}" "$file" >"$scratch/${file##*/}.log" 2>&1 &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  tail -v -n +1 "$scratch"/*.log
+  return $status
 }
 
-stage_tune() { fused_ops 465 tune --budget 420 "${cases[@]}"; }
+# DIR may be emptied between commands, so the table has a copy in the checkout.
+tables_in() { grep -ls '"entries": \[' "$1"/*.json; }
+restore_table() {
+  local table
+  [ -z "$(tables_in "$out")" ] || return 0
+  tables_in "$kept_tables" | while read -r table; do
+    cp "$table" "$out" && echo "Using the table that an earlier run tuned. To start afresh, delete $table."
+  done
+}
+keep_table() {
+  local table
+  tables_in "$out" | while read -r table; do mkdir -p "$kept_tables" && cp "$table" "$kept_tables"; done
+}
 
-bench() {
+tune() { # PERCENT
+  local status=0
+  budgeted "$1" tune "${cases[@]}" || status=1
+  keep_table
+  return $status
+}
+
+bench() { # PERCENT NAME OPTION...
   local picture=()
-  has matplotlib && picture=(--plot "$out/$1.png")
-  fused_ops 465 bench --kind "$1" --budget 380 --json "$out/$1.json" "${picture[@]}" "${cases[@]}" "${@:2}"
+  has matplotlib && picture=(--plot "$out/$2.png")
+  budgeted "$1" bench --json "$out/$2.json" "${picture[@]}" "${cases[@]}" "${@:3}"
 }
-stage_rows() { bench rows; }
-# torch.compile takes minutes over a list of hundreds of tensors.
-stage_lists() { bench lists --no-compile; }
 
-stage_models() {
+time_model() {
+  local name=dit-xl
   if ! has diffusers; then
-    echo "NOT RUN: this stage needs diffusers."
-    return
+    name=dit-blocks
+    echo "There is no diffusers here, so the model is $name: DiT-XL's blocks in plain PyTorch."
   fi
-  fused_ops 460 bench --model dit-xl "${model[@]}" --json "$out/dit-xl.json"
+  fused_ops 100 bench --model $name "${model[@]}" --json "$out/$name.json"
 }
 
+# A step runs even if the one before it failed: the machine may not be had again.
+stage_check() {
+  local status=0
+  fused_ops 15 info || status=1
+  test_training 65 tests/operators || status=1
+  sanitize || status=1
+  return $status
+}
+
+stage_speed() {
+  local status=0
+  tune 55 || status=1
+  bench 100 operators --no-compile || status=1
+  return $status
+}
+
+# torch.compile takes minutes over a list of hundreds of tensors, so only rows get that peer.
+stage_peers() {
+  local status=0
+  bench 60 compile --kind rows || status=1
+  time_model || status=1
+  return $status
+}
+
+stage_tests() { fused_ops 15 info && run_tests 100 tests/operators; }
+stage_training() { test_training 100; }
+stage_sanitizer() { sanitize; }
+stage_tune() { tune 100; }
+stage_rows() { bench 100 rows --kind rows; }
+stage_lists() { bench 100 lists --kind lists --no-compile; }
+stage_models() { time_model; }
+
+restore_table | tee -a "$out/log.txt"
 failed=()
 for stage in "${stages[@]}"; do
-  if ! declare -F "stage_$stage" >/dev/null; then
-    echo "unknown stage $stage; expected one of: ${all_stages[*]}" >&2
-    exit 2
-  fi
   { echo "== $stage"; "stage_$stage"; } 2>&1 | tee -a "$out/log.txt" || failed+=("$stage")
+  deadline=$((SECONDS + stage_seconds))
 done
-rm -f "$out"/.*.lock
+if grep -q '^UNTUNED' "$out/log.txt"; then
+  echo "WARNING: some results are of untuned configs. log.txt says which, after UNTUNED." | tee -a "$out/log.txt"
+fi
 echo "Failed stages: ${failed[*]:-none}" | tee -a "$out/log.txt"
 [ ${#failed[@]} -eq 0 ]

@@ -1,10 +1,11 @@
 """`fused-ops bench`: times the chosen cases, and prints, saves, draws and compares the results."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import operators, plots, results
+from fused_ops_autotune.benchmarking import configs, operators, plots, results
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.timing import Clock
@@ -27,16 +28,22 @@ def bench(
         plots.check_can_draw(plot)
     clock = Clock(machine.device())
     document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
+    configs.warn_if_no_table(clock.device)
     if quick:
         cases = operators.quick_subset(cases)
+    if math.isfinite(budget):
+        cases = workloads.most_valuable_first(cases)
     if not keep_sizes or machine.cpu_work() is machine.CpuWork.TINY:
         cases = workloads.sized_for_machine(cases)
-    for result in operators.measure(cases, clock, quick, with_compile, budget):
-        document["results"].append(result)
-        if json_path is not None:  # each time, so that an interrupted run keeps its results
-            results.save(document, json_path)
-    results.print_results(document)
-    if plot is not None:
+    try:
+        for result in operators.measure(cases, clock, quick, with_compile, budget):
+            document["results"].append(result)
+            if json_path is not None:  # each time, so that an interrupted run keeps its results
+                results.save(document, json_path)
+    finally:
+        if document["results"]:
+            results.print_results(document)
+    if plot is not None and document["results"]:
         plots.draw(document, plot)
     if old is not None:
         results.print_comparison(old, document)

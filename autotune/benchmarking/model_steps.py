@@ -1,14 +1,15 @@
 """`fused-ops bench --model`: whole training and inference steps, patched and not."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import results
-from fused_ops_autotune.benchmarking.models import build_model
+from fused_ops_autotune.benchmarking import configs, results
+from fused_ops_autotune.benchmarking.models import build_model, set_patched
 from fused_ops_autotune.terminal import print_table, say
 from fused_ops_autotune.timing import Clock
 from torch import Tensor
@@ -51,13 +52,20 @@ def _measure(step: Callable[[], None], clock: Clock) -> dict[str, Any]:
         peak = module.max_memory_allocated() - clock.held_bytes
     with fused_ops.record_launches() as launches:
         step()
-    return {"wall_seconds": timing.wall, "device_seconds": timing.device, "peak_bytes": peak, "launches": len(launches)}
+    return {
+        "wall_seconds": timing.wall,
+        "device_seconds": timing.device,
+        "peak_bytes": peak,
+        "launches": len(launches),
+        "configs": configs.timed_configs(launches),
+    }
 
 
 def _print(document: results.Document) -> None:
     rows = []
-    for plain in [result for result in document["results"] if not result["patched"]]:
-        fused = next(r for r in document["results"] if r["patched"] and r["step"] == plain["step"])
+    unpatched = {result["step"]: result for result in document["results"] if not result["patched"]}
+    for fused in [result for result in document["results"] if result["patched"]]:
+        plain = unpatched[fused["step"]]
         times = [f"{result['wall_seconds'] * 1e3:,.2f}" for result in (plain, fused)]
         peaks = [result["peak_bytes"] and f"{result['peak_bytes'] / 2**20:,.0f}" for result in (plain, fused)]
         rows.append((plain["step"], *times, f"{plain['wall_seconds'] / fused['wall_seconds']:.3g}", *peaks))
@@ -65,28 +73,33 @@ def _print(document: results.Document) -> None:
     print_table(results.caption(document), columns, rows)
     saved = document["saved_bytes"]
     say(f"Saved for backward, parameters apart: {saved['plain']:,} bytes plain, {saved['patched']:,} patched.")
+    configs.warn_if_untuned(document["results"])
 
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
-    """Both sides use torch's fused AdamW, so that only the patch is compared."""
+    """Both sides use torch's fused AdamW, so that only the patch is compared. The slow compilations come last."""
     model, inputs = build_model(name, blocks, machine.device(), machine.cpu_work())
     clock = Clock(machine.device())
     document = results.new_document(clock.device, blocks=blocks, saved_bytes={})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
-    for side in ("plain", "patched"):
-        if side == "patched":
-            say(str(fused_ops.patch(model)))
-        torch.compiler.reset()
-        document["saved_bytes"][side] = saved_bytes(lambda: model(**inputs), model.parameters())
-        forms = {"eager": model} | ({"compiled": torch.compile(model)} if with_compile else {})
-        for form, runner in forms.items():
+    configs.warn_if_no_table(clock.device)
+    forms = ["eager", "compiled"] if with_compile else ["eager"]
+    try:
+        for form, side in itertools.product(forms, ["plain", "patched"]):
+            set_patched(model, side == "patched")
+            torch.compiler.reset()
+            if form == "eager":
+                document["saved_bytes"][side] = saved_bytes(lambda: model(**inputs), model.parameters())
+            runner = model if form == "eager" else torch.compile(model)
             steps = {"training": functools.partial(_train, runner, inputs, optimizer)}
             for kind, step in (steps | {"inference": functools.partial(_infer, runner, inputs)}).items():
                 model.train(kind == "training")
                 labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "patched": side == "patched"}
                 document["results"].append(labels | described | _measure(step, clock))
-        model.train()
-    _print(document)
-    if json_path is not None:
-        results.save(document, json_path)
+                if json_path is not None:  # each time, so that an interrupted run keeps its results
+                    results.save(document, json_path)
+            model.train()
+    finally:
+        if any(result["patched"] for result in document["results"]):
+            _print(document)

@@ -1,14 +1,17 @@
-"""diffusers models at their real width, with random weights, and inputs for them."""
+"""Models at their real width, with random weights, and inputs for them."""
 
 import importlib.util
 from typing import Any
 
 import torch
+from fused_ops_autotune.benchmarking import dit_blocks
 from fused_ops_autotune.machine import CpuWork
+from fused_ops_autotune.terminal import say
 
+import fused_ops
 from fused_ops import ArgumentError
 
-NAMES = ("dit-xl", "flux1", "wan-1.3b")
+NAMES = ("dit-xl", "flux1", "wan-1.3b", "dit-blocks")
 
 
 def build_model(
@@ -17,14 +20,20 @@ def build_model(
     """In bfloat16. On an accelerator the batch and sequence are the model's usual ones, and on a CPU smaller."""
     if name not in NAMES:
         raise ArgumentError(f"model is {name!r}; expected one of {', '.join(NAMES)}")
-    if importlib.util.find_spec("diffusers") is None:
-        raise ArgumentError("--model needs diffusers: pip install diffusers")
-    import diffusers
 
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16)
 
     torch.manual_seed(0)
+    if name == "dit-blocks":
+        batch, tokens = {None: (32, 256), CpuWork.REAL: (4, 256), CpuWork.TINY: (2, 16)}[work]
+        with device:
+            inputs = {"hidden_states": noise(batch, tokens, dit_blocks.WIDTH)}
+            return dit_blocks.DitBlocks(blocks).bfloat16(), inputs | {"condition": noise(batch, dit_blocks.WIDTH)}
+    if importlib.util.find_spec("diffusers") is None:
+        raise ArgumentError(f"--model {name} needs diffusers: pip install diffusers, or time dit-blocks")
+    import diffusers
+
     with device:
         if name == "dit-xl":
             batch, side = {None: (32, 32), CpuWork.REAL: (4, 32), CpuWork.TINY: (2, 8)}[work]
@@ -44,3 +53,12 @@ def build_model(
             inputs = {"hidden_states": noise(1, 16, *video), "encoder_hidden_states": noise(1, text, 4096)}
             inputs |= {"timestep": torch.randint(1000, (1,))}
     return model.bfloat16(), inputs | {"return_dict": False}
+
+
+def set_patched(model: torch.nn.Module, patched: bool) -> None:
+    if isinstance(model, dit_blocks.DitBlocks):
+        model.fused = patched
+    elif patched:
+        say(str(fused_ops.patch(model)))
+    else:
+        fused_ops.unpatch(model)

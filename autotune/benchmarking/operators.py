@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
+from fused_ops_autotune.benchmarking.configs import timed_configs
 from fused_ops_autotune.benchmarking.results import Result, Times
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
@@ -70,6 +71,7 @@ def _measure(case: Case, clock: Clock, seconds: float, left_out: Collection[str]
         "shape": list(case.shapes[0]) if case.op in OPERATORS else [len(case.shapes), case.elements],
         "accurate": accurate,
         "launches": len(launches),
+        "configs": timed_configs(launches),
         "bytes": trials[0].bytes_moved,
         "wall_seconds": ours.wall,
         "device_seconds": ours.device,

@@ -1,12 +1,13 @@
 """Benchmark results: as a file, a table and a comparison."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 from fused_ops_autotune import machine
+from fused_ops_autotune.benchmarking import configs
 from fused_ops_autotune.cases.catalog import ROW_NORMS
 from fused_ops_autotune.terminal import print_table, say
 
@@ -21,7 +22,7 @@ _STANDARD_PEERS = ("eager", "compile", "native")
 
 class Times(TypedDict):
     wall_seconds: float
-    device_seconds: float | None  # None on a CPU
+    device_seconds: float | None  # None on a CPU, or if the host could not stay ahead of the device
 
 
 class Result(Times):
@@ -33,6 +34,7 @@ class Result(Times):
     shape: list[int]
     accurate: bool
     launches: int
+    configs: list[configs.TimedConfig]  # older files lack it
     bytes: int
     share_of_copy: float
     peers: dict[str, Times]
@@ -42,6 +44,7 @@ class Result(Times):
 def new_document(device: torch.device, **figures: object) -> Document:
     backend = scope.site_for(device).target.backend
     described: Document = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
+    described["tuned_entries"] = configs.tuned_entries(device)
     if machine.cpu_work() is machine.CpuWork.REAL:
         described |= {"compiler": CPU.compiler(), "threads": torch.get_num_threads()}
     return {"format_version": FORMAT_VERSION, **described, **figures, "results": []}
@@ -57,6 +60,17 @@ def _key(result: Result) -> tuple[str, str, str, str]:
 
 def seconds_of(figures: Times) -> float:
     return figures["device_seconds"] or figures["wall_seconds"]
+
+
+def _comparable_seconds(times: Sequence[Times]) -> list[float]:
+    """Device times if all have one. A wall time includes the host's, so it is compared only with its like."""
+    on_device = [one["device_seconds"] for one in times if one["device_seconds"]]
+    return on_device if len(on_device) == len(times) else [one["wall_seconds"] for one in times]
+
+
+def _speedup_over(ours: Sequence[Result], peer: str) -> float:
+    seconds = _comparable_seconds([*ours, *(result["peers"][peer] for result in ours)])
+    return sum(seconds[len(ours) :]) / sum(seconds[: len(ours)])
 
 
 def _is_count(value: Any) -> bool:
@@ -107,7 +121,7 @@ def caption(document: Document) -> str:
 
 
 def speedup(result: Result, peer: str) -> float | None:
-    return seconds_of(result["peers"][peer]) / seconds_of(result) if peer in result["peers"] else None
+    return _speedup_over([result], peer) if peer in result["peers"] else None
 
 
 def _microseconds(seconds: float | None) -> str | None:
@@ -118,7 +132,10 @@ def _ratios(result: Result, peer: str) -> str | None:
     if peer not in result["peers"]:
         return None
     by_wall = result["peers"][peer]["wall_seconds"] / result["wall_seconds"]
-    return f"{speedup(result, peer):.3g}" + (f" ({by_wall:.3g})" if result["device_seconds"] else "")
+    has_device_time = [bool(times["device_seconds"]) for times in (result, result["peers"][peer])]
+    if all(has_device_time):
+        return f"{speedup(result, peer):.3g} ({by_wall:.3g})"
+    return f"- ({by_wall:.3g})" if any(has_device_time) else f"{by_wall:.3g}"
 
 
 def _training_ratios(results: list[Result], peer: str) -> list[float]:
@@ -126,7 +143,7 @@ def _training_ratios(results: list[Result], peer: str) -> list[float]:
     by_key = {_key(result): result for result in results if peer in result["peers"]}
     backward_keys = {key: (f"{key[0]} backward", *key[1:]) for key in by_key}
     pairs = [(by_key[key], by_key[other]) for key, other in backward_keys.items() if other in by_key]
-    return [sum(seconds_of(one["peers"][peer]) for one in pair) / sum(map(seconds_of, pair)) for pair in pairs]
+    return [_speedup_over(pair, peer) for pair in pairs]
 
 
 def _print_summary(results: list[Result], peer: str) -> None:
@@ -153,19 +170,24 @@ def print_results(document: Document) -> None:
             f"{result['bytes'] / seconds_of(result) / 1e9:.4g}",
             f"{result['share_of_copy']:.1%}",
             result["launches"],
+            "+".join(configs.sources_of(result)) or None,
             *(_ratios(result, peer) for peer in peers),
             "" if result["accurate"] else "INACCURATE",
         )
         for result in results
     ]
     columns = ["operator", "workload", "dtype", "shape", "device µs", "wall µs", "GB/s", "of copy", "launches"]
-    print_table(caption(document), [*columns, *(f"x {peer}" for peer in peers), ""], rows)
+    print_table(caption(document), [*columns, "configs", *(f"x {peer}" for peer in peers), ""], rows)
     say(f"Copy bandwidth: {document['copy_bandwidth'] / 1e9:.4g} GB/s. native is torch's fused or foreach operator.")
     say("A ratio above 1 means that fused_ops is faster. On an accelerator it is by device time (by wall clock).")
+    timed = [times for result in results for times in (result, *result["peers"].values())]
+    if 0 < sum(bool(times["device_seconds"]) for times in timed) < len(timed):
+        say("A dash for a device time or ratio: the host could not stay ahead, so the wall clock is used instead.")
     for peer in peers:
         _print_summary(results, peer)
     for peer, cause in {pair for result in results for pair in result["unavailable_peers"].items()}:
         say(f"{peer} could not be timed: {cause}")
+    configs.warn_if_untuned(results)
 
 
 def print_comparison(old: Document, new: Document) -> None:
@@ -173,7 +195,7 @@ def print_comparison(old: Document, new: Document) -> None:
     rows = []
     for result in new["results"]:
         if was := before.pop(_key(result), None):
-            times = seconds_of(was), seconds_of(result)
+            times = _comparable_seconds([was, result])
             launches = f"{was['launches']} -> {result['launches']}"
             rows.append((*_key(result), *map(_microseconds, times), f"{times[1] / times[0] - 1:+.1%}", launches))
         else:

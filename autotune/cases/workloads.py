@@ -1,6 +1,7 @@
 """The shapes of real models, at their usual resolutions, and the selection of cases by the command's options."""
 
 import dataclasses
+import itertools
 import json
 import math
 import random
@@ -42,6 +43,10 @@ _MODULATION = {"wan-1.3b": "float32", "wan-5b": "float32 per-token"}
 # Name -> [count, shape] of each kind of parameter
 _PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
 PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)] for name, kinds in _PARAMETERS.items()}
+# What a run with little time should reach first. Only ltx has the RMS norms.
+_FIRST_ROWS = ("flux1", "dit-xl", "ltx", "wan-1.3b", "wan-14b", "flux2")
+_FIRST_LISTS = ("dit-xl", "flux1-lora16", "wan-1.3b")
+_COMMON_LIST_CASES = ("adam", "adam stochastic", "adam clip ema", "foreach_addcmul")
 _CPU_ROW_ELEMENTS = 2**25  # 64 MiB in 16 bits
 _CPU_LIST_BYTES = 200e6
 _ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam"}
@@ -140,6 +145,20 @@ def select(
         if workload in (None, name):
             cases += _list_cases(name, shapes, dtype, all_ops)
     return only_op(cases, op)
+
+
+def _rank(name: str, first: Sequence[str]) -> int:
+    return first.index(name) if name in first else len(first)
+
+
+def most_valuable_first(cases: Sequence[Case]) -> list[Case]:
+    """For a run that its budget may cut short. A row operator's forward and backward take turns with a list's case."""
+    rows = [case for case in cases if case.op in OPERATORS]
+    rows.sort(key=lambda case: _rank(case.workload, _FIRST_ROWS))
+    lists = [case for case in cases if case.op not in OPERATORS]
+    lists.sort(key=lambda case: (case.name not in _COMMON_LIST_CASES, _rank(case.workload, _FIRST_LISTS)))
+    turns = itertools.zip_longest(rows[::2], rows[1::2], lists)
+    return [case for turn in turns for case in turn if case is not None]
 
 
 def cut_for_cpu(case: Case) -> Case:

@@ -32,7 +32,7 @@ def _cases(
     op: str | None, shape: str | Sequence[int] | None, dtype: str | None, workload: str | None, shapes: Path | None
 ) -> list[Case]:
     if shapes is None:
-        cases = workloads.select(op, workload, dtype, shape)
+        cases = workloads.most_valuable_first(workloads.select(op, workload, dtype, shape))
         return workloads.sized_for_machine(cases) if shape is None else cases
     if shape is not None or workload is not None:
         raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")

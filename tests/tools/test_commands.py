@@ -1,18 +1,23 @@
 import json
+import re
 import shutil
+import sys
 
 import pytest
 import torch
-from fused_ops_autotune import machine
-from fused_ops_autotune.cases import accuracy
+from fused_ops_autotune import machine, tune
+from fused_ops_autotune.benchmarking import dit_blocks, model_steps, operators
+from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.catalog import OPS, build, covered_by, row_case
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
-from support import DEVICE, ROOT, python
+from fused_ops_autotune.tuning import contest
+from support import DEVICE, ROOT, python, randn
 from typer.testing import CliRunner
 
-from fused_ops import ArgumentError
+from fused_ops import ArgumentError, backends
 from fused_ops.ops.foreach.functions import ADDCMUL
+from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.specs import KERNELS
 
 SMALL = ["--op", "modulate", "--shape", "2x8x64", "--no-compile"]
@@ -22,15 +27,32 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
-@pytest.mark.parametrize(
-    ("backend", "words"), [("", "the kernels are compiled by"), ("interpreter", "4 usable entries")]
-)
-def test_info_names_the_backend_and_the_tables(monkeypatch, tmp_path, backend, words):
+def test_info_names_the_backend_and_why():
+    choice, output = backends.choose(DEVICE, None), command("info").output
+    assert torch.__version__ in output
+    assert f"{choice.backend.name} {choice.reason}" in " ".join(output.split())
+
+
+def test_info_lists_the_tables_that_are_there_and_those_that_are_not(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
     monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path))
     shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "interpreter.json")
-    monkeypatch.setenv("FUSED_OPS_BACKEND", backend)
     output = command("info").output
-    assert all(word in output for word in (torch.__version__, "why", "shipped", words))
+    assert re.search(r"user .*interpreter.json +4 usable entries", output)
+    assert re.search(r"shipped .*interpreter.json +absent", output)
+
+
+def test_torch_compile_leaves_the_commands_triton_cache_where_it_was(monkeypatch):
+    program = """
+import atexit, triton
+from fused_ops_autotune.cli import main
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+before = triton.knobs.cache.dir
+atexit.register(lambda: print("same cache:", before == triton.knobs.cache.dir == triton_cache_dir(0)))
+main()
+"""
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    assert "same cache: True" in python("-c", program, "info").stdout
 
 
 def test_check_passes_and_can_fail(monkeypatch):
@@ -108,6 +130,34 @@ def test_bench_saves_draws_and_compares(tmp_path):
         command("bench", *SMALL, "--compare", tmp_path / "plot.png")
 
 
+def test_bench_records_the_configs_that_it_timed_and_says_if_they_are_untuned(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path / "none")
+    monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 1}]])
+
+    def bench():
+        output = command("bench", *SMALL, "--json", tmp_path / "run.json").output
+        document = json.loads((tmp_path / "run.json").read_text())
+        return output, document["tuned_entries"], [one for result in document["results"] for one in result["configs"]]
+
+    output, entries, timed = bench()
+    assert ("UNTUNED: 2 of 2 results" in output, "has no entries" in output) == (True, True)
+    assert (entries, [one["config_source"] for one in timed]) == ({"user": 0, "shipped": 0}, ["heuristic"] * 3)
+    tuned = tune(op="modulate", shape="2x8x64")
+    output, entries, timed = bench()
+    assert ("UNTUNED" in output, entries) == (False, {"user": 3, "shipped": 0})
+    assert timed == [{"kernel": one.kernel, "config": one.best, "config_source": "user"} for one in tuned]
+
+
+def test_a_budget_puts_the_headline_rows_and_lists_first(monkeypatch):
+    started = []
+    monkeypatch.setattr(operators, "measure", lambda cases, *_: started.extend(cases) or ())
+    command("bench", "--budget", 100)
+    assert sorted(map(str, started)) == sorted(map(str, workloads.select()))
+    rows = {(case.op, case.workload) for case in started[:12] if len(case.shapes) == 1}
+    assert (len(rows), {workload for _, workload in rows}) == (4, {"flux1"})
+    assert {str(case) for case in started[:12]} >= {"adam dit-xl float32", "foreach_addcmul dit-xl bfloat16"}
+
+
 def test_saving_through_a_link_writes_its_target(tmp_path):
     (tmp_path / "latest.json").symlink_to("runs/1.json")
     assert command("bench", *SMALL, "--json", tmp_path / "latest.json").exit_code == 0
@@ -153,6 +203,28 @@ def test_model_bench(tmp_path, monkeypatch):
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
     assert [result["launches"] for result in document["results"]] == [0, 0, 12, 4]
+
+
+def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_path, monkeypatch, capsys):
+    def interrupt(model):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    monkeypatch.setattr(torch, "compile", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model_steps.run("dit-blocks", 1, True, tmp_path / "m.json")
+    results = json.loads((tmp_path / "m.json").read_text())["results"]
+    assert [bool(result["configs"]) for result in results] == [False, False, True, True]
+    assert "eager inference" in capsys.readouterr().out
+
+
+def test_the_plain_blocks_compute_the_same_fused():
+    model = dit_blocks.DitBlocks(1).to(DEVICE)
+    inputs = randn(2, 5, dit_blocks.WIDTH), randn(2, dit_blocks.WIDTH)
+    plain = model(*inputs)
+    model.fused = True
+    torch.testing.assert_close(model(*inputs), plain)
 
 
 @pytest.mark.parametrize(
