@@ -16,8 +16,11 @@ PYTEST := -m pytest -q -n 2
 INTEGRATION := tests/models tests/tools tests/trainers
 # The stacks with another Triton leave out the tests that are about torch.compile.
 KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/operators/test_registration.py
+# These run on CPU tensors, even beside a GPU.
+AS_PTX := CUDA_VISIBLE_DEVICES= $(DEV)/bin/python $(PYTEST) --ptx
+LAUNCH_TESTS := tests/ptx/test_launch.py
 
-.PHONY: run test test-integration test-slow test-compilers test-triton-3.6 test-triton-3.9 test-ascend test-install lint bench audit audit-full tables ci
+.PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-triton-3.9 test-ascend test-install lint bench audit audit-full tables ci
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -31,6 +34,9 @@ test-integration: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(INTEGRATION)
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
 
+test-ptx: $(DEV)/ready
+	$(AS_PTX) tests/ptx tests/operators tests/optimizers
+
 test-slow: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) -m slow
 
@@ -41,10 +47,12 @@ test-compilers: $(DEV)/ready
 
 test-triton-3.9: $(DEV)/ready $(NEW_TRITON)/ready
 	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/python $(PYTEST) tests/cpu/test_translator.py
+	PYTHONPATH=$(abspath $(NEW_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
 	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/fused-ops check | tail -n 1
 
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
 
 test-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) tests/ascend/*.py
@@ -85,7 +93,7 @@ tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 
-ci: lint test test-integration test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
+ci: lint test test-ptx test-integration test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

@@ -44,6 +44,7 @@ def assert_same_run(ours, theirs, tolerance=2e-6):
                 assert_near(value, theirs.state[twin][key], tolerance)
 
 
+@pytest.mark.ptx
 @pytest.mark.usefixtures("every_backend")
 @both
 def test_groups_missing_gradients_and_added_groups(name):
@@ -91,6 +92,7 @@ def test_tensor_lr_and_betas_are_read_on_every_step(name):
     assert_same_run(ours, theirs)
 
 
+@pytest.mark.ptx
 def test_mixed_dtypes():
     params = [tensor([1.0] * 8, dtype).requires_grad_() for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     for param in params:
@@ -177,6 +179,7 @@ def test_released_checkpoint_still_loads_and_goes_on_the_same(name):
     torch.testing.assert_close(params, saved["params_after_step"], rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.ptx
 @pytest.mark.usefixtures("every_backend")
 @both
 def test_tensor_eps_and_weight_decay(name):
@@ -227,6 +230,7 @@ def test_tables_follow_replaced_tensors():
         assert_near(model.weight, torch.full((4, 4), 0.75))
 
 
+@pytest.mark.ptx
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("clip", [None, 0.5])
