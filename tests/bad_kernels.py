@@ -45,17 +45,21 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
             tl.store(y + lanes, value - tl.sum(value, 0))
 
 
-def findings(compilers: pool.Pool, target, fault, block):
-    options = {"ascend": (("multibuffer", True),), "gpu": (("num_warps", 1),), "cpu": ()}[target.backend]
+def compiled(compilers: pool.Pool, target, fault, block, dtype=torch.float32, **changed_options):
+    options = {"ascend": {"multibuffer": True}, "gpu": {"num_warps": 1}, "cpu": {}}[target.backend]
     arguments = (("n", 3), ("FAULT", fault), ("BLOCK", block))
     job = Job(
         function=JitFunction(__name__, "faulty"),
-        pointers=(Pointer(torch.float32),) * 2,
+        pointers=(Pointer(dtype),) * 2,
         arguments=arguments,
-        options=options,
+        options=tuple((options | changed_options).items()),
         target=target,
-        read_bytes=4 * block,
-        written_bytes=4 * block,
+        read_bytes=dtype.itemsize * block,
+        written_bytes=dtype.itemsize * block,
     )
-    outcome = compilers.submit(job).result()
+    return compilers.submit(job).result()
+
+
+def findings(compilers: pool.Pool, target, fault, block, dtype=torch.float32):
+    outcome = compiled(compilers, target, fault, block, dtype)
     return "; ".join(outcome.errors + outcome.slowdowns)

@@ -7,6 +7,7 @@ import torch
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import adam_variants, build, list_case, row_case
 from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed
 
 import fused_ops
@@ -72,3 +73,24 @@ def test_offsets_past_2_to_the_31():
         x = storage.as_strided((3, 3, 8), strides).copy_(torch.randn(3, 3, 8))
         with fused_ops.use_backend("interpreter"):
             assert torch.equal(fused_ops.modulate(x, torch.ones(8)), x * 2)
+
+
+@pytest.mark.parametrize(
+    ("op", "workload", "kernel", "alternative"),
+    [
+        ("ada_layer_norm", "flux1", "ada_layer_norm_forward", {"max_registers": 0}),
+        ("ada_layer_norm", "flux1", "ada_layer_norm_forward", {"sum_by_thread": False}),
+        ("ada_layer_norm", "wan-1.3b", "ada_layer_norm_forward", {"hold_modulation": True, "rows_per_program": 4}),
+        ("ada_layer_norm", "flux1", "ada_layer_norm_backward", {"programs_per_core": 2}),
+        ("ada_layer_norm", "flux1", "ada_layer_norm_backward", {"max_registers": 128}),
+        ("ada_layer_norm", "dit-xl", "ada_layer_norm_backward", {"block_h": 1152, "num_warps": 2}),
+        ("adam", "dit-xl", "adam_update", {"max_registers": 0}),
+    ],
+)
+def test_the_tuner_can_overrule_each_choice_that_rests_on_counts(op, workload, kernel, alternative):
+    plans = [plan for case in workloads.select(op, workload) for plan, _ in jobs_of(case, chip("sm_90"))]
+    plan = next(plan for plan in plans if plan.report.kernel == kernel)
+    spec, problem = plan.configured.kernel, plan.configured.problem
+    assert not alternative.items() <= plan.report.config.items()
+    groups = spec.search_spaces.gpu(problem, chip("sm_90"), plan.call.config)
+    assert any(alternative.items() <= changes.items() for group in groups for changes in group)

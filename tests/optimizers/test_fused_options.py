@@ -59,6 +59,15 @@ def test_a_non_finite_norm_skips_the_whole_step(bad):
     assert first_norm.isfinite()
 
 
+@pytest.mark.ptx
+@pytest.mark.parametrize("eps", [0.0, 1e-30])
+def test_a_subnormal_second_moment_has_its_true_root_under_a_tiny_eps(eps):
+    """A GPU's approximate root would be zero, and the step huge. A first step moves by the learning rate."""
+    param = ones(64, grad=2.0**-62)
+    AdamW([param], lr=0.25, eps=eps, weight_decay=0, state_dtype=torch.float32, rounding="nearest").step()
+    assert param.tolist() == [0.75] * 64
+
+
 def test_the_norms_total_is_not_tunable_and_has_one_limit():
     with pytest.raises(fused_ops.ArgumentError, match="not a kernel with a block config"):
         fused_ops.use_config("total_squares", programs_per_core=1).__enter__()

@@ -170,6 +170,21 @@ def test_only_an_entry_that_cannot_work_is_dropped_from_an_old_table(released):
         assert tuned_tables.load(released, INTERPRETER) == old
 
 
+@pytest.mark.filterwarnings("error:fused_ops")
+def test_a_gpu_table_without_the_newer_parameters_is_used(tmp_path):
+    """The first release's had no `max_registers` and no `sum_by_thread`. It was timed without either."""
+    h100, (case, *_) = CHIPS["sm_90"], workloads.select("ada_layer_norm", "flux1")
+    ((plan, _),) = jobs_of(case, h100)
+    stored = CONFIG | {"block_h": 4096, "num_warps": 8, "num_stages": 1, "evict_first": False}
+    old = entry(case.shapes[0]) | {"variant": plan.configured.problem.variant, "config": stored}
+    del old["revision"]
+    assert tuned_tables.merge(tuned_tables.path_in(tmp_path / "configs", h100), h100, [old])
+    scope.forget_plans()
+    ((plan, _),) = jobs_of(case, h100)
+    assert plan.report.config_source == "user"
+    assert plan.report.config == stored | {"max_registers": 0, "sum_by_thread": False}
+
+
 def test_concurrent_writers_merge(table):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda seq: tuned_tables.merge(table, INTERPRETER, [entry((1, seq, 64))]), range(1, 21)))

@@ -1,8 +1,10 @@
 import dataclasses
+import json
 import re
 
 import pytest
-from bad_kernels import findings
+import torch
+from bad_kernels import compiled, findings
 from fused_ops_autotune.auditing import command as audit
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.pool import Pool
@@ -99,3 +101,30 @@ def test_each_cpu_check_can_fail(compilers, name, fault, block, finding):
 )
 def test_each_gpu_check_can_fail(compilers, name, fault, block, finding):
     assert re.search(finding, findings(compilers, chip(name), fault, block))
+
+
+@pytest.mark.parametrize(("fault", "finding"), [("none", "^$"), ("ragged", "loads 2 bytes at a time")])
+def test_two_byte_loads_are_found(compilers, fault, finding):
+    assert re.search(finding, findings(compilers, chip("sm_90"), fault, 512, torch.bfloat16))
+
+
+def test_barriers_and_resident_programs_follow_the_code(compilers):
+    """A sum across warps needs barriers, and one within a warp none. A core holds 2,048 threads, or 32 programs."""
+    one_warp, eight_warps = (compiled(compilers, chip("sm_90"), "none", 1024, num_warps=n).figures for n in (1, 8))
+    assert (one_warp["barriers"], eight_warps["barriers"] > 0) == (0, True)
+    assert eight_warps["registers"] <= 32
+    assert eight_warps["programs_that_fit"] == 8
+    large = compiled(compilers, chip("sm_90"), "none", 2**15, num_warps=8, maxnreg=255).figures
+    assert large["registers"] > 128
+    assert large["programs_that_fit"] == 1
+
+
+def test_the_report_has_the_counts(tmp_path, capsys):
+    assert audit.audit(chip("sm_90"), "ada_layer_norm", "flux1", "1/1", tmp_path / "audit.json")
+    assert "counts, not speeds" in " ".join(capsys.readouterr().out.split())
+    results = {one["kernel"]: one for one in json.loads((tmp_path / "audit.json").read_text())["results"]}
+    forward, backward = results["ada_layer_norm_forward"], results["ada_layer_norm_backward"]
+    assert forward["resident_programs"] * forward["threads"] >= 1024
+    assert 0 < backward["barriers"] < forward["barriers"]
+    # Each program writes two float32 rows, which are read again. The least is x, its gradient and the output's.
+    assert backward["extra_traffic"] == pytest.approx(backward["grid"] * 2 * 4 * 2 / (4608 * 3 * 2), rel=0.02)
