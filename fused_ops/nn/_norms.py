@@ -56,7 +56,7 @@ class AdaLayerNorm(_AdaNorm):
     ) -> None:
         super().__init__(hidden_size, eps, elementwise_affine, bias, device, dtype)
 
-    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    def forward(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
         self._check_width(x)
         return ada_layer_norm(x, scale, shift, self.weight, self.bias, self.eps)
 
@@ -74,6 +74,6 @@ class AdaRMSNorm(_AdaNorm):
     ) -> None:
         super().__init__(hidden_size, eps, elementwise_affine, False, device, dtype)
 
-    def forward(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, scale: Tensor | None, shift: Tensor | None = None) -> Tensor:
         self._check_width(x)
         return ada_rms_norm(x, scale, shift, self.weight, self.eps)

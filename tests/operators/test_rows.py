@@ -53,6 +53,20 @@ def test_optional_operands(absent):
 
 
 @pytest.mark.ptx
+@pytest.mark.usefixtures("every_backend")
+@pytest.mark.parametrize(
+    "absent", [["scale"], ["shift"], ["scale", "shift"], ["scale", "shift", "weight", "bias"]], ids=str
+)
+@pytest.mark.parametrize("op", ["ada_layer_norm", "ada_rms_norm"])
+def test_a_norm_takes_none_for_scale_and_shift(op, absent):
+    def norm(x, scale=None, shift=None, **affine):
+        return getattr(fused_ops, op)(x, scale, shift, **affine)
+
+    given = row_operands(op, (2, 5, 64), torch.float32)
+    compare_rows(op, {name: value for name, value in given.items() if name not in absent}, function=norm)
+
+
+@pytest.mark.ptx
 @pytest.mark.parametrize("op", ["modulate", "gated_residual", GATED_NORM])
 def test_each_gradient_alone(op):
     for name in ROW_OPS[op]:
@@ -227,7 +241,7 @@ def _freed(*shape):
         ("x", lambda: torch.randn(2, 3, 8).to_sparse(), "sparse"),
         ("x", lambda: _freed(2, 3, 8), "storage has been freed"),
         ("x", lambda: [1.0], "x is of type list"),
-        ("scale", lambda: None, "scale is None"),
+        ("x", lambda: None, "x is None"),
         ("scale", lambda: randn(3, 8), r"scale has shape \[3, 8\]; expected \[2, 8\]"),
         ("scale", lambda: randn(), r"scale has shape \[\]"),
         ("shift", lambda: randn(2, 3, 1), "shift has shape"),
@@ -253,6 +267,7 @@ def test_modules_load_torch_checkpoints(ours, theirs):
     fused.load_state_dict(plain.state_dict())
     x, scale, shift = randn(2, 5, 64), randn(2, 1, 64), randn(2, 1, 64)
     assert_accurate(fused(x, scale, shift), plain.double()(exact(x)) * (1 + exact(scale)) + exact(shift))
+    assert_accurate(fused(x, None, None), plain(exact(x)))
     assert not list(ours(64).parameters())
     with pytest.raises(ArgumentError, match="last size of 32"):
         ours(32)(x, scale, shift)

@@ -3,6 +3,7 @@
 For `x` of [*B, S, H], each of `scale`, `shift` and `gate` is [*B, H] (per sample), [H] (shared), or of x's rank
 with each leading size equal to x's or 1. `weight` and `bias` are [H]. Each operand may be float32, float16 or
 bfloat16. Outputs are contiguous, have the first argument's dtype, and are computed in float32 and rounded once.
+A `scale` or `shift` that is None is left out of the formula.
 """
 
 from typing import Literal, overload
@@ -23,8 +24,8 @@ def _checked(eps: float) -> float:
 @overload
 def ada_layer_norm(
     x: Tensor,
-    scale: Tensor,
-    shift: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
@@ -36,8 +37,8 @@ def ada_layer_norm(
 @overload
 def ada_layer_norm(
     x: Tensor,
-    scale: Tensor,
-    shift: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
@@ -49,8 +50,8 @@ def ada_layer_norm(
 @overload
 def ada_layer_norm(
     x: Tensor,
-    scale: Tensor,
-    shift: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
@@ -61,8 +62,8 @@ def ada_layer_norm(
 
 def ada_layer_norm(
     x: Tensor,
-    scale: Tensor,
-    shift: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
@@ -82,7 +83,7 @@ def ada_layer_norm(
 
 
 def ada_rms_norm(
-    x: Tensor, scale: Tensor, shift: Tensor | None = None, weight: Tensor | None = None, eps: float = 1e-6
+    x: Tensor, scale: Tensor | None, shift: Tensor | None = None, weight: Tensor | None = None, eps: float = 1e-6
 ) -> Tensor:
     """rms_norm(x) * weight * (1 + scale) + shift."""
     out, *_ = call(operators.ADA_RMS_NORM, Operands(x=x, scale=scale, shift=shift, weight=weight), _checked(eps))

@@ -33,10 +33,14 @@ class RowOperator:
 
 
 ADA_LAYER_NORM = RowOperator(
-    "ada_layer_norm", norm="layer", required=("x", "scale", "shift"), optional=AFFINE, results=("out", "mean", "rstd")
+    "ada_layer_norm",
+    norm="layer",
+    required=("x",),
+    optional=("scale", "shift", *AFFINE),
+    results=("out", "mean", "rstd"),
 )
 ADA_RMS_NORM = RowOperator(
-    "ada_rms_norm", norm="rms", required=("x", "scale"), optional=("shift", "weight"), results=("out", "rstd")
+    "ada_rms_norm", norm="rms", required=("x",), optional=("scale", "shift", "weight"), results=("out", "rstd")
 )
 MODULATE = RowOperator("modulate", norm=None, required=("x",), optional=("scale", "shift"), results=("out",))
 GATED_RESIDUAL = RowOperator("gated_residual", norm=None, required=(*STREAMS, "gate"), optional=(), results=("summed",))
