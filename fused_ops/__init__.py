@@ -3,6 +3,7 @@
 from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
 from fused_ops.integrations.diffusers.patching import patch, unpatch
+from fused_ops.integrations.graph.report import record_fusions
 from fused_ops.ops.adam.functions import adamw_step_
 from fused_ops.ops.foreach.functions import (
     foreach_add,
@@ -56,6 +57,7 @@ __all__ = [
     "nn",
     "optim",
     "patch",
+    "record_fusions",
     "record_launches",
     "unpatch",
     "use_backend",

@@ -1,0 +1,1 @@
+"""The torch.compile backends, which find the row operators in the graph that Dynamo captures."""

@@ -1,0 +1,77 @@
+"""What the nodes of a graph may do besides giving a value. Dynamo's graph still has writes and mode switches."""
+
+import inspect
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from fused_ops.integrations.graph.nodes import example, name_of
+
+_WRITING_OPERATORS = (
+    *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift"),
+)
+# These may write to an argument other than the first, though their names do not say so.
+_QUIET_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag", "setattr")
+# These change a tensor's metadata, and Dynamo's example then shows only the last state.
+_RESHAPERS = (
+    *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_"),
+    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
+)
+# Their effect is all in the examples' dtypes.
+_AUTOCAST_SWITCHES = ("_enter_autocast", "_exit_autocast")
+
+
+def _asks_for_inplace(node: Node) -> bool:
+    if node.kwargs.get("inplace"):
+        return True
+    if not inspect.isfunction(node.target):
+        return False
+    return bool(dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)).get("inplace"))
+
+
+def _written(node: Node) -> list[Node] | None:
+    """The inputs that the node may write to. None if it surely has no effect at all."""
+    if node.op in ("placeholder", "get_attr", "output") or getattr(node.target, "__name__", "") in _AUTOCAST_SWITCHES:
+        return None
+    if isinstance(node.target, torch._ops.OpOverload):
+        is_pure = not node.target._schema.is_mutable and node.target._schema.returns
+        return None if is_pure else node.all_input_nodes
+    name = name_of(node)
+    if name is None or name.startswith("_") or name in _QUIET_WRITERS or "out" in node.kwargs:
+        return node.all_input_nodes
+    is_operator = getattr(node.target, "__module__", None) == "_operator"  # whose `and_` and `or_` write nothing
+    if name in _WRITING_OPERATORS or (name.endswith("_") and not is_operator) or _asks_for_inplace(node):
+        return node.all_input_nodes[:1] if node.args else node.all_input_nodes
+    return None if example(node) is not None else []
+
+
+def _storages(nodes: Iterable[Node]) -> set[int]:
+    tensors = [leaf for node in nodes for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
+    return {tensor.untyped_storage()._cdata for tensor in tensors if torch._C._has_storage(tensor)}
+
+
+class Effects:
+    def __init__(self, graph: Graph) -> None:
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self._writes = {node: _storages(inputs) for node in graph.nodes if (inputs := _written(node)) is not None}
+
+    def first_among(self, nodes: Iterable[Node]) -> Node | None:
+        """A node with an effect that comes between the first of these and the last."""
+        positions = [self.position[node] for node in nodes]
+        first, last = min(positions), max(positions)
+        return next((node for node in self._writes if first < self.position[node] < last), None)
+
+    def _writers_after(self, start: Node, values: Iterable[Node]) -> list[Node]:
+        storages = _storages(values)
+        later = [node for node in self._writes if self.position[node] > self.position[start]]
+        return [node for node in later if self._writes[node] & storages]
+
+    def writes_after(self, start: Node, values: Iterable[Node]) -> bool:
+        return bool(self._writers_after(start, values))
+
+    def reshapes_after(self, start: Node, values: Iterable[Node]) -> bool:
+        return any(name_of(node) in _RESHAPERS for node in self._writers_after(start, values))

@@ -1,0 +1,87 @@
+"""Recognises a norm, with its weight and bias, and through any casts and slices of its result."""
+
+import torch
+from torch.fx import Node
+
+from fused_ops.integrations.graph.matches import Match, operand
+from fused_ops.integrations.graph.nodes import (
+    arguments,
+    cast_input,
+    depends_on_data,
+    example,
+    is_tensor,
+    tensor_pairs,
+    view_input,
+)
+from fused_ops.integrations.graph.written_norms import find_written_norm
+from fused_ops.ops.rows.records import AFFINE, Operands
+
+_LAYER_NORM_EPS = 1e-5  # torch's default
+
+
+def _one_call(node: Node) -> Match | None:
+    norm, given = "layer", arguments(node, "layer_norm", "input", "normalized_shape", "weight", "bias", "eps")
+    if given is None:
+        norm, given = "rms", arguments(node, "rms_norm", "input", "normalized_shape", "weight", "eps")
+    if given is None:
+        return None
+    flaw, eps = None, given.get("eps")
+    if eps is None and norm == "layer":
+        eps = _LAYER_NORM_EPS
+    elif eps is None:
+        eps = torch.finfo(torch.float32).eps
+        if example(given["input"]).dtype != torch.float32:
+            flaw = "its eps is None, whose value for this dtype depends on the release of torch"
+    shape = given["normalized_shape"]
+    if len(example(shape) if isinstance(shape, Node) else shape) != 1:
+        flaw = "it normalises more than one dimension"
+    affine = {name: operand(given[name]) for name in AFFINE if given.get(name) is not None}
+    operands = Operands(x=operand(given["input"]), **affine)
+    return Match(
+        root=node, anchor=node, inner=(node,), operands=operands, norm=norm, eps=eps, is_one_call=True, flaw=flaw
+    )
+
+
+def _norms_beside_vectors(node: Node, name: str) -> list[tuple[Match, Node]]:
+    pairs = [
+        (left, right) for left, right in tensor_pairs(node, name) if example(left).dim() > example(right).dim() == 1
+    ]
+    return [(norm, vector) for stream, vector in pairs if (norm := find_norm(stream)) is not None]
+
+
+def _with_affine(node: Node) -> Match | None:
+    for norm, weight in _norms_beside_vectors(node, "mul"):
+        if norm.operands.weight is None and norm.operands.bias is None:
+            return norm.extended(node, weight=operand(weight))
+    for norm, bias in _norms_beside_vectors(node, "add"):
+        if norm.norm == "layer" and norm.operands.bias is None:
+            return norm.extended(node, bias=operand(bias))
+    return None
+
+
+def norm_ending_at(node: Node) -> Match | None:
+    return _one_call(node) or find_written_norm(node) or _with_affine(node)
+
+
+def _keeps_rows(view: Node, source: Node) -> bool:
+    """Whether each row of the view is a whole row of the source, so that it may as well be taken before the norm."""
+    if not is_tensor(source):
+        return True  # one piece of a split, which is judged as a whole
+    whole = example(source)
+    pieces = [example(view)] if is_tensor(view) else example(view)
+    return all(
+        piece.dim() > 0 and piece.shape[-1] == whole.shape[-1] and piece.stride(-1) == whole.stride(-1) == 1
+        for piece in pieces
+    )
+
+
+def find_norm(node: Node) -> Match | None:
+    if source := cast_input(node):
+        norm = find_norm(source)
+        return norm and norm.extended(node)
+    if source := view_input(node):
+        norm = find_norm(source)
+        if norm is None or depends_on_data(source) or depends_on_data(node) or not _keeps_rows(node, source):
+            return None
+        return norm.extended(node, x=norm.operands.x.viewed(node))
+    return norm_ending_at(node)

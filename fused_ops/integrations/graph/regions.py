@@ -1,0 +1,44 @@
+"""The subgraphs in which Dynamo keeps checkpointed code and repeated regions."""
+
+from collections.abc import Iterator
+
+from torch._ops import HigherOrderOperator
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+# Any other subgraph has rules of its own, as an attention mask's or a custom backward's does, and is not rewritten.
+_ORDINARY_CODE = (*_CHECKPOINTS, "invoke_subgraph")
+
+
+def _calls(module: GraphModule, names: tuple[str, ...]) -> Iterator[tuple[Node, GraphModule]]:
+    """Each call of one of those higher-order operators, with its body."""
+    for node in module.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() in names:
+            yield node, getattr(module, node.args[0].target)
+
+
+def regions_of(module: GraphModule) -> list[GraphModule]:
+    """The module and its regions, each once."""
+    nested = [region for _, body in _calls(module, _ORDINARY_CODE) for region in regions_of(body)]
+    return list(dict.fromkeys([module, *nested]))
+
+
+def _run_checkpointed(body: GraphModule, *inputs: object, **options: object) -> object:
+    if "_checkpoint_context_fn" in body.meta:
+        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    options["use_reentrant"] = False  # as under any other backend
+    return checkpoint(body, *inputs, **options)
+
+
+def restore_checkpoints(module: GraphModule) -> None:
+    """For a graph that runs as it is. Dynamo's operator only marks code for a compiler to recompute.
+
+    Run directly, it saves every activation on torch 2.7, and on later releases it recomputes dropout with other random
+    numbers, which makes the gradients wrong.
+    """
+    for region in module.modules():
+        if isinstance(region, GraphModule):
+            for node, _ in _calls(region, _CHECKPOINTS):
+                node.target = _run_checkpointed
+            region.recompile()

@@ -1,0 +1,143 @@
+"""Chooses the expressions of a graph that are to be replaced, so that no value is computed twice."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.fx import Graph, Node
+
+from fused_ops.integrations.graph.matches import Match
+from fused_ops.integrations.graph.obstacles import Obstacles
+from fused_ops.integrations.graph.patterns import readings
+from fused_ops.runtime.scope import site_for
+
+
+@dataclass
+class Selection:
+    matches: list[Match] = field(default_factory=list)
+    misses: list[Match] = field(default_factory=list)  # each with its `flaw`
+
+
+def _choose(graph: Graph, obstacles: Obstacles, needed: set[Node]) -> Selection:
+    """From the end, so that the whole of an expression is met before its parts."""
+    selection = Selection()
+    taken: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in taken:
+            continue
+        for match in readings(node):
+            flaw = obstacles.find(match)
+            if flaw is None and needed.intersection(match.inner) - {node}:
+                flaw = "a value inside it is used elsewhere"
+            if flaw is None:
+                selection.matches.append(match)
+                taken.update(match.inner)
+                break
+            selection.misses.append(replace(match, flaw=flaw))
+    return selection
+
+
+def _still_needed(matches: list[Match]) -> set[Node]:
+    """The inner values that something else uses. Two modulations may share a norm, if both take it over."""
+    users_going: dict[Node, set[Node]] = {}
+    for match in matches:
+        for node in set(match.inner) - {match.root}:
+            users_going.setdefault(node, set()).update(match.inner)
+    return {node for node, going in users_going.items() if not going.issuperset(node.users)}
+
+
+def _merged(residual: Match, norm: Match, obstacles: Obstacles) -> Match | None:
+    """A residual and the norm of its sum as one call, which comes where the norm ends."""
+    summed, x, position = residual.root, norm.operands.x, obstacles.effects.position
+    # The operator stores the sum in the residual's dtype, or in float32, and gives the norm in the same.
+    if x.views or residual.result.dtype not in (norm.result.dtype, torch.float32):
+        return None
+    # Both results of a call require a gradient if either does.
+    if residual.result.requires_grad != norm.result.requires_grad:
+        return None
+    others = {name: given for name, given in norm.operands.given().items() if name != "x"}
+    if any(given.node is summed for given in others.values()):
+        return None
+    own = norm.nodes
+    outsiders = [user for node in (summed, *norm.inner) for user in node.users if user not in own]
+    if any(position[user] < position[norm.root] for user in outsiders):
+        return None
+    if any(user not in own for cast in x.bypassed for user in cast.users):
+        return None
+    merged = replace(
+        norm,
+        inner=(*residual.inner, *x.bypassed, *norm.inner),
+        operands=residual.extended(norm.root, **others).operands,
+        summed=summed,
+        is_one_call=False,
+    )
+    return merged if obstacles.find(merged) is None else None
+
+
+def _merge_residuals(matches: list[Match], obstacles: Obstacles) -> list[Match]:
+    residuals = {match.root: match for match in matches if match.operands.branch is not None}
+    others = []
+    for match in matches:
+        if match.operands.branch is not None:
+            continue
+        residual = residuals.get(match.operands.x.node) if match.norm else None
+        merged = residual and _merged(residual, match, obstacles)
+        if merged:
+            del residuals[match.operands.x.node]
+        others.append(merged or match)
+    return [*others, *residuals.values()]
+
+
+def _is_lone_norm(match: Match) -> bool:
+    operands = match.operands
+    return match.norm is not None and operands.branch is None and operands.scale is None and operands.shift is None
+
+
+def _is_worth_a_thought(match: Match, with_inductor: bool) -> bool:
+    """False for an ordinary sum or norm, which is neither fused nor reported."""
+    if match.norm is None and match.operands.branch is not None:
+        return match.operands.gate is not None
+    return not (_is_lone_norm(match) and (with_inductor or match.is_one_call))
+
+
+def _why_inductor_is_better(match: Match) -> str | None:
+    if match.norm is None:
+        return "it has no norm, so Inductor can fuse it with its neighbours"
+    if not site_for(match.result.device).backend.has_kernels:
+        return "there are no kernels for its device, so Inductor is faster"
+    return None
+
+
+def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
+    """The best reading of each expression, unless one as good was fused."""
+    fused = {(node, match.norm) for match in matches for node in match.inner}
+    fused |= {(node, None) for node, _ in fused}
+    by_anchor: dict[Node, Match] = {}
+    for miss in misses:
+        if (miss.anchor, miss.norm) not in fused:
+            by_anchor.setdefault(miss.anchor, miss)
+    return list(by_anchor.values())
+
+
+def select(graph: Graph, with_inductor: bool) -> Selection:
+    """In the graph's order."""
+    obstacles = Obstacles(graph)
+    needed: set[Node] = set()
+    chosen = _choose(graph, obstacles, needed)
+    while more := _still_needed(chosen.matches):
+        needed |= more
+        chosen = _choose(graph, obstacles, needed)
+
+    matches = []
+    misses = [miss for miss in chosen.misses if _is_worth_a_thought(miss, with_inductor)]
+    for match in _merge_residuals(chosen.matches, obstacles):
+        if not _is_worth_a_thought(match, with_inductor):
+            continue
+        if with_inductor and (flaw := _why_inductor_is_better(match)):
+            misses.append(replace(match, flaw=flaw))
+        else:
+            matches.append(match)
+
+    def position(match: Match) -> int:
+        return obstacles.effects.position[match.root]
+
+    return Selection(sorted(matches, key=position), sorted(_worth_reporting(misses, matches), key=position))
