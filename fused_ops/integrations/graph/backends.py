@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch._inductor
+import torch
 from torch.fx import GraphModule
 
 from fused_ops.errors import warn_once
-from fused_ops.integrations.graph.regions import restore_checkpoints
+from fused_ops.integrations.graph.regions import call_regions_directly
 from fused_ops.integrations.graph.report import publish
 from fused_ops.integrations.graph.rewriting import rewrite
 
@@ -15,10 +15,14 @@ from fused_ops.integrations.graph.rewriting import rewrite
 def with_inductor(
     module: GraphModule, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    settings = torch._inductor.list_mode_options(mode or "default").copy()
-    settings.update({name.replace("-", "_"): value for name, value in (options or {}).items()})
+    """Rewrites the graph that Dynamo captured for `inputs`, and returns what Inductor compiles from that.
+
+    `mode` and `options` are those of `torch.compile`. One that Inductor does not know raises its RuntimeError.
+    """
+    # What torch.compile itself makes for Inductor, so the settings are read and checked in just the same way.
+    inductor = torch._TorchCompileInductorWrapper(mode, options, dynamic=None)
     expressions = rewrite(module, with_inductor=True)
-    compiled = torch._inductor.compile(module, inputs, options=settings)
+    compiled = inductor(module, inputs)
     publish(expressions)  # only now, since Inductor may make Dynamo capture the same code again
     return compiled
 
@@ -26,8 +30,12 @@ def with_inductor(
 def eager(
     module: GraphModule, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
+    """Rewrites the graph that Dynamo captured, and returns a function that runs it call by call.
+
+    It needs no `inputs`, and warns that it ignores `mode` and `options`.
+    """
     if mode or options:
         warn_once('the backend "fused_ops_eager" ignores mode and options, which are for Inductor.')
     publish(rewrite(module, with_inductor=False))
-    restore_checkpoints(module)
+    call_regions_directly(module)
     return module.forward

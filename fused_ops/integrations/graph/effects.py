@@ -15,7 +15,7 @@ _WRITING_OPERATORS = (
     *("iand", "ior", "ixor", "ilshift", "irshift"),
 )
 # These may write to an argument other than the first, though their names do not say so.
-_QUIET_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding", "embedding_bag", "setattr")
+_QUIET_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding_bag", "setattr")
 # These change a tensor's metadata, and Dynamo's example then shows only the last state.
 _RESHAPERS = (
     *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_"),
@@ -25,12 +25,10 @@ _RESHAPERS = (
 _AUTOCAST_SWITCHES = ("_enter_autocast", "_exit_autocast")
 
 
-def _asks_for_inplace(node: Node) -> bool:
-    if node.kwargs.get("inplace"):
-        return True
-    if not inspect.isfunction(node.target):
-        return False
-    return bool(dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)).get("inplace"))
+def _option(node: Node, name: str) -> object:
+    """An argument that may be given by keyword or, to a function written in Python, by position."""
+    parameters = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    return node.kwargs.get(name, dict(zip(parameters, node.args, strict=False)).get(name))
 
 
 def _written(node: Node) -> list[Node] | None:
@@ -43,8 +41,10 @@ def _written(node: Node) -> list[Node] | None:
     name = name_of(node)
     if name is None or name.startswith("_") or name in _QUIET_WRITERS or "out" in node.kwargs:
         return node.all_input_nodes
+    if name == "embedding" and _option(node, "max_norm") is not None:  # which rescales rows of the table
+        return node.all_input_nodes
     is_operator = getattr(node.target, "__module__", None) == "_operator"  # whose `and_` and `or_` write nothing
-    if name in _WRITING_OPERATORS or (name.endswith("_") and not is_operator) or _asks_for_inplace(node):
+    if name in _WRITING_OPERATORS or (name.endswith("_") and not is_operator) or _option(node, "inplace"):
         return node.all_input_nodes[:1] if node.args else node.all_input_nodes
     return None if example(node) is not None else []
 

@@ -37,7 +37,7 @@ def _of_eps(match: Match) -> str | None:
 
 
 def _of_roundings(match: Match) -> str | None:
-    """The kernel does not round on the way. A rounding coarser than both its input and its result is there by design."""
+    """The kernel does not round on the way. A rounding to neither the input's dtype nor the result's is meant."""
     harmless = (torch.float32, match.operands.x.dtype, match.result.dtype)
     for node in match.inner:
         if cast_input(node) is not None and example(node).dtype not in harmless:

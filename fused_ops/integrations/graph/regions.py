@@ -7,8 +7,9 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+_REPEATS = ("invoke_subgraph",)
 # Any other subgraph has rules of its own, as an attention mask's or a custom backward's does, and is not rewritten.
-_ORDINARY_CODE = (*_CHECKPOINTS, "invoke_subgraph")
+_ORDINARY_CODE = (*_CHECKPOINTS, *_REPEATS)
 
 
 def _calls(module: GraphModule, names: tuple[str, ...]) -> Iterator[tuple[Node, GraphModule]]:
@@ -31,14 +32,20 @@ def _run_checkpointed(body: GraphModule, *inputs: object, **options: object) -> 
     return checkpoint(body, *inputs, **options)
 
 
-def restore_checkpoints(module: GraphModule) -> None:
-    """For a graph that runs as it is. Dynamo's operator only marks code for a compiler to recompute.
+def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> object:
+    return body(*inputs)
 
-    Run directly, it saves every activation on torch 2.7, and on later releases it recomputes dropout with other random
-    numbers, which makes the gradients wrong.
+
+def call_regions_directly(module: GraphModule) -> None:
+    """For a graph that runs as it is. Dynamo's operators only mark the regions for a compiler.
+
+    Left in place, the checkpoint saves every activation on torch 2.7, and on later releases it recomputes dropout with
+    other random numbers, which makes the gradients wrong. A repeated region would fail in backward.
     """
     for region in module.modules():
         if isinstance(region, GraphModule):
             for node, _ in _calls(region, _CHECKPOINTS):
                 node.target = _run_checkpointed
+            for node, _ in _calls(region, _REPEATS):
+                node.target = _run_repeated
             region.recompile()

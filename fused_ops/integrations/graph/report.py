@@ -40,7 +40,12 @@ _OPEN_REPORTS: dict[int, FusionReport] = {}
 
 @contextlib.contextmanager
 def record_fusions() -> Iterator[FusionReport]:
-    """Report on the graphs that our torch.compile backends compile inside the block, in any thread."""
+    """Collect what the backends "fused_ops" and "fused_ops_eager" do to the graphs that they compile inside the block.
+
+    It takes no arguments and raises nothing. It yields a report, which fills as graphs are compiled in any thread, so
+    the block must hold the model's first call. `fused` and `skipped` list the expressions that were replaced and those
+    that nearly were. Each has an `operator`, a `source` and, if it was skipped, a `reason`. `print` gives a summary.
+    """
     report = FusionReport()
     _OPEN_REPORTS[id(report)] = report
     try:

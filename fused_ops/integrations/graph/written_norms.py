@@ -120,11 +120,19 @@ def _power_of_variance(node: Node, name: str, exponent: float) -> _Term | None:
     return None
 
 
+def _divisor(node: Node) -> _Term | None:
+    for root, eps in either_order(node, "add"):
+        base = _base(root, "sqrt", 0.5) if is_tensor(root) and not is_tensor(eps) else None
+        if base is not None and (term := _variance(base)):
+            return term.through(root, node)._replace(flaw="its eps is added outside the square root")
+    return _power_of_variance(node, "sqrt", 0.5)
+
+
 def find_written_norm(node: Node) -> Match | None:
     readings = [(left, _power_of_variance(right, "rsqrt", -0.5)) for left, right in tensor_pairs(node, "mul")]
     given = arguments(node, "div", "input", "other")
     if given is not None and is_tensor(given["input"]) and is_tensor(given["other"]):
-        readings.append((given["input"], _power_of_variance(given["other"], "sqrt", 0.5)))
+        readings.append((given["input"], _divisor(given["other"])))
     for numerator, spread in readings:
         deviation = _deviation(numerator)
         if spread is not None and spread.is_like(deviation):
