@@ -1,0 +1,116 @@
+"""Random programs of norms, modulation and gates, mixed with all that could make a rewrite change their meaning.
+
+A program is source text, so that a failure shows it.
+"""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from support import randn
+
+SIZE = 8  # of every dimension, so that an operand on the wrong one gives wrong values rather than an error
+STREAMS = ("x", "y")
+SMALL = {"sample": (SIZE, 1, SIZE), "token": (SIZE,) * 3, "matrix": (SIZE, SIZE), "row": (SIZE,), "column": (SIZE, 1)}
+_NORMS = (
+    "F.layer_norm({x}, (SIZE,), eps=0.5)",
+    "F.layer_norm({x}.float(), (SIZE,), row.float(), row.float(), 0.5)",
+    "F.layer_norm({x}.float(), (SIZE,), eps=0.5).type_as({x})",
+    "F.rms_norm({x}, (SIZE,), eps=0.5)",
+    "{x} * torch.rsqrt({x}.float().pow(2).mean(-1, keepdim=True) + 0.5)",
+    "({x} - {x}.mean(-1, True)) / ({x}.var(-1, unbiased=False, keepdim=True) + 0.5).sqrt()",
+    "({x} - {x}.mean(-1, True)) / ({x}.var(-1, keepdim=True) + 0.5).sqrt()",
+    "{x} * ({x}.square().mean(1, True) + 0.5).rsqrt()",
+)
+_AFTER_A_NORM = ("{x} * row", "{x} + row", "{x}.float()", "{x}[:, :]", "{x}.transpose(0, 1)", "{x}.mT", "{x}[None][0]")
+_SPELLINGS = {
+    "add": ("{0} + {1}", "{0}.add({1})", "torch.add({0}, {1})"),
+    "mul": ("{0} * {1}", "{0}.mul({1})", "torch.mul({0}, other={1})"),
+}
+
+
+class _Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.lines = []
+        self.streams = list(STREAMS)
+        self.values = []  # every one, so that any may be used a second time
+        self.outputs = []
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def let(self, expression):
+        name = f"v{len(self.values)}"
+        self.values.append(name)
+        if self.chance(0.03):
+            self.lines += ["with torch.no_grad():", f"    {name} = {expression}"]
+        else:
+            self.lines.append(f"{name} = {expression}")
+        if self.chance(0.03):
+            self.outputs.append(name)
+        return name
+
+    def fresh(self, expression):
+        """A value that nothing has saved for backward yet, so that eager allows a write to it."""
+        name = self.let(expression)
+        if self.chance(0.06) and "no_grad" not in "".join(self.lines[-2:]):
+            self.lines.append(self.random.choice(("{}[..., 0] = 0.5", "{}.mul_(0.5)", "{} -= 0.25")).format(name))
+        return name
+
+    def binary(self, name, *operands):
+        return self.fresh(self.random.choice(_SPELLINGS[name]).format(*self.random.sample(operands, 2)))
+
+    def stream(self):
+        return self.streams[-1] if self.chance(0.7) else self.random.choice(self.streams)
+
+    def small(self):
+        name = self.random.choices(list(SMALL), weights=(6, 2, 2, 2, 1))[0]
+        return self.let(f"{name}.float()") if self.chance(0.1) else name
+
+    def multiply_and_add(self, stream, factor, addend):
+        if self.chance(0.2):
+            return self.fresh("torch.addcmul({}, {}, {})".format(addend, *self.random.sample((stream, factor), 2)))
+        return self.binary("add", self.binary("mul", stream, factor), addend)
+
+    def modulation(self, x):
+        one = self.random.choices(("1 + {}", "{} + 1.0", "1 - {}", "{}.add(1, alpha=0.5)"), weights=(6, 3, 1, 1))[0]
+        factor = self.fresh(one.format(self.small()))
+        return self.multiply_and_add(x, factor, self.small()) if self.chance(0.8) else self.binary("mul", x, factor)
+
+    def norm(self, x):
+        x = self.let(self.random.choice(_NORMS).format(x=x))
+        while self.chance(0.25):
+            x = self.let(self.random.choice(_AFTER_A_NORM).format(x=x))
+        if self.chance(0.1):
+            self.streams.append(x)
+        return self.modulation(x) if self.chance(0.85) else x
+
+    def gate(self, x):
+        branch = self.random.choice(self.streams)
+        return self.multiply_and_add(branch, self.small(), x) if self.chance(0.8) else self.binary("add", x, branch)
+
+    def other(self, x):
+        choices = ("F.linear({x}, matrix.type_as({x}))", "{x}.transpose(0, 1)", "{x}.to(x.dtype)", "{x}.detach()")
+        return self.let(self.random.choice(choices).format(x=x))
+
+    def source(self, steps):
+        for step in self.random.choices((self.norm, self.gate, self.modulation, self.other), (4, 4, 1, 2), k=steps):
+            self.streams.append(step(self.stream()))
+        outputs = dict.fromkeys([*self.outputs, self.streams[-1], self.stream()])
+        body = [*self.lines, f"return {', '.join(outputs)}"]
+        return "\n    ".join([f"def program({', '.join((*STREAMS, *SMALL))}):", *body])
+
+
+def make_program(seed, coarsest, steps=6):
+    """The source, the function and its inputs, each of which is float32 or `coarsest`."""
+    writer = _Writer(seed)
+    source, variables = writer.source(steps), {"torch": torch, "F": F, "SIZE": SIZE}
+    exec(source, variables)
+    inputs = {}
+    for name, shape in (dict.fromkeys(STREAMS, (SIZE,) * 3) | SMALL).items():
+        value = randn(*shape, dtype=coarsest if writer.chance(0.7) else torch.float32) * (0.4 if name in SMALL else 1)
+        if name in STREAMS and writer.chance(0.15):
+            value = value.mT
+        inputs[name] = value.requires_grad_(writer.chance(0.8))
+    return source, variables["program"], inputs

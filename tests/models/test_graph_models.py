@@ -1,0 +1,124 @@
+"""Whole models through the compile backends, in each of the ways that trainers compile them."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from fused_ops_autotune.benchmarking.model_steps import saved_bytes
+from graph_models import DEPTH, count_norms, make_inputs, make_model
+from graph_support import compare, fresh_compiler, without_code_generation  # noqa: F401
+from support import python
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from fused_ops.errors import warn_once
+
+both_rewrites = pytest.mark.parametrize(
+    "backend", ["fused_ops_eager", without_code_generation], ids=["eager", "for_inductor"]
+)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_each_gate_shares_a_launch_with_the_next_norm(norm, dtype):
+    launched = compare(make_model(norm).to(dtype), make_inputs(dtype=dtype), precision=dtype).launched
+    assert launched == [f"ada_{norm}_norm", *[f"gated_residual_ada_{norm}_norm"] * (2 * DEPTH - 1), "gated_residual"]
+
+
+def test_inference():
+    with torch.inference_mode():
+        assert count_norms(compare(make_model(), make_inputs()).launched) == 2 * DEPTH
+
+
+@both_rewrites
+def test_dynamic_shapes_take_one_graph(backend):
+    model = make_model("rms", depth=1)
+    compiled = torch.compile(model, backend=backend, dynamic=True, fullgraph=True)
+    runs = [compare(model, make_inputs(*sizes), compiled=compiled) for sizes in [(2, 5), (3, 7), (4, 4)]]
+    assert [count_norms(run.launched) for run in runs] == [2, 2, 2]
+    assert [count_norms(expression.operator for expression in run.report.fused) for run in runs] == [2, 0, 0]
+
+
+@both_rewrites
+def test_graph_breaks(backend):
+    def call_block(block, *inputs):
+        torch._dynamo.graph_break()
+        return block(*inputs)
+
+    model = make_model(call_block=call_block)
+    run = compare(model, make_inputs(), compiled=torch.compile(model, backend=backend))
+    assert count_norms(run.launched) == 2 * DEPTH
+
+
+def test_a_graph_break_inside_an_expression():
+    def function(x, condition):
+        normed = torch.nn.functional.layer_norm(x, x.shape[-1:])
+        torch._dynamo.graph_break()
+        return normed * (1 + condition[:, None])
+
+    compiled = torch.compile(function, backend="fused_ops_eager")
+    assert compare(function, make_inputs(), compiled=compiled).launched == ["modulate"]
+
+
+CHECKPOINTS = {
+    "plain": {"use_reentrant": False},
+    "selective": {
+        "use_reentrant": False,
+        "context_fn": functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]),
+    },
+}
+
+
+@both_rewrites
+@pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=list(CHECKPOINTS))
+def test_checkpointed_blocks_are_fused_and_recomputed(backend, options):
+    model = make_model(call_block=functools.partial(checkpoint, **options))
+    assert count_norms(compare(model, make_inputs(), backend=backend).launched) == 2 * (2 * DEPTH)
+
+
+def test_checkpointing_saves_only_inputs_and_repeats_dropout():
+    model = make_model(call_block=functools.partial(checkpoint, use_reentrant=False), dropout=0.5)
+    compiled, inputs = torch.compile(model, backend="fused_ops_eager", fullgraph=True), make_inputs()
+    assert count_norms(compare(model, inputs, compiled=compiled).launched) == 2 * (2 * DEPTH)
+    saved = [saved_bytes(functools.partial(run, **inputs), model.parameters()) for run in (compiled, model)]
+    assert saved[0] == saved[1]
+
+
+@both_rewrites
+def test_blocks_compiled_one_by_one_share_a_graph(backend):
+    depth = torch._dynamo.config.recompile_limit + 2
+    model = make_model(depth=depth)
+    regional = copy.deepcopy(model)
+    for block, original in zip(regional.blocks, model.blocks, strict=True):
+        block.load_state_dict(original.state_dict(keep_vars=True), assign=True)
+        block.compile(backend=backend, fullgraph=True)
+    inputs = make_inputs()
+    report, launched = compare(model, inputs, compiled=regional)
+    assert count_norms(launched) == 2 * depth
+    assert count_norms(expression.operator for expression in report.fused) == 2
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "nested_compile_region"), reason="this torch has no nested regions")
+@both_rewrites
+def test_nested_regions(backend):
+    @torch.compiler.nested_compile_region
+    def call_block(block, x, condition):
+        return block(x, condition)
+
+    assert count_norms(compare(make_model(call_block=call_block), make_inputs(), backend=backend).launched) == 2 * DEPTH
+
+
+def test_the_eager_backend_says_that_it_ignores_a_mode():
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="ignores mode and options"):
+        compare(make_model(), make_inputs(), mode="max-autotune")
+
+
+def test_torch_finds_the_backends_with_no_import():
+    lines = [
+        "import sys, torch",
+        "assert 'fused_ops' not in sys.modules",
+        "torch.compile(torch.sin, backend='fused_ops')",
+        "print(torch.compile(lambda x: x + 1, backend='fused_ops_eager')(torch.zeros(())).item())",
+    ]
+    assert python("-c", "\n".join(lines)).stdout.strip() == "1.0"
