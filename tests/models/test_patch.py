@@ -1,127 +1,175 @@
+"""A patched model behaves as an unpatched one under copying, pickling, wrapping, hooks and compilation."""
+
 import copy
+import functools
+import gc
 import inspect
 import pickle
+import sys
+import types
+import weakref
 
+import accelerate
 import diffusers
-import peft
 import pytest
 import torch
-from diffusers.models import normalization
-from fused_ops_autotune.benchmarking.model_steps import saved_bytes
-from support import DEVICE, randn
-from tiny_models import FAMILIES, make, outcome
+import torch.distributed as dist
+from support import DEVICE, python
+from tiny_models import FAMILIES, assert_same, make, outcome, patched_copy, sites_fused
+from torch._dynamo.testing import CompileCounter
+from torch.distributed.fsdp import fully_shard
 
 import fused_ops
 
-families = pytest.mark.parametrize("family", FAMILIES)
 
-
-def patched_copy(model):
-    fused_ops.patch(twin := copy.deepcopy(model))
-    return twin
-
-
-def assert_same(ours, theirs):
-    assert ours.keys() == theirs.keys()
-    # A key's bias has a true gradient of zero, so errors are measured against the typical gradient too.
-    typical = torch.stack([value.norm() for value in theirs.values()]).median()
-    for name, value in theirs.items():
-        assert (ours[name] - value).norm() <= 1e-5 * max(value.norm(), typical), name
-
-
-@families
-def test_float32_matches_and_every_site_is_fused(family):
-    model, inputs = make(family)
-    expected, params, keys = outcome(model, inputs), list(model.parameters()), list(model.state_dict())
-    plain_bytes, untouched = saved_bytes(lambda: model(**inputs), params), copy.deepcopy(model)
-    report = fused_ops.patch(model)
-    assert report.patched
-    assert not report.skipped
-    assert fused_ops.patch(model) == report
-    assert list(model.state_dict()) == keys
-    assert all(a is b for a, b in zip(model.parameters(), params, strict=True))
-    assert inspect.signature(model.forward) == inspect.signature(untouched.forward)
-    assert saved_bytes(lambda: model(**inputs), params) < plain_bytes
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        assert_same(outcome(model, inputs), expected)
-    assert "aten::layer_norm" not in {event.name for event in profile.events()}
-    fused_ops.unpatch(model)
-    with fused_ops.record_launches() as launches:
-        for plain in (model, untouched):
-            torch.testing.assert_close(outcome(plain, inputs)["out"], expected["out"], rtol=0, atol=0)
-    assert not launches
-
-
-@families
-def test_with_checkpointing_lora_and_a_deep_copy(family):
-    model, inputs = make(family)
-    pair = [patched_copy(model), model]
-    for one in pair:
-        torch.manual_seed(1)
-        targets = ["to_q", "to_v", "linear", "proj_out"]
-        # A stronger adapter saturates the softmax, which magnifies float32's own error.
-        config = peft.LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)
-        peft.inject_adapter_in_model(config, one)
-        one.enable_gradient_checkpointing()
-    clone = copy.deepcopy(pair[0])
-    for param in pair[0].parameters():
+def zero_weights(model):
+    for param in model.parameters():
         param.data.zero_()
-    with fused_ops.record_launches() as launches:
-        assert_same(outcome(clone, inputs), outcome(model, inputs))
-    assert launches
 
 
-@families
-def test_compiles_to_one_graph(family):
+def test_repeated_blocks_compile_as_often_as_unpatched_ones():
+    model, inputs = make("flux", layers=10)
+    graphs, results = [], []
+    for one in (model, patched_copy(model)):
+        torch.compiler.reset()
+        one.compile_repeated_blocks(fullgraph=True, backend=(counter := CompileCounter()))
+        results.append(outcome(one, inputs))
+        graphs.append(counter.frame_count)
+    assert graphs[1] == graphs[0] < 10
+    assert_same(results[1], results[0])
+    assert sites_fused(one, inputs) == 10 * 8 + 1
+
+
+def test_a_compiled_block_follows_patch_and_unpatch():
+    """Patched and unpatched blocks share a class, and so its cache of graphs."""
     torch.compiler.reset()
-    model, inputs = make(family)
-    twin = patched_copy(model)
-    compiled = torch.compile(twin, fullgraph=True, backend="inductor" if family == "dit" else "aot_eager")
+    model, inputs = make("ltx")
+    model.compile_repeated_blocks(fullgraph=True, backend="eager")
+    counts = [sites_fused(model, inputs)]
+    for change in (fused_ops.patch, fused_ops.unpatch, fused_ops.patch):
+        change(model)
+        counts.append(sites_fused(model, inputs))
+    assert counts == [0, 8, 0, 8]
+
+
+@pytest.mark.parametrize(("path", "method"), [("img_norm1", "forward"), ("", "_modulate")])
+def test_a_block_with_a_replaced_method_does_not_reuse_anothers_graph(path, method):
+    torch.compiler.reset()
+    model, inputs = make("qwen-image")
+    first, second = patched_copy(model), patched_copy(model)
+    replacement = {"forward": lambda x: x.tanh(), "_modulate": lambda x, *_: (x, 0.5)}[method]
+    for one in (model, second):
+        setattr(one.transformer_blocks[0].get_submodule(path), method, replacement)
+    for one in (first, second):
+        one.transformer_blocks[0].compile(fullgraph=True, backend="eager")
+    outcome(first, inputs)
+    assert_same(outcome(second, inputs), outcome(model, inputs))
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_accelerates_mixed_precision_wrapper_copies_and_unwraps(patch_first):
+    model, inputs = make("wan2.1")
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu")
+    expected = outcome(model, inputs)
+    prepared = accelerator.prepare(patched_copy(model) if patch_first else model)
+    if not patch_first:
+        fused_ops.patch(prepared)
+    mixed, clone = outcome(prepared, inputs)["out"], copy.deepcopy(prepared)
+    bare = accelerator.unwrap_model(prepared, keep_fp32_wrapper=False)
+    assert_same(outcome(bare, inputs), expected)
+    assert sites_fused(bare, inputs) == FAMILIES["wan2.1"].sites
+    zero_weights(prepared)
+    torch.testing.assert_close(outcome(clone, inputs)["out"], mixed, rtol=0, atol=0)
+    assert sites_fused(clone, inputs) == FAMILIES["wan2.1"].sites
+
+
+@pytest.mark.parametrize("path", ["", "blocks.0"])
+def test_a_class_forward_that_is_replaced_later_keeps_state_on_self(path, monkeypatch):
+    model, inputs = make("wan2.1")
+    fused_ops.patch(model)
+    module = model.get_submodule(path)
+    previous = type(module).forward
+
+    def counting(self, *args, **kwargs):
+        self.calls = getattr(self, "calls", 0) + 1
+        return previous(self, *args, **kwargs)
+
+    monkeypatch.setattr(type(module), "forward", counting)
+    assert [sites_fused(model, inputs) for _ in range(2)] == [FAMILIES["wan2.1"].sites] * 2
+    assert module.calls == 2
+
+
+LOAD_AND_RUN = """
+import sys, torch
+cases = torch.load(sys.argv[1], weights_only=False)
+import fused_ops
+for model, inputs in cases:
     with fused_ops.record_launches() as launches:
-        assert_same(outcome(twin, inputs, compiled), outcome(model, inputs))
-    assert launches
+        model(**inputs)
+    print(len(launches))
+"""
 
 
-@pytest.mark.parametrize("family", ["pixart", "wan2.1", "ltx"])
-def test_float64_and_pickled_models_are_right(family):
-    model, inputs = make(family)
-    twin = pickle.loads(pickle.dumps(patched_copy(model)))
-    assert_same(outcome(twin, inputs), outcome(model, inputs))
-    assert_same(outcome(twin.double(), inputs), outcome(model.double(), inputs))
+@pytest.mark.integration
+def test_a_saved_model_makes_the_same_launches_in_a_new_process(tmp_path):
+    """These two have diffusers' own norm classes, which a new process has yet to recognise."""
+    cases = [make("wan2.1"), make("ltx")]
+    for model, _ in cases:
+        fused_ops.patch(model)
+    torch.save(cases, tmp_path / "models.pt")
+    printed = python("-c", LOAD_AND_RUN, tmp_path / "models.pt").stdout
+    assert list(map(int, printed.split())) == [FAMILIES["wan2.1"].sites, FAMILIES["ltx"].sites]
 
 
-@families
-def test_a_model_that_the_first_release_pickled_opens(family):
-    model, inputs = make(family)
-    today = pickle.dumps(patched_copy(model), protocol=2)  # which spells each path out as a line
-    released = today.replace(b"fused_ops.integrations.diffusers.", b"fused_ops.integrations.")
-    assert released != today
-    with torch.no_grad():
-        torch.testing.assert_close(pickle.loads(released)(**inputs), pickle.loads(today)(**inputs), rtol=0, atol=0)
+def test_weights_are_freed_without_a_collection():
+    model, inputs = make("flux")
+    fused_ops.patch(model)
+    outcome(model, inputs)
+    weights = [weakref.ref(param) for param in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert [weight for weight in weights if weight() is not None] == []
+    finally:
+        gc.enable()
 
 
-def test_chunked_feed_forward():
-    model, inputs = make("sd3")
-    model.enable_forward_chunking(1, 0)
-    twin, calls = patched_copy(model), []
-    twin.transformer_blocks[0].ff.register_forward_hook(lambda *_: calls.append(1))
-    assert_same(outcome(twin, inputs), outcome(model, inputs))
-    assert len(calls) == 2
-
-
-@pytest.mark.parametrize("family", ["pixart", "wan2.1"])
-def test_hooks_on_norms_fire_even_if_added_later(family):
-    model, inputs = make(family)
+def test_a_data_parallel_replica_runs_its_own_layers():
+    model, inputs = make("pixart")
     twin = patched_copy(model)
-    for one in (twin, model):
-        for name, module in one.named_modules():
-            if name.endswith(("norm1", "norm2", "norm_out")):
-                module.register_forward_hook(lambda _, args, out: out * 2)
+    original = twin.transformer_blocks[0]
+    replica = twin.transformer_blocks[0] = original._replicate_for_data_parallel()
+    replica._modules, replica._parameters = copy.deepcopy((original._modules, original._parameters))
+    zero_weights(original)
     assert_same(outcome(twin, inputs), outcome(model, inputs))
-    assert fused_ops.patch(twin).skipped["norm_out"] == "it has hooks"
+    assert sites_fused(twin, inputs) == FAMILIES["pixart"].sites
 
 
+@pytest.fixture
+def _one_rank():
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("_one_rank")
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_fully_sharded_blocks(patch_first):
+    model, inputs = make("wan2.1")
+    twin = patched_copy(model) if patch_first else copy.deepcopy(model)
+    mesh = dist.init_device_mesh(DEVICE.type, (1,))
+    for module in (*twin.blocks, twin):
+        fully_shard(module, mesh=mesh)
+    if not patch_first:
+        assert not fused_ops.patch(twin).skipped
+    for one in (twin, model):
+        one(**inputs).sample.square().sum().backward()
+    ours = {name: param.grad.full_tensor() for name, param in twin.named_parameters()}
+    assert_same(ours, {name: param.grad for name, param in model.named_parameters()})
+    assert sites_fused(twin, inputs) == FAMILIES["wan2.1"].sites
+
+
+@pytest.mark.filterwarnings("ignore:fused_ops.patch left")
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_caching_hooks(patch_first):
     model, inputs = make("flux")
@@ -133,45 +181,118 @@ def test_caching_hooks(patch_first):
         for _ in range(2):
             torch.testing.assert_close(twin(**inputs).sample, model(**inputs).sample)
         fused_ops.unpatch(twin)
-        with fused_ops.record_launches() as launches:
-            twin(**inputs)
-    assert not launches
+        assert sites_fused(twin, inputs) == 0
+    twin.disable_cache()
+    assert not fused_ops.patch(twin).skipped
+    assert sites_fused(twin, inputs) == FAMILIES["flux"].sites
 
 
-def test_subclasses_and_unknown_versions_are_left_and_reported(monkeypatch):
+def test_offloading_hooks_that_come_later_keep_the_blocks_fused():
+    model, inputs = make("wan2.1")
+    twin = accelerate.cpu_offload(patched_copy(model), DEVICE)
+    with torch.no_grad():
+        torch.testing.assert_close(twin(**inputs).sample, model(**inputs).sample)
+    # Each block's norm2 has weights to fetch, so it is called. The residual before it is still one launch.
+    assert sites_fused(twin, inputs) == FAMILIES["wan2.1"].sites
+    assert fused_ops.patch(twin).skipped["blocks.0.norm2"] == "it has hooks"
+    accelerate.hooks.remove_hook_from_module(twin, recurse=True)
+    assert not fused_ops.patch(twin).skipped
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+def test_a_hook_on_every_module_sees_the_same_calls():
     model, inputs = make("flux")
-    double, single = type(model.transformer_blocks[0]), type(model.single_transformer_blocks[0])
-    model.transformer_blocks[0].__class__ = type("Custom", (double,), {})
-    original = single.forward
-    monkeypatch.setattr(single, "forward", lambda *args, **kwargs: [2 * x for x in original(*args, **kwargs)])
-    expected, report = outcome(model, inputs), fused_ops.patch(model)
-    assert report.skipped["transformer_blocks.0"] == "Custom is a subclass"
-    assert "not a version" in report.skipped["single_transformer_blocks.0"]
-    assert_same(outcome(model, inputs), expected)
+    calls = []
+    for one in (model, patched_copy(model)):
+        calls.append([])
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls[-1].append(type(module))):
+            one(**inputs)
+    assert torch.nn.LayerNorm in calls[0]
+    assert calls[1] == calls[0]
 
 
-@pytest.mark.parametrize(
-    ("make_module", "arguments"),
-    [
-        (lambda: normalization.AdaLayerNorm(16, chunk_dim=1), [(2, 5, 16), None, (2, 16)]),
-        (lambda: normalization.AdaLayerNorm(16), [(2, 5, 16), None, (16,)]),
-        (lambda: normalization.AdaLayerNormContinuous(16, 8, norm_type="rms_norm"), [(2, 5, 16), (2, 8)]),
-        (lambda: normalization.AdaLayerNormContinuous(16, 8), [(1, 5, 16), (3, 8)]),
-        (lambda: normalization.CogVideoXLayerNormZero(8, 16), [(2, 5, 16), (2, 3, 16), (2, 8)]),
-    ],
-)
-def test_shared_modules_of_any_model(make_module, arguments):
-    module = make_module().to(DEVICE)
-    for param in module.parameters():
-        torch.nn.init.normal_(param, std=0.3)
-    arguments = [shape and randn(*shape) for shape in arguments]
-    expected = module(*arguments)
-    assert fused_ops.patch(torch.nn.Sequential(module)).patched == ["0"]
-    torch.testing.assert_close(module(*arguments), expected)
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_method_that_the_fused_forward_does_without_can_be_replaced(on_class, monkeypatch):
+    model, inputs = make("qwen-image")
+    twin = patched_copy(model)
+    blocks = [one.transformer_blocks[0] for one in (twin, model)]
+    for owner in [type(blocks[0])] if on_class else blocks:
+        monkeypatch.setattr(owner, "_modulate", staticmethod(lambda x, *_: (x, 0.5)))
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    with pytest.warns(UserWarning, match="1 of 1 transformer blocks unfused"):
+        fused_ops.patch(twin)
 
 
-def test_nothing_to_patch():
-    with pytest.warns(UserWarning, match="found nothing"):
-        fused_ops.patch(torch.nn.Linear(2, 2))
-    with pytest.raises(fused_ops.ArgumentError, match=r"pipeline\.transformer"):
-        fused_ops.patch("model")
+def test_a_norm_class_whose_forward_is_replaced_later_is_called(monkeypatch):
+    model, inputs = make("ltx")
+    twin = patched_copy(model)
+    monkeypatch.setattr(type(model.transformer_blocks[0].norm1), "forward", lambda _, x: x.tanh())
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+def test_an_unpatched_model_exports_without_our_operators():
+    model, inputs = make("dit")
+    fused_ops.patch(model)
+    fused_ops.unpatch(model)
+    program = torch.export.export(model, (), inputs | {"return_dict": False})
+    assert "fused_ops" not in {getattr(node.target, "namespace", None) for node in program.graph.nodes}
+    torch.testing.assert_close(program.module()(**inputs, return_dict=False)[0], model(**inputs).sample)
+
+
+# Class -> where release 0.1 kept its fused forward, under fused_ops.integrations
+FIRST_RELEASE = {
+    "AdaLayerNormZero": "adaln_modules.zero",
+    "AdaLayerNormZeroSingle": "adaln_modules.zero_single",
+    "AdaLayerNormContinuous": "adaln_modules.continuous",
+    "SD35AdaLayerNormZeroX": "adaln_modules.dual",
+    "BasicTransformerBlock": "dit.block_forward",
+    "JointTransformerBlock": "sd3.block_forward",
+    "FluxTransformerBlock": "flux.double_forward",
+    "FluxSingleTransformerBlock": "flux.single_forward",
+    "WanTransformerBlock": "wan.block_forward",
+    "LTXVideoTransformerBlock": "ltx.block_forward",
+    "DiTTransformer2DModel": "final_norm.model_forward",
+    "PixArtTransformer2DModel": "final_norm.model_forward",
+    "WanTransformer3DModel": "final_norm.model_forward",
+    "LTXVideoTransformer3DModel": "final_norm.model_forward",
+}
+
+
+def pickled_by_the_first_release(model):
+    """Sets the attributes that it set, with empty functions under the names that its pickles hold."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        @functools.cache
+        def module_at(name):
+            patch.setitem(sys.modules, name, types.ModuleType(name))
+            return sys.modules[name]
+
+        @functools.cache
+        def function_at(path):
+            function = lambda: None  # noqa: E731
+            function.__module__, _, function.__qualname__ = f"fused_ops.integrations.{path}".rpartition(".")
+            setattr(module_at(function.__module__), function.__qualname__, function)
+            return function
+
+        for module in (model := copy.deepcopy(model)).modules():
+            if path := FIRST_RELEASE.get(type(module).__name__):
+                forward = functools.partial(function_at("patching._forward"), module, type(module).forward, False)
+                forward.__signature__ = inspect.signature(module.forward)
+                vars(module).update(forward=forward, _fused_ops_patched=function_at(path))
+        return pickle.dumps(model)
+
+
+@pytest.mark.parametrize("family", ["dit", "pixart", "sd3.5", "flux", "wan2.1", "ltx"])
+def test_a_model_that_the_first_release_pickled_loads(family):
+    model, inputs = make(family)
+    expected = outcome(model, inputs)
+    with pytest.warns(UserWarning, match="Call fused_ops.patch on it again"):
+        loaded = pickle.loads(pickled_by_the_first_release(model))
+    for one in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert_same(outcome(one, inputs), expected)
+        assert sites_fused(one, inputs) == FAMILIES[family].sites
+    fused_ops.unpatch(one)
+    assert sites_fused(one, inputs) == 0
+    assert not fused_ops.patch(loaded).skipped
+    assert sites_fused(loaded, inputs) == FAMILIES[family].sites
+    assert not any("forward" in vars(module) for module in [*loaded.modules(), *one.modules()])

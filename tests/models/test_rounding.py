@@ -12,7 +12,7 @@ from support import DEVICE, exact, randn
 from tiny_models import FAMILIES, make, outcome
 
 import fused_ops
-from fused_ops.integrations.diffusers import adaln_modules, dit, final_norm, flux, fusions, ltx, sd3, wan
+from fused_ops.integrations.diffusers import families, fusions
 
 
 def unfuse_and_record(patch):
@@ -27,8 +27,8 @@ def unfuse_and_record(patch):
         return record
 
     patch.setattr(fusions, "_fit", lambda *_: False)
-    for module in (adaln_modules, dit, final_norm, flux, ltx, sd3, fusions, wan):
-        for name in sorted(vars(module).keys() & {"ada_norm", "gated_add", "gated_add_norm", "gained_norm"}):
+    for module in (fusions, *families.FAMILIES):
+        for name in sorted(vars(module).keys() & {"ada_norm", "gated_add", "gated_add_norm", "branch_norm"}):
             patch.setattr(module, name, recording(getattr(module, name)))
     return calls
 
@@ -38,13 +38,13 @@ def contiguous_arguments(_, arguments):
     return tuple(value.contiguous() if torch.is_tensor(value) else value for value in arguments)
 
 
-def formula(stored, x, norm=None, residual=None, gate=None, scale=None, gain=1, shift=0):
+def formula(stored, x, norm=None, residual=None, gate=None, scale=0, shift=0):
     """Any site. A norm sees the sum as it is stored."""
     sums = []
     if residual is not None:
         sums = [residual + (x if gate is None else gate * x)]
         x = sums[0] + (stored - sums[0]).detach()
-    return sums if norm is None else [norm(x) * (gain if scale is None else 1 + scale) + shift, *sums]
+    return sums if norm is None else [norm(x) * (1 + scale) + shift, *sums]
 
 
 def listed(results):
@@ -66,7 +66,7 @@ def check_site(site, arguments, plain, autocast):
         results = listed(site(**arguments | given))
     assert launches or (site is fusions.gated_add and "gate" not in given)
     # Under autocast, a norm may do the next layer's cast for it.
-    kept = slice(1 if autocast and "norm" in arguments else 0, None)
+    kept = slice(1 if autocast and site in (fusions.ada_norm, fusions.gated_add_norm) else 0, None)
     assert [result.dtype for result in results[kept]] == [result.dtype for result in listed(plain)[kept]]
 
     expected = formula(exact(results[-1]), **wide, norm=wide_norm if "norm" in arguments else None)

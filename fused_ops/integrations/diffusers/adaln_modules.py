@@ -60,10 +60,22 @@ def cogvideox(self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, t
 
 
 RULES = [
-    Rule("normalization.AdaLayerNorm", ("245f0c5e8d1b",), plain, ("norm",)),
-    Rule("normalization.AdaLayerNormZero", ("a4567b508cf1",), zero, ("norm",)),
-    Rule("normalization.AdaLayerNormZeroSingle", ("cc6b7a026c41",), zero_single, ("norm",)),
-    Rule("normalization.AdaLayerNormContinuous", ("b971e7a68079",), continuous, ("norm",)),
-    Rule("normalization.SD35AdaLayerNormZeroX", ("183875a532e6",), dual, ("norm",)),
-    Rule("normalization.CogVideoXLayerNormZero", ("b05137119a2c",), cogvideox, ("norm",)),
+    Rule(classes=("normalization.AdaLayerNorm",), digests=("245f0c5e8d1b",), forward=plain, norms=("norm",)),
+    Rule(classes=("normalization.AdaLayerNormZero",), digests=("a4567b508cf1",), forward=zero, norms=("norm",)),
+    Rule(
+        classes=("normalization.AdaLayerNormZeroSingle",),
+        digests=("cc6b7a026c41",),
+        forward=zero_single,
+        norms=("norm",),
+    ),
+    Rule(
+        classes=("normalization.AdaLayerNormContinuous",),
+        digests=("b971e7a68079",),
+        forward=continuous,
+        norms=("norm",),
+    ),
+    Rule(classes=("normalization.SD35AdaLayerNormZeroX",), digests=("183875a532e6",), forward=dual, norms=("norm",)),
+    Rule(
+        classes=("normalization.CogVideoXLayerNormZero",), digests=("b05137119a2c",), forward=cogvideox, norms=("norm",)
+    ),
 ]

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.final_norm import final_norm_rule
 from fused_ops.integrations.diffusers.fusions import ada_norm, feed_forward, gated_add, gated_add_norm
 from fused_ops.integrations.diffusers.rule import Rule
 
@@ -29,11 +28,10 @@ def block_forward(
     cross_attention_kwargs: dict[str, Any] | None = None,
     class_labels: Tensor | None = None,
     added_cond_kwargs: dict[str, Tensor] | None = None,
-) -> Tensor:
+) -> Any:
     x, extra = hidden_states, cross_attention_kwargs or {}
     if x.dim() != 3 or "gligen" in extra or "scale" in extra:
-        masks_and_text = attention_mask, encoder_hidden_states, encoder_attention_mask
-        return type(self).forward(self, x, *masks_and_text, timestep, extra, class_labels, added_cond_kwargs)
+        return NotImplemented
 
     if self.norm_type == "ada_norm_zero":
         normed, *chunks = self.norm1(x, timestep, class_labels, hidden_dtype=x.dtype)
@@ -57,7 +55,11 @@ def block_forward(
 
 
 RULES = [
-    Rule("attention.BasicTransformerBlock", ("a865dd4a5e4d",), block_forward, ("norm1", "norm2", "norm3"), _obstacle),
-    final_norm_rule("transformers.dit_transformer_2d.DiTTransformer2DModel", "75af5ec64d5c"),
-    final_norm_rule("transformers.pixart_transformer_2d.PixArtTransformer2DModel", "60c991b516db"),
+    Rule(
+        classes=("attention.BasicTransformerBlock",),
+        digests=("a865dd4a5e4d",),
+        forward=block_forward,
+        norms=("norm1", "norm2", "norm3"),
+        obstacle=_obstacle,
+    ),
 ]

@@ -1,16 +1,15 @@
-"""FLUX.1. Its first and final norms are shared AdaLN modules."""
+"""FLUX.1, and the models built like it: LongCat-Image, Ovis-Image and Bria.
+
+Their first and final norms are shared AdaLN modules.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.fusions import finish_stream, gated_add
+from fused_ops.integrations.diffusers.fusions import finish_zero_stream, gated_add, kept_finite
 from fused_ops.integrations.diffusers.rule import Rule
-
-
-def _kept_finite(x: Tensor) -> Tensor:
-    return x.clip(-65504, 65504) if x.dtype == torch.float16 else x
 
 
 def double_forward(
@@ -25,11 +24,36 @@ def double_forward(
     normed_text, *text_chunks = self.norm1_context(encoder_hidden_states, emb=temb)
     extra = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
     update, text_update, *ip_adapter = self.attn(hidden_states=normed, encoder_hidden_states=normed_text, **extra)
-    image = finish_stream(self.norm2, self.ff, hidden_states, update, chunks)
+    image = finish_zero_stream(self.norm2, self.ff, hidden_states, update, chunks)
     if ip_adapter:
         image = image + ip_adapter[0]
-    text = finish_stream(self.norm2_context, self.ff_context, encoder_hidden_states, text_update, text_chunks)
-    return _kept_finite(text), image
+    text = finish_zero_stream(self.norm2_context, self.ff_context, encoder_hidden_states, text_update, text_chunks)
+    return kept_finite(text), image
+
+
+def _finish_single(
+    block: Any, x: Tensor, normed: Tensor, wide: Tensor, gate: Tensor, rotary: Any, extra: dict[str, Any] | None
+) -> Tensor:
+    """A single block, from its attention on. `wide` is the hidden layer of its MLP."""
+    attended = block.attn(hidden_states=normed, image_rotary_emb=rotary, **(extra or {}))
+    return kept_finite(gated_add(x, block.proj_out(torch.cat([attended, wide], dim=2)), gate[:, None]))
+
+
+def _parted(x: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
+    return x[:, : text.shape[1]], x[:, text.shape[1] :]
+
+
+def joined_forward(
+    self: Any,
+    hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> Tensor:
+    """A single block whose caller has joined the text to the image."""
+    normed, gate = self.norm(hidden_states, emb=temb)
+    wide = self.act_mlp(self.proj_mlp(normed))
+    return _finish_single(self, hidden_states, normed, wide, gate, image_rotary_emb, joint_attention_kwargs)
 
 
 def single_forward(
@@ -40,21 +64,88 @@ def single_forward(
     image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    text_length = encoder_hidden_states.shape[1]
+    x = torch.cat([encoder_hidden_states, hidden_states], dim=1)
+    return _parted(joined_forward(self, x, temb, image_rotary_emb, joint_attention_kwargs), encoder_hidden_states)
+
+
+def ovis_single_forward(
+    self: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Its MLP is a gated one."""
     x = torch.cat([encoder_hidden_states, hidden_states], dim=1)
     normed, gate = self.norm(x, emb=temb)
-    wide = self.act_mlp(self.proj_mlp(normed))
-    attended = self.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
-    x = _kept_finite(gated_add(x, self.proj_out(torch.cat([attended, wide], dim=2)), gate[:, None]))
-    return x[:, :text_length], x[:, text_length:]
+    value, mlp_gate = self.proj_mlp(normed).split(self.mlp_hidden_dim, dim=-1)
+    x = _finish_single(self, x, normed, self.act_mlp(mlp_gate) * value, gate, image_rotary_emb, joint_attention_kwargs)
+    return _parted(x, encoder_hidden_states)
+
+
+# Bria's blocks are FLUX.1's, with another name for the last argument.
+def bria_double_forward(
+    self: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    return double_forward(self, hidden_states, encoder_hidden_states, temb, image_rotary_emb, attention_kwargs)
+
+
+def bria_single_forward(
+    self: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Any = None,
+    attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    return single_forward(self, hidden_states, encoder_hidden_states, temb, image_rotary_emb, attention_kwargs)
 
 
 RULES = [
     Rule(
-        "transformers.transformer_flux.FluxTransformerBlock",
-        ("106c7dcd9bb8",),
-        double_forward,
-        ("norm2", "norm2_context"),
+        classes=(
+            "transformers.transformer_flux.FluxTransformerBlock",
+            "transformers.transformer_bria_fibo.BriaFiboTransformerBlock",
+            "transformers.transformer_longcat_image.LongCatImageTransformerBlock",
+            "transformers.transformer_ovis_image.OvisImageTransformerBlock",
+        ),
+        digests=("106c7dcd9bb8",),
+        forward=double_forward,
+        norms=("norm2", "norm2_context"),
     ),
-    Rule("transformers.transformer_flux.FluxSingleTransformerBlock", ("53b475dcfd48",), single_forward),
+    Rule(
+        classes=(
+            "transformers.transformer_flux.FluxSingleTransformerBlock",
+            "transformers.transformer_longcat_image.LongCatImageSingleTransformerBlock",
+        ),
+        digests=("53b475dcfd48",),
+        forward=single_forward,
+    ),
+    Rule(
+        classes=("transformers.transformer_bria.BriaTransformerBlock",),
+        digests=("6587ecb17b84",),
+        forward=bria_double_forward,
+        norms=("norm2", "norm2_context"),
+    ),
+    Rule(
+        classes=("transformers.transformer_bria.BriaSingleTransformerBlock",),
+        digests=("32e0bd879f72",),
+        forward=bria_single_forward,
+    ),
+    Rule(
+        classes=("transformers.transformer_bria_fibo.BriaFiboSingleTransformerBlock",),
+        digests=("9a573946d096",),
+        forward=joined_forward,
+    ),
+    Rule(
+        classes=("transformers.transformer_ovis_image.OvisImageSingleTransformerBlock",),
+        digests=("c6d0e922a547",),
+        forward=ovis_single_forward,
+    ),
 ]

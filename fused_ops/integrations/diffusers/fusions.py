@@ -6,30 +6,23 @@ added after patching still fires.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fused_ops.checks import FLOATS
+from fused_ops.integrations.diffusers import norms
 from fused_ops.ops.rows import functions
 
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
-# Class -> "layer" or "rms". `patch` adds diffusers' own norms once it has recognised their source.
-NORM_KINDS: dict[type, str] = {torch.nn.LayerNorm: "layer"}
+class Modulation(NamedTuple):
+    """What one sub-layer is given. Each broadcasts against the stream."""
 
-
-def norm_obstacle(norm: Any) -> str | None:
-    """Why a norm module must be called, rather than have its work done for it."""
-    if type(norm) not in NORM_KINDS:
-        return "it is not a norm that fused_ops recognises"
-    if "forward" in norm.__dict__ or any(len(getattr(norm, table)) for table in _HOOK_TABLES):
-        return "it has hooks"
-    if NORM_KINDS[type(norm)] == "rms":
-        return None if norm.bias is None else "it is an RMS norm with a bias"
-    return None if len(norm.normalized_shape) == 1 else "it normalises more than one dimension"
+    shift: Tensor
+    scale: Tensor
+    gate: Tensor
 
 
 def _fit(x: Tensor, *operands: Tensor | None) -> bool:
@@ -46,28 +39,52 @@ def _fit(x: Tensor, *operands: Tensor | None) -> bool:
     return True
 
 
-def promoted(x: Tensor, *operands: Tensor | None) -> Tensor:
+def _promoted(x: Tensor, *operands: Tensor | None) -> Tensor:
     return x.float() if any(tensor is not None and tensor.dtype != x.dtype for tensor in operands) else x
 
 
-def is_fusable(norm: Any, x: Tensor, *operands: Tensor | None) -> bool:
-    if norm_obstacle(norm) is not None:
+def _is_fusable(norm: Any, x: Tensor, *operands: Tensor | None) -> bool:
+    if norms.obstacle(norm) is not None or not _fit(x, norm.weight, norm.bias, *operands):
         return False
-    fits_width = NORM_KINDS[type(norm)] == "rms" or norm.normalized_shape[0] == x.shape[-1]
-    return fits_width and _fit(x, norm.weight, norm.bias, *operands)
+    if norms.is_rms(norm):
+        # diffusers casts down to a 16-bit weight's dtype, where the kernels would promote.
+        return norm.weight is None or norm.weight.dtype in (torch.float32, x.dtype)
+    return norm.normalized_shape[0] == x.shape[-1]
 
 
-def ada_norm(norm: Any, x: Tensor, scale: Tensor, shift: Tensor, keep_dtype: bool = False) -> Tensor:
+def _promoting_weight(norm: Any) -> Tensor | None:
+    """An RMS norm's result takes on its weight's dtype, and a layer norm's does not."""
+    return norm.weight if norms.is_rms(norm) else None
+
+
+def _launch_norm(norm: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    if norms.is_rms(norm):
+        return functions.ada_rms_norm(x, scale, shift, norm.weight, norm.eps)
+    return functions.ada_layer_norm(x, scale, shift, norm.weight, norm.bias, norm.eps)
+
+
+def ada_norm(
+    norm: Any, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, keep_dtype: bool = False
+) -> Tensor:
     """norm(x) * (1 + scale) + shift. With `keep_dtype`, that is done in float32 and cast back to x's dtype."""
-    if not is_fusable(norm, x, scale, shift):
-        result = norm(x.float() if keep_dtype else x) * (1 + scale) + shift
+    if not _is_fusable(norm, x, scale, shift):
+        result = norm(x.float() if keep_dtype else x)
+        if scale is not None:
+            result = result * (1 + scale)
+        if shift is not None:
+            result = result + shift
         return result.type_as(x) if keep_dtype else result
     # Under autocast the next layer would cast a promoted result straight down again.
     if not keep_dtype and not (x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type)):
-        x = promoted(x, scale, shift, norm.weight if NORM_KINDS[type(norm)] == "rms" else None)
-    if NORM_KINDS[type(norm)] == "rms":
-        return functions.ada_rms_norm(x, scale, shift, norm.weight, norm.eps)
-    return functions.ada_layer_norm(x, scale, shift, norm.weight, norm.bias, norm.eps)
+        x = _promoted(x, scale, shift, _promoting_weight(norm))
+    return _launch_norm(norm, x, scale, shift)
+
+
+def branch_norm(norm: Any, x: Tensor) -> Tensor:
+    """norm(x), for a result that is added to the stream. No layer casts that, so it is promoted under autocast too."""
+    if not _is_fusable(norm, x):
+        return norm(x)
+    return _launch_norm(norm, _promoted(x, _promoting_weight(norm)), None, None)
 
 
 def gated_add(residual: Tensor, x: Tensor, gate: Tensor | None, keep_dtype: bool = False) -> Tensor:
@@ -75,7 +92,7 @@ def gated_add(residual: Tensor, x: Tensor, gate: Tensor | None, keep_dtype: bool
     if gate is None:
         return residual + x
     if x.shape == residual.shape and _fit(residual, x, gate):
-        return functions.gated_residual(residual if keep_dtype else promoted(residual, x, gate), x, gate)
+        return functions.gated_residual(residual if keep_dtype else _promoted(residual, x, gate), x, gate)
     return (residual.float() + gate * x.float()).type_as(residual) if keep_dtype else residual + gate * x
 
 
@@ -89,29 +106,39 @@ def gated_add_norm(
     keep_dtype: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`gated_add`, then `ada_norm` of the sum. Returns (normalised, sum)."""
-    if x.shape == residual.shape and is_fusable(norm, residual, x, gate, scale, shift):
-        stream = residual if keep_dtype and gate is not None else promoted(residual, x, gate)
-        is_rms = NORM_KINDS[type(norm)] == "rms"
+    if x.shape == residual.shape and _fit(residual, x, gate):
+        stream = residual if keep_dtype and gate is not None else _promoted(residual, x, gate)
         # The kernel's two outputs share a dtype.
-        if keep_dtype or promoted(stream, scale, shift, norm.weight if is_rms else None).dtype == stream.dtype:
-            if is_rms:
+        if _is_fusable(norm, stream, scale, shift) and (
+            keep_dtype or _promoted(stream, scale, shift, _promoting_weight(norm)).dtype == stream.dtype
+        ):
+            if norms.is_rms(norm):
                 return functions.gated_residual_ada_rms_norm(stream, x, gate, scale, shift, norm.weight, norm.eps)
             return functions.gated_residual_ada_layer_norm(
                 stream, x, gate, scale, shift, norm.weight, norm.bias, norm.eps
             )
     total = gated_add(residual, x, gate, keep_dtype)
-    if scale is None or shift is None:
-        return norm(total.float()).type_as(total) if keep_dtype else norm(total), total
     return ada_norm(norm, total, scale, shift, keep_dtype), total
 
 
 def finish_stream(
+    norm: Any, layer: Callable[[Tensor], Tensor], x: Tensor, update: Tensor, gate: Tensor, modulation: Modulation
+) -> Tensor:
+    """A joint block's stream, from its attention output on. `modulation` is that of the feed-forward `layer`."""
+    normed, x = gated_add_norm(norm, x, update, gate, modulation.scale, modulation.shift)
+    return gated_add(x, layer(normed), modulation.gate)
+
+
+def finish_zero_stream(
     norm: Any, layer: Callable[[Tensor], Tensor], x: Tensor, update: Tensor, chunks: list[Tensor]
 ) -> Tensor:
-    """A joint block's stream, from its attention output on. `chunks` are what AdaLayerNormZero returns after x."""
+    """`finish_stream`, where `chunks` are what AdaLayerNormZero returns after x."""
     gate, shift, scale, ff_gate = (chunk[:, None] for chunk in chunks)
-    normed, x = gated_add_norm(norm, x, update, gate, scale, shift)
-    return gated_add(x, layer(normed), ff_gate)
+    return finish_stream(norm, layer, x, update, gate, Modulation(shift=shift, scale=scale, gate=ff_gate))
+
+
+def kept_finite(x: Tensor) -> Tensor:
+    return x.clip(-65504, 65504) if x.dtype == torch.float16 else x
 
 
 def feed_forward(block: Any, layer: Module, x: Tensor) -> Tensor:

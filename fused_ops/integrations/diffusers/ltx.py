@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.final_norm import final_norm_rule
 from fused_ops.integrations.diffusers.fusions import ada_norm, gated_add, gated_add_norm
 from fused_ops.integrations.diffusers.rule import Rule
 
@@ -29,6 +28,10 @@ def block_forward(
 
 
 RULES = [
-    Rule("transformers.transformer_ltx.LTXVideoTransformerBlock", ("cb6958acd6e4",), block_forward, ("norm1", "norm2")),
-    final_norm_rule("transformers.transformer_ltx.LTXVideoTransformer3DModel", "f0fe6de79d54"),
+    Rule(
+        classes=("transformers.transformer_ltx.LTXVideoTransformerBlock",),
+        digests=("9b822ebb7ede", "cb6958acd6e4"),
+        forward=block_forward,
+        norms=("norm1", "norm2"),
+    ),
 ]

@@ -1,115 +1,165 @@
 """`patch` and `unpatch`."""
 
-import dataclasses
-import functools
-import inspect
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from fused_ops.errors import ArgumentError
-from fused_ops.integrations.diffusers import adaln_modules, dit, flux, fusions, ltx, sd3, wan
-from fused_ops.integrations.diffusers.rule import Rule, class_path, digest
+from fused_ops.integrations.diffusers import norms, switch
+from fused_ops.integrations.diffusers.blocks import transformer_blocks
+from fused_ops.integrations.diffusers.families import rules_for
+from fused_ops.integrations.diffusers.old_pickles import is_old_forward
+from fused_ops.integrations.diffusers.report import ADVICE, PatchReport
+from fused_ops.integrations.diffusers.rule import Rule
+from fused_ops.integrations.diffusers.sources import class_path
 
-RULES = {rule.class_path: rule for family in (adaln_modules, dit, flux, ltx, sd3, wan) for rule in family.RULES}
-# Class path -> kind of norm, and the digests of its forward
-NORMS = {
-    "normalization.FP32LayerNorm": ("layer", ("536752230868",)),
-    "normalization.RMSNorm": ("rms", ("959fa64c9f29",)),
-}
-_UNRECOGNISED = "its forward is not a version that fused_ops was checked against"
-_SWITCH = "_fused_ops_patched"
+_DENOISER_WORDS = ("transformer", "unet", "controlnet")
 
 
-@dataclasses.dataclass
-class PatchReport:
-    patched: list[str]  # module names. The model itself is "", for its final norm
-    skipped: dict[str, str]  # module name -> why it runs as before
-
-    def __str__(self) -> str:
-        lines = [f"{len(self.patched)} modules patched, {len(self.skipped)} left alone"]
-        return "\n".join(lines + [f"  {name or '(the model)'}: {reason}" for name, reason in self.skipped.items()])
-
-
-def _forward(module: Any, original: Any, eager_only: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """A hook added after `patch` keeps its own reference to this, so `unpatch` switches it off as well."""
-    fused = module.__dict__.get(_SWITCH)
-    if fused is None or (eager_only and torch.compiler.is_compiling()):
-        return original(module, *args, **kwargs)
-    return fused(module, *args, **kwargs)
+def _models(target: Any) -> dict[str, Module]:
+    """The model, under no name, or a pipeline's models."""
+    if isinstance(target, Module):
+        return {"": target}
+    components = None if isinstance(target, type) else getattr(target, "components", None)
+    if not isinstance(components, Mapping):
+        raise ArgumentError(
+            f"model is of type {type(target).__name__}; expected a pipeline, or a module such as pipeline.transformer"
+        )
+    return {name: component for name, component in components.items() if isinstance(component, Module)}
 
 
-def _has_own_forward(module: Module) -> bool:
-    """Removing a hook leaves the class's forward bound on the instance, which is as good as none."""
-    own = module.__dict__.get("forward")
-    return own is not None and getattr(own, "__func__", None) is not type(module).forward and not _is_ours(own)
+def _joined(*names: str) -> str:
+    return ".".join(name for name in names if name)
 
 
-def _is_ours(forward: Any) -> bool:
-    return isinstance(forward, functools.partial) and forward.func is _forward
+def _known_class(module: Module) -> type | None:
+    """The module's class, or its nearest base, if that has a rule."""
+    return next((kind for kind in type(module).__mro__ if rules_for(class_path(kind))), None)
 
 
-def _obstacle(module: Module, rule: Rule) -> str | None:
-    if digest(type(module).forward) not in rule.digests:
-        return _UNRECOGNISED
-    if _has_own_forward(module):
+def _is_denoiser(name: str, model: Module) -> bool:
+    """The blocks of a pipeline's text encoder or autoencoder have no modulation, and would drown the report."""
+    return not name or any(word in name for word in _DENOISER_WORDS) or any(map(_known_class, model.modules()))
+
+
+def _is_subclass(module: Module, kind: type) -> bool:
+    """The one that `fully_shard` makes does not count: it leaves the computation as it is."""
+    own = type(module)
+    return own is not kind and not (own.__module__.startswith("torch.distributed.") and kind in own.__bases__)
+
+
+def _drop_spare_forward(module: Module) -> None:
+    """A removed hook leaves the class's forward bound on the instance, where it would hide a new switch."""
+    own: Any = module.__dict__.get("forward")
+    is_bound = getattr(own, "__self__", None) is module
+    is_left_over = is_bound and switch.original_of(own.__func__) is switch.original_of(type(module).forward)
+    if is_left_over or is_old_forward(own):
+        del module.__dict__["forward"]
+
+
+def _obstacle(module: Module, kind: type, rule: Rule) -> str | None:
+    if _is_subclass(module, kind):
+        return f"{type(module).__name__} is a subclass"
+    # A hook that came after the mark calls the switch. An earlier one may hold diffusers' own forward.
+    if "forward" in module.__dict__ and switch.MARK not in module.__dict__:
         return "its forward is hooked; patch before enabling offloading or caching"
+    for name in rule.inlined:
+        if name in module.__dict__:
+            return f"its {name} has been replaced"
     return rule.obstacle(module)
-
-
-def _check_model(model: Any) -> None:
-    if not isinstance(model, Module):
-        raise ArgumentError(f"model is of type {type(model).__name__}; expected a module, such as pipeline.transformer")
 
 
 def _unfused_norms(name: str, module: Module, rule: Rule) -> dict[str, str]:
     found = {}
     for attribute in rule.norms:
         norm = getattr(module, attribute, None)
-        is_norm = norm is not None and type(norm) is not torch.nn.Identity and class_path(type(norm)) not in RULES
-        if is_norm and (reason := fusions.norm_obstacle(norm)):
-            found[f"{name}.{attribute}".lstrip(".")] = reason
+        is_norm = norm is not None and type(norm) is not torch.nn.Identity and _known_class(norm) is None
+        if is_norm and (reason := norms.obstacle(norm)):
+            found[_joined(name, attribute)] = reason
     return found
 
 
-def patch(model: Module) -> PatchReport:
-    """Put a diffusers model's norms, modulation and gated residuals on the fused kernels.
-
-    Only this instance changes. Its parameters and `state_dict` keys stay as they are.
-    """
-    _check_model(model)
-    for kind in {type(module) for module in model.modules()}:
-        norm, digests = NORMS.get(class_path(kind), ("", ()))
-        if norm and digest(kind.forward) in digests:
-            fusions.NORM_KINDS[kind] = norm
-
-    report = PatchReport([], {})
-    for name, module in model.named_modules():
-        rule = next((RULES[class_path(kind)] for kind in type(module).__mro__ if class_path(kind) in RULES), None)
-        if rule is None:
-            continue
-        if _SWITCH not in module.__dict__:
-            is_subclass = class_path(type(module)) != rule.class_path
-            if reason := f"{type(module).__name__} is a subclass" if is_subclass else _obstacle(module, rule):
-                report.skipped[name] = reason
-                continue
-            # On the instance, since diffusers looks blocks up by their exact class.
-            forward: Any = functools.partial(_forward, module, type(module).forward, rule.eager_only)
-            forward.__signature__ = inspect.signature(type(module).forward.__get__(module))
-            module.__dict__.update({"forward": forward, _SWITCH: rule.forward})
+def _patch_module(name: str, module: Module, kind: type, report: PatchReport) -> None:
+    _drop_spare_forward(module)
+    rule = switch.matching_rule(kind)
+    reason = switch.UNRECOGNISED if rule is None else _obstacle(module, kind, rule)
+    if reason is not None:
+        module.__dict__.pop(switch.MARK, None)
+        report.skipped[name] = reason
+    elif rule is not None:
+        switch.install(kind, rule)
+        module.__dict__[switch.MARK] = switch.Mark(kind)
         report.patched.append(name)
         report.skipped |= _unfused_norms(name, module, rule)
+
+
+def _patch_model(prefix: str, model: Module, report: PatchReport) -> None:
+    for name, module in model.named_modules(prefix=prefix):
+        kind = _known_class(module)
+        if kind is None:
+            _unpatch_module(module)  # Release 0.1 patched whole models too.
+        else:
+            _patch_module(name, module, kind, report)
+
+    blocks = {_joined(prefix, name): block for name, block in transformer_blocks(model).items()}
+    report.blocks += blocks
+    for name, block in blocks.items():
+        if _known_class(block) is None:
+            report.skipped[name] = f"fused_ops has no forward for {type(block).__name__}"
+
+
+def _warn_if_little_is_fused(target: Any, report: PatchReport) -> None:
     if not report.patched:
-        warnings.warn(f"fused_ops.patch found nothing to patch in {type(model).__name__}: {report}", stacklevel=2)
+        finding = "found nothing to patch"
+    elif 2 * len(report.unfused_blocks) > len(report.blocks):
+        finding = f"left {len(report.unfused_blocks)} of {len(report.blocks)} transformer blocks unfused"
+    else:
+        return
+    reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(report.skipped.values()))
+    warnings.warn(f"fused_ops.patch {finding} in {type(target).__name__}.{reasons}\n{ADVICE}", stacklevel=3)
+
+
+def patch(model: Any) -> PatchReport:
+    """Put the norms, modulation and gated residuals of a diffusers model, or of a pipeline, on the fused kernels.
+
+    Other instances run as before. Each module keeps its class, its parameters and its `state_dict` keys.
+
+    Args:
+        model: A module, or a pipeline, whose denoising models are then patched.
+
+    Returns:
+        A report, with `.patched` (module names), `.skipped` (name -> reason), `.blocks` (the names of all transformer
+        blocks) and `.unfused_blocks`. There is also a warning if nothing is patched, or most blocks are unfused.
+
+    Raises:
+        ArgumentError: `model` is neither a module nor a pipeline.
+    """
+    report = PatchReport(patched=[], skipped={})
+    for name, component in _models(model).items():
+        if _is_denoiser(name, component):
+            _patch_model(name, component, report)
+    _warn_if_little_is_fused(model, report)
     return report
 
 
-def unpatch(model: Module) -> None:
-    """Undo `patch`."""
-    _check_model(model)
-    for module in model.modules():
-        module.__dict__.pop(_SWITCH, None)
-        if _is_ours(module.__dict__.get("forward")):
-            del module.__dict__["forward"]
+def _unpatch_module(module: Module) -> None:
+    module.__dict__.pop(switch.MARK, None)
+    if is_old_forward(module.__dict__.get("forward")):
+        del module.__dict__["forward"]
+
+
+def unpatch(model: Any) -> None:
+    """Undo `patch`. Copies that were made in between stay patched.
+
+    Args:
+        model: A module or a pipeline. It need not be patched.
+
+    Raises:
+        ArgumentError: `model` is neither a module nor a pipeline.
+    """
+    for component in _models(model).values():
+        for module in component.modules():
+            _unpatch_module(module)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.fusions import feed_forward, finish_stream, gated_add
+from fused_ops.integrations.diffusers.fusions import feed_forward, finish_zero_stream, gated_add
 from fused_ops.integrations.diffusers.rule import Rule
 
 
@@ -27,12 +27,19 @@ def block_forward(
         first_gate, *chunks, second_normed, second_gate = chunks
         image = gated_add(image, update, first_gate[:, None])
         update, chunks = self.attn2(hidden_states=second_normed, **extra), [second_gate, *chunks]
-    image = finish_stream(self.norm2, partial(feed_forward, self, self.ff), image, update, chunks)
+    image = finish_zero_stream(self.norm2, partial(feed_forward, self, self.ff), image, update, chunks)
     if self.context_pre_only:
         return None, image
-    return finish_stream(
+    return finish_zero_stream(
         self.norm2_context, partial(feed_forward, self, self.ff_context), text, text_update, text_chunks
     ), image
 
 
-RULES = [Rule("attention.JointTransformerBlock", ("0605fe1320ed",), block_forward, ("norm2", "norm2_context"))]
+RULES = [
+    Rule(
+        classes=("attention.JointTransformerBlock",),
+        digests=("0605fe1320ed",),
+        forward=block_forward,
+        norms=("norm2", "norm2_context"),
+    ),
+]

@@ -1,11 +1,13 @@
-"""Wan 2.1 and 2.2. Modulation is float32, per sample or per token, and the stream keeps its own dtype."""
+"""Wan 2.1 and 2.2, Wan Animate and ChronoEdit.
+
+Modulation is float32, per sample or per token, and the stream keeps its own dtype.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.final_norm import final_norm_rule
 from fused_ops.integrations.diffusers.fusions import ada_norm, gated_add, gated_add_norm
 from fused_ops.integrations.diffusers.rule import Rule
 
@@ -29,10 +31,13 @@ def block_forward(
 
 RULES = [
     Rule(
-        "transformers.transformer_wan.WanTransformerBlock",
-        ("2819293e161d",),
-        block_forward,
-        ("norm1", "norm2", "norm3"),
+        classes=(
+            "transformers.transformer_wan.WanTransformerBlock",
+            "transformers.transformer_wan_animate.WanTransformerBlock",
+            "transformers.transformer_chronoedit.WanTransformerBlock",
+        ),
+        digests=("2819293e161d",),
+        forward=block_forward,
+        norms=("norm1", "norm2", "norm3"),
     ),
-    final_norm_rule("transformers.transformer_wan.WanTransformer3DModel", "b842693d1978"),
 ]

@@ -1,0 +1,24 @@
+"""Every family's rules."""
+
+from fused_ops.integrations.diffusers import (
+    adaln_modules,
+    dit,
+    flux,
+    flux2,
+    hunyuan_video,
+    hunyuan_video_i2v,
+    ltx,
+    qwen_image,
+    sd3,
+    wan,
+    z_image,
+)
+from fused_ops.integrations.diffusers.rule import Rule
+
+FAMILIES = (adaln_modules, dit, flux, flux2, hunyuan_video, hunyuan_video_i2v, ltx, qwen_image, sd3, wan, z_image)
+RULES = [rule for family in FAMILIES for rule in family.RULES]
+
+
+def rules_for(class_path: str) -> list[Rule]:
+    """A class has several if its arguments differ between releases."""
+    return [rule for rule in RULES if class_path in rule.classes]

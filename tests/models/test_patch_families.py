@@ -1,0 +1,193 @@
+"""Every family, patched, against diffusers' own forwards."""
+
+import copy
+import inspect
+import pickle
+
+import peft
+import pytest
+import torch
+from diffusers.models import normalization
+from fused_ops_autotune.benchmarking.model_steps import saved_bytes
+from support import DEVICE, randn
+from tiny_models import FAMILIES, assert_same, make, outcome, patched_copy, sites_fused
+from torch.utils._pytree import tree_leaves
+
+import fused_ops
+
+families = pytest.mark.parametrize("family", FAMILIES)
+
+
+def those_of(*names):
+    """Leaves out the families that this diffusers lacks."""
+    return pytest.mark.parametrize("family", [name for name in names if name in FAMILIES])
+
+
+@families
+@pytest.mark.filterwarnings("error:fused_ops")
+def test_float32_matches_and_every_site_is_fused(family):
+    model, inputs = make(family)
+    expected, params, keys = outcome(model, inputs), list(model.parameters()), list(model.state_dict())
+    plain_bytes, untouched = saved_bytes(lambda: model(**inputs), params), copy.deepcopy(model)
+    signatures = [(type(module), inspect.signature(module.forward)) for module in model.modules()]
+    report = fused_ops.patch(model)
+    assert report.blocks
+    assert set(report.blocks) <= set(report.patched)
+    assert not report.skipped
+    assert fused_ops.patch(model) == report
+    assert list(model.state_dict()) == keys
+    assert all(a is b for a, b in zip(model.parameters(), params, strict=True))
+    assert [(type(module), inspect.signature(module.forward)) for module in model.modules()] == signatures
+    assert saved_bytes(lambda: model(**inputs), params) < plain_bytes
+
+    assert_same(outcome(model, inputs), expected)
+    assert sites_fused(model, inputs) == FAMILIES[family].sites
+    assert sites_fused(untouched, inputs) == 0
+    fused_ops.unpatch(model)
+    assert sites_fused(model, inputs) == 0
+    for plain in (model, untouched):
+        torch.testing.assert_close(outcome(plain, inputs)["out"], expected["out"], rtol=0, atol=0)
+
+
+@families
+def test_with_checkpointing_lora_and_a_deep_copy(family):
+    model, inputs = make(family)
+    pair = [patched_copy(model), model]
+    for one in pair:
+        torch.manual_seed(1)
+        targets = ["to_q", "to_v", "linear", "proj_out"]
+        # A stronger adapter saturates the softmax, which magnifies float32's own error.
+        config = peft.LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)
+        peft.inject_adapter_in_model(config, one)
+        one.enable_gradient_checkpointing()
+    clone = copy.deepcopy(pair[0])
+    for param in pair[0].parameters():
+        param.data.zero_()
+    assert_same(outcome(clone, inputs), outcome(model, inputs))
+    assert sites_fused(clone, inputs) == FAMILIES[family].sites
+
+
+def assert_compiled_is_same(family, backend, paths=None):
+    torch.compiler.reset()
+    model, inputs = make(family)
+    report = fused_ops.patch(twin := copy.deepcopy(model))
+    for path in paths or ([""] if FAMILIES[family].traces_whole else report.blocks):
+        twin.get_submodule(path).compile(fullgraph=True, dynamic=False, backend=backend)
+    with fused_ops.record_launches() as launches:
+        ours = outcome(twin, inputs)
+    theirs = outcome(model, inputs)
+    # A compiled backward gives zeros where eager gives no gradient.
+    assert_same({name: value for name, value in ours.items() if name in theirs or value.any()}, theirs)
+    assert sum(launch.kernel.endswith("forward") for launch in launches) == FAMILIES[family].sites
+
+
+@families
+def test_compiles_to_one_graph(family):
+    assert_compiled_is_same(family, "eager")
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("family", "path", "backend"),
+    [
+        pytest.param(*case, id=case[0])
+        for case in [
+            ("dit", "transformer_blocks.0", "inductor"),
+            ("wan2.2", "blocks.0", "aot_eager"),
+            ("z-image", "layers.0", "aot_eager"),
+            ("hunyuan-video-i2v", "transformer_blocks.0", "aot_eager"),
+        ]
+        if case[0] in FAMILIES
+    ],
+)
+def test_the_backward_compiles_too(family, path, backend):
+    """Between them: modulation per sample and per token, both norms, missing operands and sliced streams."""
+    assert_compiled_is_same(family, backend, [path])
+
+
+@families
+def test_float64_and_pickled_models_are_right(family):
+    model, inputs = make(family)
+    twin = pickle.loads(pickle.dumps(patched_copy(model)))
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert sites_fused(twin, inputs) == FAMILIES[family].sites
+    assert_same(outcome(twin.double(), inputs), outcome(model.double(), inputs))
+
+
+@families
+def test_hooks_on_norms_fire_even_if_added_later(family):
+    """The hook mixes the tokens, so a norm that saw its stream in slices would show."""
+    model, inputs = make(family)
+    twin = patched_copy(model)
+    for one in (twin, model):
+        for module in one.modules():
+            if isinstance(module, torch.nn.LayerNorm | normalization.RMSNorm):
+                module.register_forward_hook(lambda _, args, out: out.flip(1))
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert set(fused_ops.patch(twin).skipped.values()) == {"it has hooks"}
+
+
+@those_of("flux", "flux2", "qwen-image", "bria-fibo")
+def test_float16_overflow_is_clipped_where_diffusers_clips_it(family):
+    model, inputs = make(family)
+    seen = []
+
+    def overflow(block, arguments, keywords):
+        streams = [name for name in ("hidden_states", "encoder_hidden_states") if keywords.get(name) is not None]
+        seen.append((block, keywords | {name: torch.full_like(keywords[name], 65504) for name in streams}))
+
+    blocks = [model.get_submodule(name) for name in fused_ops.patch(model.half()).blocks]
+    hooks = [block.register_forward_pre_hook(overflow, with_kwargs=True) for block in blocks]
+    outcome(model, inputs)
+    for hook in hooks:
+        hook.remove()
+    assert len(seen) == len(blocks)
+    for block, keywords in seen:
+        for name, param in block.named_parameters():
+            if name.endswith(("net.2.bias", "proj_out.bias")):
+                param.data.fill_(60000)
+            elif name.endswith(("linear_out.weight", "to_out.weight")):
+                param.data.mul_(20000)
+        fused = tree_leaves(block(**keywords))
+        fused_ops.unpatch(block)
+        for ours, theirs in zip(fused, tree_leaves(block(**keywords)), strict=True):
+            assert theirs.isfinite().all() == ours.isfinite().all()
+        assert fused[0].max() == 65504
+
+
+def test_chunked_feed_forward():
+    model, inputs = make("sd3")
+    model.enable_forward_chunking(1, 0)
+    twin, calls = patched_copy(model), []
+    twin.transformer_blocks[0].ff.register_forward_hook(lambda *_: calls.append(1))
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert len(calls) == 2
+
+
+def test_a_call_that_the_fused_forward_declines_runs_diffusers_own():
+    model, inputs = make("pixart")
+    inputs |= {"cross_attention_kwargs": {"scale": 1.0}}
+    twin = patched_copy(model)
+    assert sites_fused(twin, inputs) == 0
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+@pytest.mark.parametrize(
+    ("make_module", "arguments"),
+    [
+        (lambda: normalization.AdaLayerNorm(16, chunk_dim=1), [(2, 5, 16), None, (2, 16)]),
+        (lambda: normalization.AdaLayerNorm(16), [(2, 5, 16), None, (16,)]),
+        (lambda: normalization.AdaLayerNormContinuous(16, 8, norm_type="rms_norm"), [(2, 5, 16), (2, 8)]),
+        (lambda: normalization.AdaLayerNormContinuous(16, 8), [(1, 5, 16), (3, 8)]),
+        (lambda: normalization.CogVideoXLayerNormZero(8, 16), [(2, 5, 16), (2, 3, 16), (2, 8)]),
+    ],
+)
+def test_shared_modules_of_any_model(make_module, arguments):
+    module = make_module().to(DEVICE)
+    for param in module.parameters():
+        torch.nn.init.normal_(param, std=0.3)
+    arguments = [shape and randn(*shape) for shape in arguments]
+    expected = module(*arguments)
+    report = fused_ops.patch(torch.nn.Sequential(module))
+    assert (report.patched, report.skipped) == (["0"], {})
+    torch.testing.assert_close(module(*arguments), expected)
