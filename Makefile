@@ -6,6 +6,8 @@ DEV := .venvs/dev
 ASCEND := .venvs/ascend
 OLD_TRITON := .venvs/triton-3.6
 NEW_TRITON := .venvs/triton-3.9
+OLD_DIFFUSERS := .venvs/diffusers-0.35
+NEXT_DIFFUSERS := .venvs/diffusers-next
 OLD_NPU_IR := .venvs/npu-ir-1.0.0
 OLD_BISHENGIR := $(abspath $(OLD_NPU_IR))/ascendnpuir/bin
 GPUS := sm_80 sm_90 sm_100 gfx942
@@ -19,8 +21,9 @@ KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/op
 # These run on CPU tensors, even beside a GPU.
 AS_PTX := CUDA_VISIBLE_DEVICES= $(DEV)/bin/python $(PYTEST) --ptx
 LAUNCH_TESTS := tests/ptx/test_launch.py
+PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
 
-.PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-triton-3.9 test-ascend test-install lint bench audit audit-full tables ci
+.PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-triton-3.9 test-diffusers-0.35 diffusers-changes test-ascend test-install lint bench audit audit-full tables ci
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -53,6 +56,16 @@ test-triton-3.9: $(DEV)/ready $(NEW_TRITON)/ready
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
+
+# The newest huggingface-hub registers a pytest plugin that the old one lacks.
+test-diffusers-0.35: $(DEV)/ready $(OLD_DIFFUSERS)/ready
+	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(PATCH_TESTS) -m "not integration"
+
+# Compares the newest release, or VERSION, with the one in requirements-dev.txt.
+diffusers-changes: $(DEV)/ready
+	rm -rf $(NEXT_DIFFUSERS)
+	$(DEV)/bin/python -m pip install -q --no-deps --target $(NEXT_DIFFUSERS) diffusers$(if $(VERSION),==$(VERSION))
+	$(DEV)/bin/python -m fused_ops.integrations.diffusers.changes $(DEV)/lib/python3*/site-packages $(NEXT_DIFFUSERS)
 
 test-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) tests/ascend/*.py
@@ -93,7 +106,7 @@ tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 
-ci: lint test test-ptx test-integration test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-ascend audit
+ci: lint test test-ptx test-integration test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-diffusers-0.35 test-ascend audit
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
@@ -106,6 +119,12 @@ $(OLD_TRITON)/ready: | $(DEV)/ready
 
 $(NEW_TRITON)/ready: | $(DEV)/ready
 	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(NEW_TRITON) triton==3.9.0
+	touch $@
+
+# With the libraries of its time: its pipelines cannot import the newest, and that accelerate unwraps models differently.
+$(OLD_DIFFUSERS)/ready: | $(DEV)/ready
+	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_DIFFUSERS) diffusers==0.35.0 \
+	  accelerate==1.6.0 huggingface-hub==0.36.0 peft==0.17.1 tokenizers==0.22.1 transformers==4.57.1
 	touch $@
 
 $(OLD_NPU_IR)/ready: | $(ASCEND)/ready

@@ -13,7 +13,8 @@ def _modulations(packed: Tensor, index: Tensor | None = None) -> tuple[Modulatio
     """For attention and for the MLP. With `index`, the batch holds two sets, and each token chooses between them."""
     chunks = list(packed[:, None].chunk(6, dim=-1))
     if index is not None:
-        chunks = [torch.where(index[..., None] == 0, *chunk.chunk(2, dim=0)) for chunk in chunks]
+        halves = (chunk.chunk(2, dim=0) for chunk in chunks)
+        chunks = [torch.where(index[..., None] == 0, first, second) for first, second in halves]
     return Modulation(*chunks[:3]), Modulation(*chunks[3:])
 
 

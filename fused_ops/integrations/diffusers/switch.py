@@ -50,7 +50,6 @@ def _switch(kind: Any, rule: Rule) -> Callable[..., Any]:
             return False
         return all(runs(getattr(module, name), code) for name, code in inlined.items())
 
-    @functools.wraps(original)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if is_fused(self):
             result = fused(self, *args, **kwargs)
@@ -60,7 +59,7 @@ def _switch(kind: Any, rule: Rule) -> Callable[..., Any]:
 
     # torch.compile keeps its graphs, and counts them towards its limit, by code object and name.
     forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_forward")
-    return forward
+    return functools.update_wrapper(forward, original)
 
 
 def install(kind: Any, rule: Rule) -> None:
