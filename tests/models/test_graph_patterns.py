@@ -63,6 +63,12 @@ def shared_norm(x, scale, shift, gate):
     return normed * (1 + scale) + shift, normed * (1 + gate)
 
 
+def embedding_between(x, y, gate, matrix):
+    x = x + gate * y
+    scale = F.embedding(torch.arange(B, device=x.device), matrix)[:, None]
+    return ln(x) * (1 + scale)
+
+
 def residual_then(norm):
     def function(x, y, gate, scale, shift):
         x = x + gate * y
@@ -82,6 +88,7 @@ def residual_then(norm):
     no_scale=(lambda x, shift: ln(x) + shift, [LAYER]),
     weights=(lambda x, scale, shift, w, b: ln(x, w, b, 0.1) * (1 + scale) + shift, [LAYER]),
     weights_after=(lambda x, scale, w, b: (b + w * ln(x)) * (1 + scale), [LAYER]),
+    builtin=(lambda x, scale: torch.layer_norm(x, [H], None, None, 0.1, False) * (1 + scale), [LAYER]),
     centred=(lambda x, scale, shift: centred_ln(x) * (1 + scale) + shift, [LAYER]),
     var_mean=(lambda x, scale: var_mean_ln(x) * (1 + scale), [LAYER]),
     var=(lambda x: (x - x.mean(-1, True)) / (x.var(-1, unbiased=False, keepdim=True) + 0.1).sqrt(), [LAYER]),
@@ -105,6 +112,7 @@ def residual_then(norm):
     gate_other_order=(lambda x, y, tokens: y * tokens + x, ["gated_residual"]),
     gate_addcmul=(lambda x, y, matrix: x.addcmul(y, matrix), ["gated_residual"]),
     gate_then_layer_norm=(residual_then(ln), [GATED_LAYER]),
+    embedding_between=(embedding_between, [GATED_LAYER]),
     gate_then_rms=(residual_then(rms), [GATED_RMS]),
     sum_then_norm=(lambda x, y, w, b: ln(x + y, w, b), [GATED_LAYER]),
     free_layout=(lambda x, y, gate, matrix: F.linear(x.mT + gate * y, matrix), ["gated_residual"]),
@@ -239,7 +247,8 @@ def test_left_alone(function, expected):
     if expected is None:
         assert report.skipped == []
     else:
-        assert any(expected in expression.reason for expression in report.skipped), report
+        (expression,) = report.skipped
+        assert expected in expression.reason
 
 
 def sum_used_first(x, y, gate, scale):
@@ -351,6 +360,28 @@ def test_sizes_that_depend_on_data_are_left_alone():
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert compare(function, inputs_of(function)).launched == [LAYER]
+
+
+def test_a_long_chain_of_products_and_sums_is_no_trouble():
+    def function(x, w):
+        x = ln(x)
+        for _ in range(300):
+            x = x * w + w
+        return x
+
+    assert compare(function, {"x": randn(S, H), "w": randn(H).tanh() / 2}).launched[0] == LAYER
+
+
+def test_a_tensor_subclass_is_left_alone():
+    def function(x, w):
+        return ln(x) * (1 + w)
+
+    x, w = torch.nested.nested_tensor([randn(3, H), randn(4, H)], layout=torch.jagged), randn(H)
+    with fused_ops.record_fusions() as report:
+        out = torch.compile(function, backend="fused_ops_eager", fullgraph=True)(x, w)
+    assert torch.equal(out.values(), function(x, w).values())
+    (expression,) = report.skipped
+    assert "not a plain dense one" in expression.reason
 
 
 def test_a_second_derivative_raises_rather_than_being_wrong():

@@ -10,6 +10,7 @@ def run_programs(seeds, coarsest, **options):
     """Returns the report of each."""
     reports = []
     for seed in seeds:
+        torch.compiler.reset()
         source, program, inputs = make_program(seed, coarsest)
         print(f"# seed {seed}\n{source}")
         reports.append(compare(program, inputs, precision=coarsest, **options).report)

@@ -42,7 +42,7 @@ def operand(node: Node) -> Operand:
 @dataclass(frozen=True)
 class Match:
     root: Node  # whose value the operator gives
-    anchor: Node  # the same for all readings of one expression; its source line is the one reported
+    anchor: Node  # the multiplication or the norm at its heart, whose source line is the one reported
     inner: tuple[Node, ...]  # the arithmetic that the operator takes over, the root included
     operands: Operands[Operand]
     norm: str | None = None  # "layer" or "rms"

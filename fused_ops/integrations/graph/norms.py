@@ -16,11 +16,12 @@ from fused_ops.integrations.graph.nodes import (
 from fused_ops.integrations.graph.written_norms import find_written_norm
 from fused_ops.ops.rows.records import AFFINE, Operands
 
+_LAYER_NORM_PARAMETERS = ("input", "normalized_shape", "weight", "bias", "eps", "cudnn_enable")
 _LAYER_NORM_EPS = 1e-5  # torch's default
 
 
 def _one_call(node: Node) -> Match | None:
-    norm, given = "layer", arguments(node, "layer_norm", "input", "normalized_shape", "weight", "bias", "eps")
+    norm, given = "layer", arguments(node, "layer_norm", *_LAYER_NORM_PARAMETERS)
     if given is None:
         norm, given = "rms", arguments(node, "rms_norm", "input", "normalized_shape", "weight", "eps")
     if given is None:
@@ -42,25 +43,35 @@ def _one_call(node: Node) -> Match | None:
     )
 
 
-def _norms_beside_vectors(node: Node, name: str) -> list[tuple[Match, Node]]:
-    pairs = [
-        (left, right) for left, right in tensor_pairs(node, name) if example(left).dim() > example(right).dim() == 1
-    ]
-    return [(norm, vector) for stream, vector in pairs if (norm := find_norm(stream)) is not None]
+def _streams_and_vectors(node: Node, name: str) -> list[tuple[Node, Node]]:
+    pairs = tensor_pairs(node, name)
+    return [(stream, vector) for stream, vector in pairs if example(stream).dim() > example(vector).dim() == 1]
 
 
-def _with_affine(node: Node) -> Match | None:
-    for norm, weight in _norms_beside_vectors(node, "mul"):
-        if norm.operands.weight is None and norm.operands.bias is None:
+def _weighted(node: Node) -> Match | None:
+    for stream, weight in _streams_and_vectors(node, "mul"):
+        norm = find_norm(stream, affine=())
+        if norm is not None and norm.operands.weight is None and norm.operands.bias is None:
             return norm.extended(node, weight=operand(weight))
-    for norm, bias in _norms_beside_vectors(node, "add"):
-        if norm.norm == "layer" and norm.operands.bias is None:
+    return None
+
+
+def _biased(node: Node) -> Match | None:
+    for stream, bias in _streams_and_vectors(node, "add"):
+        norm = find_norm(stream, affine=("weight",))
+        if norm is not None and norm.norm == "layer" and norm.operands.bias is None:
             return norm.extended(node, bias=operand(bias))
     return None
 
 
-def norm_ending_at(node: Node) -> Match | None:
-    return _one_call(node) or find_written_norm(node) or _with_affine(node)
+def norm_ending_at(node: Node, affine: tuple[str, ...] = AFFINE) -> Match | None:
+    """`affine` names those that may be written out after the norm, which ends the search down a long chain."""
+    norm = _one_call(node) or find_written_norm(node)
+    if norm is None and "weight" in affine:
+        norm = _weighted(node)
+    if norm is None and "bias" in affine:
+        norm = _biased(node)
+    return norm
 
 
 def _keeps_rows(view: Node, source: Node) -> bool:
@@ -75,13 +86,13 @@ def _keeps_rows(view: Node, source: Node) -> bool:
     )
 
 
-def find_norm(node: Node) -> Match | None:
+def find_norm(node: Node, affine: tuple[str, ...] = AFFINE) -> Match | None:
     if source := cast_input(node):
-        norm = find_norm(source)
+        norm = find_norm(source, affine)
         return norm and norm.extended(node)
     if source := view_input(node):
-        norm = find_norm(source)
+        norm = find_norm(source, affine)
         if norm is None or depends_on_data(source) or depends_on_data(node) or not _keeps_rows(node, source):
             return None
         return norm.extended(node, x=norm.operands.x.viewed(node))
-    return norm_ending_at(node)
+    return norm_ending_at(node, affine)

@@ -1,6 +1,7 @@
 """The subgraphs in which Dynamo keeps checkpointed code and repeated regions."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
@@ -25,7 +26,7 @@ def regions_of(module: GraphModule) -> list[GraphModule]:
     return list(dict.fromkeys([module, *nested]))
 
 
-def _run_checkpointed(body: GraphModule, *inputs: object, **options: object) -> object:
+def _run_checkpointed(body: GraphModule, *inputs: object, **options: Any) -> object:
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
     options["use_reentrant"] = False  # as under any other backend

@@ -111,11 +111,13 @@ def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
     """The best reading of each expression, unless one as good was fused."""
     fused = {(node, match.norm) for match in matches for node in match.inner}
     fused |= {(node, None) for node, _ in fused}
-    by_anchor: dict[Node, Match] = {}
+    reported = []
+    covered: set[Node] = set()
     for miss in misses:
-        if (miss.anchor, miss.norm) not in fused:
-            by_anchor.setdefault(miss.anchor, miss)
-    return list(by_anchor.values())
+        if (miss.anchor, miss.norm) not in fused and miss.root not in covered:
+            reported.append(miss)
+            covered.update(miss.inner)
+    return reported
 
 
 def select(graph: Graph, with_inductor: bool) -> Selection:
