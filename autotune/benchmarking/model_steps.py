@@ -1,4 +1,4 @@
-"""`fused-ops bench --model`: whole training and inference steps, patched and not."""
+"""`fused-ops bench --model`: whole training and inference steps, patched, through our compile backends, and plain."""
 
 import functools
 import itertools
@@ -15,6 +15,9 @@ from fused_ops_autotune.timing import Clock
 from torch import Tensor
 
 import fused_ops
+
+# The backend that takes the unpatched model, beside the eager steps and beside Inductor's.
+_BACKENDS = {"eager": "fused_ops_eager", "compiled": "fused_ops"}
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
@@ -63,13 +66,13 @@ def _measure(step: Callable[[], None], clock: Clock) -> dict[str, Any]:
 
 def _print(document: results.Document) -> None:
     rows = []
-    unpatched = {result["step"]: result for result in document["results"] if not result["patched"]}
-    for fused in [result for result in document["results"] if result["patched"]]:
+    unpatched = {result["step"]: result for result in document["results"] if result["side"] == "plain"}
+    for fused in [result for result in document["results"] if result["side"] != "plain"]:
         plain = unpatched[fused["step"]]
         times = [f"{result['wall_seconds'] * 1e3:,.2f}" for result in (plain, fused)]
         peaks = [result["peak_bytes"] and f"{result['peak_bytes'] / 2**20:,.0f}" for result in (plain, fused)]
-        rows.append((plain["step"], *times, f"{plain['wall_seconds'] / fused['wall_seconds']:.3g}", *peaks))
-    columns = ["step", "plain ms", "patched ms", "speed-up", "plain peak MiB", "patched peak MiB"]
+        rows.append((fused["name"], *times, f"{plain['wall_seconds'] / fused['wall_seconds']:.3g}", *peaks))
+    columns = ["step", "plain ms", "fused ms", "speed-up", "plain peak MiB", "fused peak MiB"]
     print_table(results.caption(document), columns, rows)
     saved = document["saved_bytes"]
     say(f"Saved for backward, parameters apart: {saved['plain']:,} bytes plain, {saved['patched']:,} patched.")
@@ -77,7 +80,7 @@ def _print(document: results.Document) -> None:
 
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
-    """Both sides use torch's fused AdamW, so that only the patch is compared. The slow compilations come last."""
+    """All sides use torch's fused AdamW, so that only the model is compared. The slow compilations come last."""
     model, inputs = build_model(name, blocks, machine.device(), machine.cpu_work())
     clock = Clock(machine.device())
     document = results.new_document(clock.device, blocks=blocks, saved_bytes={})
@@ -85,18 +88,25 @@ def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> N
     described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
     configs.warn_if_no_table(clock.device)
     forms = ["eager", "compiled"] if with_compile else ["eager"]
+    variants = list(itertools.product(forms, ["plain", "patched"]))
+    if with_compile:
+        variants += _BACKENDS.items()
     try:
-        for form, side in itertools.product(forms, ["plain", "patched"]):
+        for form, side in variants:
             set_patched(model, side == "patched")
             torch.compiler.reset()
-            if form == "eager":
+            runner: Callable[..., Sequence[Tensor]] = model
+            if side == _BACKENDS[form]:
+                runner = torch.compile(model, backend=side)
+            elif form == "compiled":
+                runner = torch.compile(model)
+            else:
                 document["saved_bytes"][side] = saved_bytes(lambda: model(**inputs), model.parameters())
-            runner = model if form == "eager" else torch.compile(model)
             steps = {"training": functools.partial(_train, runner, inputs, optimizer)}
             for kind, step in (steps | {"inference": functools.partial(_infer, runner, inputs)}).items():
                 model.train(kind == "training")
                 labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "patched": side == "patched"}
-                document["results"].append(labels | described | _measure(step, clock))
+                document["results"].append(labels | {"side": side} | described | _measure(step, clock))
                 if json_path is not None:  # each time, so that an interrupted run keeps its results
                     results.save(document, json_path)
             model.train()
