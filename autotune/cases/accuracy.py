@@ -47,9 +47,14 @@ def judge(name: str, got: Tensor, oracle: Tensor, float32_limit: float = FLOAT32
 
 def judge_stochastic(name: str, got: Tensor, oracle: Tensor) -> Verdict:
     """Each bfloat16 element is one of the oracle's two neighbours, and the mean error is within sampling noise."""
-    got = got.to(oracle.device)
     # Just below a power of two, float32's error can carry a value up to where the spacing is double.
     spacing = torch.exp2((oracle.abs() + _float32_error(oracle)).clamp(min=2.0**-126).log2().floor() - 7)
+    return judge_unbiased(name, got, oracle, spacing)
+
+
+def judge_unbiased(name: str, got: Tensor, oracle: Tensor, spacing: Tensor) -> Verdict:
+    """Each element is within its `spacing` of the oracle, and the mean error is within sampling noise."""
+    got = got.to(oracle.device)
     gaps = got.double() - oracle
     neighbours = bool((gaps.abs() < spacing + _float32_error(oracle)).all())
     # Measured away from zero, where truncation shows. Each term's deviation is at most a half.

@@ -7,7 +7,7 @@ dtype of its steps. It goes straight to the step under those doors, which takes 
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,18 +39,19 @@ _EXTRA_STATE = {"emas": "ema", "compensations": "compensation"}
 _Lists = dict[str, list[Tensor]]
 
 
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 class AdamTrial(Trial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         dtypes = dict(case.operands)
         self.is_recorded = "steps" in dtypes
         step_dtype = getattr(torch, dtypes.pop("steps", "float32"))
-        self.lists = {name: [self.random(shape, dtype) for shape in case.shapes] for name, dtype in dtypes.items()}
-        for name in ("exp_avg_sqs", "max_exp_avg_sqs"):
-            for tensor in self.lists.get(name, ()):
-                tensor.abs_().add_(0.01)
-        for tensor in self.lists.get("compensations", ()):
-            tensor.mul_(2.0**-12)
+        self.lists = {
+            name: [self._tensor(name, shape, dtype) for shape in case.shapes] for name, dtype in dtypes.items()
+        }
         sizes = {name: sum(tensor.nbytes for tensor in tensors) for name, tensors in self.lists.items()}
         self.bytes_moved = 2 * sum(sizes.values()) - (0 if "clip" in case.options else sizes["grads"])
         self.bytes_held = sum(sizes.values())
@@ -65,6 +66,14 @@ class AdamTrial(Trial):
         if "clip" in case.options:
             kernels += [CHUNK_SQUARES, TOTAL_SQUARES]
         return kernels
+
+    def _tensor(self, name: str, shape: Sequence[int], dtype: str) -> Tensor:
+        tensor = self.random(shape, dtype)
+        if name in ("exp_avg_sqs", "max_exp_avg_sqs"):
+            tensor.abs_().add_(0.01)
+        if name == "compensations":
+            tensor.mul_(2.0**-12)
+        return tensor
 
     def _adopt(self, optimizer: Optimizer, lists: _Lists, keys: dict[str, str], steps: list[Tensor]) -> Optimizer:
         for index, param in enumerate(lists["params"]):
@@ -180,7 +189,10 @@ class AdamTrial(Trial):
         return {name: Sample(self.case, tensors) for name, tensors in self.lists.items()}
 
     def _start(self) -> dict[str, Tensor]:
-        return {name: torch.cat(sample.start) for name, sample in self._samples.items()}
+        return self._as_floats({name: _joined(sample.start) for name, sample in self._samples.items()})
+
+    def _as_floats(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return stored
 
     def _rewind(self) -> None:
         for sample in self._samples.values():
@@ -217,23 +229,25 @@ class AdamTrial(Trial):
         start["params"] += start.pop("compensations", 0)
         return self._stepped(start)
 
+    def _judge(self, name: str, got: Tensor, oracle: dict[str, Tensor]) -> accuracy.Verdict:
+        is_random = got.dtype == torch.bfloat16 and ("compensations" in self.lists or "stochastic" in self.case.options)
+        return (accuracy.judge_stochastic if is_random else accuracy.judge)(name, got, oracle[name])
+
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
         self._rewind()
-        oracle, options = dict(self._oracle), self.case.options
+        oracle = dict(self._oracle)
         self.run()
-        after = {name: torch.cat(sample.views) for name, sample in self._samples.items()}
+        after = self._as_floats({name: _joined(sample.views) for name, sample in self._samples.items()})
         if "emas" in oracle:  # the average follows the parameter as it is stored
             oracle["emas"] = self.exact(self._start()["emas"]).lerp(self.exact(after["params"]), 1 - _EMA_DECAY)
         theirs = self._stepped(self._start()) if with_eager else {}
 
         verdicts = []
         for name in [name for name in oracle if name != "grads"]:
-            kahan = "compensations" in after
-            is_random = after[name].dtype == torch.bfloat16 and (kahan or "stochastic" in options)
-            if kahan and name == "params":  # together, parameter and buffer hold 16 bits of mantissa
+            if "compensations" in after and name == "params":  # together, these two hold 16 bits of mantissa
                 verdict = accuracy.judge(name, after[name].float() + after["compensations"], oracle[name], 2.0**-16)
             else:
-                verdict = (accuracy.judge_stochastic if is_random else accuracy.judge)(name, after[name], oracle[name])
+                verdict = self._judge(name, after[name], oracle)
             if with_eager:
                 eager_error = accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name])
                 verdict = verdict._replace(eager_error=eager_error)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from fused_ops_autotune.cases.adam import AdamTrial
+from fused_ops_autotune.cases.adam8 import Adam8Trial
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
 from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
 from fused_ops_autotune.cases.rows import RowTrial
 
+from fused_ops.abi.adam import SCALE_LISTS
 from fused_ops.abi.roles import Role
 from fused_ops.checks import dtype_name
 from fused_ops.ops.list_norms import clipping, norms
@@ -23,6 +25,7 @@ _TRIALS: dict[str, type[Trial]] = {
     "foreach_norm": NormTrial,
     "clip_grad_norm_": ClipTrial,
     "adam": AdamTrial,
+    "adam8": Adam8Trial,
 }
 OPS = tuple(_TRIALS)
 ROW_NORMS = tuple(name for name, operator in OPERATORS.items() if operator.norm)
@@ -80,6 +83,9 @@ def adam_case(workload: str, shapes: Shapes, dtype: str, *options: str, moments:
         "kahan": ("compensations", "bfloat16"),
     }
     operands |= dict(state for option, state in extras.items() if option in options)
+    if moments == "int8":
+        operands |= dict.fromkeys(SCALE_LISTS, "float32")
+        return Case("adam8", workload, tuple(map(tuple, shapes)), tuple(operands.items()), options)
     labels = options if moments == dtype else (*options, f"{moments}-state")
     return Case("adam", workload, tuple(map(tuple, shapes)), tuple(operands.items()), labels)
 
@@ -105,6 +111,10 @@ def adam_variants(workload: str, shapes: Shapes) -> list[Case]:
         ("bfloat16", ("kahan", *everything), ""),
         ("float32", ("eps_in_root",), ""),
         ("bfloat16", ("eps_in_root",), ""),
+        ("float32", (), "int8"),
+        ("float16", ("scaled", "ema"), "int8"),
+        ("bfloat16", ("stochastic",), "int8"),
+        ("bfloat16", ("kahan", "ema", "clip", "scaled", "l2"), "int8"),
     ]
     return [adam_case(workload, shapes, dtype, *options, moments=moments) for dtype, options, moments in variants]
 

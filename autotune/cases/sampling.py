@@ -1,6 +1,7 @@
 """The elements of a list that are judged. A float64 copy of a whole model would not fit."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from fused_ops_autotune.cases.base import Case
 from torch import Tensor
@@ -16,18 +17,31 @@ def sample_of(case: Case) -> list[int]:
     return sorted({*ends[0], *ends[1]})
 
 
-def _judged_elements(tensor: Tensor) -> Tensor:
+def _step(elements: int, tensor: Tensor) -> int:
+    return elements // (_MOST_JUDGED_ON_A_CPU if tensor.is_cpu else _MOST_JUDGED_ON_A_DEVICE) | 1
+
+
+def _judged_elements(tensor: Tensor, elements: int) -> list[Tensor]:
     """A view of all, or of an even spread that ends with the last. The odd step visits every lane."""
-    flat = tensor.detach().view(-1)
-    step = len(flat) // (_MOST_JUDGED_ON_A_CPU if tensor.is_cpu else _MOST_JUDGED_ON_A_DEVICE) | 1
-    return flat[(len(flat) - 1) % step :: step]
+    step = _step(elements, tensor)
+    return [tensor.detach().view(-1)[(elements - 1) % step :: step]]
+
+
+def judged_blocks(tensor: Tensor, elements: int, per_block: int, block: int) -> list[Tensor]:
+    """Views with a row for each block: an even spread of the whole ones, and then any partial one."""
+    flat, whole = tensor.detach().view(-1), elements // block * per_block
+    views = [flat[:whole].view(-1, per_block)[:: _step(elements, tensor)]]
+    return [*views, flat[None, whole:]] if elements % block else views
 
 
 class Sample:
     """The judged elements of a list. Each judged run starts from the same values, so one oracle serves them all."""
 
-    def __init__(self, case: Case, tensors: Sequence[Tensor]) -> None:
-        self.views = [_judged_elements(tensors[index]) for index in sample_of(case)]
+    def __init__(
+        self, case: Case, tensors: Sequence[Tensor], judged: Callable[[Tensor, int], list[Tensor]] = _judged_elements
+    ) -> None:
+        entries = sample_of(case)
+        self.views = [view for index in entries for view in judged(tensors[index], math.prod(case.shapes[index]))]
         self.start = [view.clone() for view in self.views]
 
     def restore(self) -> None:

@@ -55,17 +55,32 @@ def _row_cases(call: dict[str, Any]) -> list[Case]:
     return [dataclasses.replace(case, options=("backward",), frozen=frozen, unused=unused)]
 
 
+def _adam_dtypes(operands: dict[str, Any], is_coded: bool) -> dict[str, tuple[str, ...]]:
+    """Of the lists that the call must have, and of the optional ones that it has."""
+    allowed = {}
+    for role in adam.ROLES:
+        if role.name in ("exp_avgs", "exp_avg_sqs"):
+            allowed[role.name] = ("int8",) if is_coded else FLOATS
+        elif role.is_blockwise:
+            if is_coded:
+                allowed[role.name] = ("float32",)
+        elif role.name in operands or not role.optional:
+            allowed[role.name] = tuple(map(dtype_name, role.dtypes))
+    if is_coded and "max_exp_avg_sqs" in allowed:
+        raise ValueError("it has max_exp_avg_sqs, but AMSGrad has no 8-bit moments")
+    return allowed
+
+
 def _list_case(call: dict[str, Any]) -> Case:
     op, (tensors, elements), operands = call["op"], call["shape"], call["operands"]
     if tensors > MAX_TENSORS:
         raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
     shapes = ((-(-elements // tensors),),) * tensors
     options: tuple[str, ...] = ()
-    if op == "adam":
+    if op in ("adam", "adam8"):
         options = _names(call, "options", _SWITCHES)
         operands = {"steps": "float32"} | operands
-        roles = [role for role in adam.ROLES if role.name in operands or not role.optional]
-        allowed = {role.name: tuple(map(dtype_name, role.dtypes)) for role in roles}
+        allowed = _adam_dtypes(operands, is_coded=op == "adam8")
     else:
         allowed = LIST_OPS[op]
     forms = tuple((name, _form(operands, name, dtypes)) for name, dtypes in allowed.items())

@@ -46,10 +46,10 @@ PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)]
 # What a run with little time should reach first. Only ltx has the RMS norms.
 _FIRST_ROWS = ("flux1", "dit-xl", "ltx", "wan-1.3b", "wan-14b", "flux2")
 _FIRST_LISTS = ("dit-xl", "flux1-lora16", "wan-1.3b")
-_COMMON_LIST_CASES = ("adam", "adam stochastic", "adam clip ema", "foreach_addcmul")
+_COMMON_LIST_CASES = ("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul")
 _CPU_ROW_ELEMENTS = 2**25  # 64 MiB in 16 bits
 _CPU_LIST_BYTES = 200e6
-_ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam"}
+_ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam", "adamw8bit": "adam8"}
 
 
 def _row_cases(workload: str, shape: Sequence[int], dtype: str, all_ops: bool) -> list[Case]:
@@ -73,6 +73,8 @@ def _list_cases(workload: str, shapes: Shapes, dtype: str | None, all_ops: bool)
     if dtype != "int32":
         cases += [_adam_case(workload, shapes, kind) for kind in ([dtype] if dtype else ["float32", "bfloat16"])]
         cases.append(_adam_case(workload, shapes, dtype or "float32", "clip", "ema"))
+        rounding = ["stochastic"] if dtype in (None, "bfloat16") else []
+        cases.append(adam_case(workload, shapes, dtype or "bfloat16", *rounding, moments="int8"))
     if all_ops or workload == "dit-xl":
         rarer = [op for op in LIST_OPS if op != "foreach_addcmul" and dtype in (None, *dtypes_of(op))]
         cases += [list_case(op, workload, shapes, dtype or "float32") for op in rarer]
@@ -81,6 +83,7 @@ def _list_cases(workload: str, shapes: Shapes, dtype: str | None, all_ops: bool)
             adam_case(workload, shapes, "bfloat16", "kahan"),
             adam_case(workload, shapes, "bfloat16", "stochastic", moments="float32"),
             adam_case(workload, shapes, "float32", "stochastic", moments="bfloat16"),
+            adam_case(workload, shapes, "float32", moments="int8"),
         ]
     return cases
 

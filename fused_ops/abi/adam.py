@@ -7,12 +7,17 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops.abi.moment_codes import SHARED
 from fused_ops.abi.roles import Role, roles_of
+from fused_ops.checks import FLOATS
 
 STEP_DTYPES = (torch.float32, torch.int64)
 # float32 cannot count past the limit, and the rounding noise must go on changing. So a count there goes back a little.
 STEP_LIMIT = 2.0**24
 STEP_RESTART = STEP_LIMIT - 2.0**20
+
+_MOMENTS = Role(written=True, dtypes=(*FLOATS, torch.int8))
+_SCALES = Role(written=True, optional=True, dtypes=(torch.float32,), elements_per_value=SHARED)
 
 
 class Lists(NamedTuple):
@@ -20,17 +25,22 @@ class Lists(NamedTuple):
 
     params: Annotated[Sequence[Tensor], Role(written=True)]
     grads: Annotated[Sequence[Tensor], Role()]
-    exp_avgs: Annotated[Sequence[Tensor], Role(written=True)]
-    exp_avg_sqs: Annotated[Sequence[Tensor], Role(written=True)]
+    exp_avgs: Annotated[Sequence[Tensor], _MOMENTS]
+    exp_avg_sqs: Annotated[Sequence[Tensor], _MOMENTS]
     steps: Annotated[Sequence[Tensor], Role(dtypes=STEP_DTYPES, elements_per_value=None)]
     max_exp_avg_sqs: Annotated[Sequence[Tensor], Role(written=True, optional=True)] = ()
     emas: Annotated[Sequence[Tensor], Role(written=True, optional=True, dtypes=(torch.float32,))] = ()
     compensations: Annotated[Sequence[Tensor], Role(written=True, optional=True, dtypes=(torch.bfloat16,))] = ()
+    # For the entries whose moments are int8, as `moment_codes` describes
+    units: Annotated[Sequence[Tensor], _SCALES] = ()
+    tops: Annotated[Sequence[Tensor], _SCALES] = ()
+    spacings: Annotated[Sequence[Tensor], _SCALES] = ()
 
 
 ROLES = roles_of(Lists)
 COLUMNS = {role.name: column for column, role in enumerate(ROLES)}
 OPTIONAL_LISTS = tuple(role.name for role in ROLES if role.optional)
+SCALE_LISTS = tuple(role.name for role in ROLES if role.is_blockwise)
 
 
 class Tag(enum.IntEnum):

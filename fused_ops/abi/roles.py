@@ -16,13 +16,18 @@ class Role(NamedTuple):
     dtypes: tuple[torch.dtype, ...] = FLOATS
     same_dtype: bool = False  # as the first list
     optional: bool = False  # only some entries have a tensor in it
-    # How many elements of the first list, in the order of their memory, share one value. 128 is a flat tensor with a
-    # scale for each block of 128, say. None is one value for the whole entry.
+    # How many neighbouring elements of the first list share one value. 128 is a tensor with a scale for each block of
+    # 128, say. An entry with blocks is walked in logical order, so that no layout changes them. None is one value for
+    # the whole entry.
     elements_per_value: int | None = 1
 
     @property
     def is_elementwise(self) -> bool:
         return self.elements_per_value == 1
+
+    @property
+    def is_blockwise(self) -> bool:
+        return self.elements_per_value not in (1, None)
 
 
 def roles_of(record: type) -> tuple[Role, ...]:

@@ -74,8 +74,8 @@ def _problem(roles: Sequence[Role], bucket: Bucket, walk: Walk) -> ListProblem:
 def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, staged_bytes: int) -> PlannedWalk:
     configured = look_up(walk.kernel, _problem(roles, bucket, walk), site)
     config, entries = configured.config, len(bucket.entries)
-    for role in roles:
-        if config.block % (role.elements_per_value or 1):  # or two programs would share a value
+    for role, dtype in zip(roles, bucket.dtypes, strict=True):
+        if dtype and config.block % (role.elements_per_value or 1):  # or two programs would share a value
             raise ArgumentError(
                 f"{walk.kernel.name}: block is {config.block}; expected a multiple of {role.elements_per_value}"
             )

@@ -73,12 +73,13 @@ def _checked_layout(
     return layout
 
 
-def _stage(lists: Lists, strays: Sequence[Stray]) -> list[list[Tensor]]:
-    """The lists with a copy in place of each stray, laid out as its entry's first tensor is if that is dense."""
+def _stage(lists: Lists, strays: Sequence[Stray], layout: Layout) -> list[list[Tensor]]:
+    """The lists with a copy in place of each stray, laid out as its entry's first tensor is, where that will do."""
     staged = [list(tensors) for tensors in lists]
     for stray in strays:
         lead, tensor = lists[0][stray.entry], lists[stray.column][stray.position]
         like_lead = tensor.shape == lead.shape and is_dense(lead.shape, lead.stride())
+        like_lead = like_lead and stray.entry not in layout.blockwise
         staged[stray.column][stray.position] = memory.plain_copy(tensor, lead.stride() if like_lead else None)
     return staged
 
@@ -118,7 +119,7 @@ def batches(
     strays = _strays(lists, snapshots, owned, layout)
     staged, staged_bytes = lists, 0
     if strays:
-        staged = _stage(lists, strays)
+        staged = _stage(lists, strays, layout)
         staged_bytes = sum(staged[stray.column][stray.position].nbytes for stray in strays)
         snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, staged, strict=True)])
         layout = _checked_layout(roles, snapshots, owned, extras)

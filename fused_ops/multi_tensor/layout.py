@@ -66,6 +66,7 @@ class Stray(NamedTuple):
 class Layout:
     buckets: list[Bucket]
     strays: list[Stray]  # those that are not dense in the first list's order
+    blockwise: frozenset[int]  # the entries whose tensors must all be contiguous
     # For each tensor, list after list:
     entries: np.ndarray
     span_bytes: np.ndarray
@@ -76,7 +77,7 @@ def _check_length(name: str, shape: Sequence[int], role: Role, lead_shape: Seque
     if role.is_elementwise:
         check_shape(name, shape, lead_shape)
     elif role.elements_per_value is not None:
-        check_shape(name, shape, [ceil_div(math.prod(lead_shape), role.elements_per_value)])
+        check_shape(name, [math.prod(shape)], [ceil_div(math.prod(lead_shape), role.elements_per_value)])
     elif math.prod(shape) != 1:
         raise ArgumentError(f"{name} has shape {list(shape)}; expected one element")
 
@@ -97,14 +98,12 @@ def check_metas(roles: Sequence[Role], metas: Sequence[ListMeta], owners: Owners
             _check_length(name, meta.shapes[index], role, lead.shapes[entry])
 
 
-def _is_stray(role: Role, meta: ListMeta, index: int, lead: ListMeta, entry: int) -> bool:
+def _is_stray(role: Role, meta: ListMeta, index: int, lead: ListMeta, entry: int, has_blocks: bool) -> bool:
     shape = meta.shapes[index]
     if (meta.strides is None and lead.strides is None) or math.prod(shape) <= 1:
         return False
-    if not role.is_elementwise:
-        return not is_dense(shape, meta.strides_of(index))
     lead_strides = lead.strides_of(entry)
-    if not is_dense(shape, lead_strides):  # then it is staged contiguously
+    if has_blocks or not role.is_elementwise or not is_dense(shape, lead_strides):  # then it is staged contiguously
         lead_strides = contiguous_strides(shape)
     return any(size > 1 and a != b for size, a, b in zip(shape, meta.strides_of(index), lead_strides, strict=True))
 
@@ -143,12 +142,16 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
     check_metas(roles, metas, owners)
     count = len(metas[0].shapes)
     places = np.full((count, len(roles)), -1)
+    blockwise: set[int] = set()
+    for role, owned in zip(roles, owners, strict=True):
+        if role.is_blockwise:
+            blockwise.update(range(count) if owned is None else owned)
     strays, entries, span_bytes, written = [], [], [], []
     for column, (role, meta, owned) in enumerate(zip(roles, metas, owners, strict=True)):
         for index, entry in enumerate(range(count) if owned is None else owned):
             shape = meta.shapes[index]
             length = math.prod(shape)
-            if _is_stray(role, meta, index, metas[0], entry):
+            if _is_stray(role, meta, index, metas[0], entry, entry in blockwise):
                 strides = meta.strides_of(index)
                 if role.written and overlaps_itself(shape, strides):
                     raise ArgumentError(
@@ -164,6 +167,7 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
     return Layout(
         buckets=_buckets(metas, places),
         strays=strays,
+        blockwise=frozenset(blockwise),
         entries=np.array(entries, np.int64),
         span_bytes=np.array(span_bytes, np.int64),
         written=np.array(written, bool),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.ops.registration import is_unobserved
+from fused_ops.runtime.strides import contiguous_strides
 
 # Importing DTensor would take longer than importing this library, so it is known by its attributes.
 _MaybeDTensor = Any
@@ -49,6 +50,20 @@ def replicated(value: Tensor, like: _MaybeDTensor) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(value, like.device_mesh)
+
+
+def keeps_rows_whole(tensor: _MaybeDTensor) -> bool:
+    return all(placement.is_replicate() or getattr(placement, "dim", None) == 0 for placement in tensor.placements)
+
+
+def spread_like(shard: Tensor, shape: Sequence[int], like: _MaybeDTensor) -> Tensor:
+    """This rank's part of a contiguous tensor of that shape, placed as `like` is. Beside a plain tensor, itself."""
+    if not is_distributed(like):
+        return shard
+    from torch.distributed.tensor import DTensor
+
+    strides = tuple(contiguous_strides(shape))
+    return DTensor.from_local(shard, like.device_mesh, like.placements, shape=torch.Size(shape), stride=strides)
 
 
 def reshard_modules() -> None:

@@ -1,6 +1,6 @@
 """Optimizers whose whole step is a few kernel launches."""
 
 from fused_ops.optim._accumulating import AccumulatingAdam
-from fused_ops.optim._adam import Adam, AdamW
+from fused_ops.optim._adam import Adam, AdamW, AdamW8bit
 
-__all__ = ["AccumulatingAdam", "Adam", "AdamW"]
+__all__ = ["AccumulatingAdam", "Adam", "AdamW", "AdamW8bit"]

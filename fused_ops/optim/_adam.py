@@ -1,21 +1,24 @@
-"""Adam and AdamW."""
+"""Adam, AdamW and AdamW8bit."""
 
-import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
-from fused_ops.checks import check_tensor
+from fused_ops.abi.adam import Lists
+from fused_ops.checks import check_number, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
 from fused_ops.ops.adam.dispatch import adam_step_
+from fused_ops.ops.adam.groups import Group, tensor_settings
 from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
-from fused_ops.optim import _adam_state, _ema_start, _options
+from fused_ops.optim import _adam_lists, _adam_state, _coded_state, _ema_start, _in_backward, _options
+from fused_ops.optim._backward_checks import BackwardChecks, RuledOut
 from fused_ops.optim._base import FusedOptimizer
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
@@ -24,24 +27,19 @@ from fused_ops.optim._options import ParamGroup
 _Betas = tuple[float | Tensor, float | Tensor]
 
 
-class _Active(NamedTuple):
-    """The parameters that have gradients, of all groups."""
-
-    params: list[Tensor]
-    grads: list[Tensor]
-    entries: Entries
-
-
 class Adam(FusedOptimizer, EmaAccess):
     """`torch.optim.Adam`, with its arguments and its state layout, and six more options.
 
     max_grad_norm: clip the norm of all gradients together, and skip the step if it is not finite.
     ema_decay: keep a float32 moving average of the parameters.
     rounding: how bfloat16 is stored: "auto" or "stochastic", "kahan", or "nearest" as in torch.
-    state_dtype: the moments' dtype. By default the parameter's, but float32 beside float16.
+    state_dtype: the moments' dtype. By default the parameter's, but float32 beside float16. With torch.int8,
+        they take about 2.1 bytes a parameter.
     seed: of the stochastic rounding.
     fused_unscale: unscale, and skip on overflow, inside the step. If false, a GradScaler does, as for torch's default.
     """
+
+    _is_in_backward = False
 
     def __init__(
         self,
@@ -87,6 +85,7 @@ class Adam(FusedOptimizer, EmaAccess):
         _adam_state.checked_settings(_options.plain(defaults))
         super().__init__(params, defaults, fused_unscale)
         self._placeholders = _ema_start.Placeholders()
+        self._ruled_out = RuledOut()
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
 
@@ -103,6 +102,9 @@ class Adam(FusedOptimizer, EmaAccess):
     def _check_group(self, group: ParamGroup) -> None:
         _adam_state.checked_settings(group)
 
+    def _loaded_options(self, own: ParamGroup, saved: ParamGroup) -> ParamGroup:
+        return _adam_state.loaded_options(own, saved)
+
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
         state = _adam_state.loaded_state(name, saved, param, group)
         if not group["ema_started"] or self._placeholders.is_one(param, state):
@@ -118,6 +120,20 @@ class Adam(FusedOptimizer, EmaAccess):
         self._placeholders.note(self.param_groups, self.state)
         return super().state_dict()
 
+    def float_state_dict(self) -> dict[str, Any]:
+        """A `state_dict()` that torch's optimizer can load: any 8-bit moments are given as float32.
+
+        Those are new tensors, of 8 bytes a parameter. They are on the CPU, unless the parameter is sharded.
+        """
+        checkpoint = self.state_dict()
+        for own, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
+            if saved["state_dtype"] == torch.int8:
+                saved["state_dtype"] = None
+            for param, key in zip(own["params"], saved["params"], strict=True):
+                if _coded_state.is_coded(checkpoint["state"].get(key, {})):
+                    checkpoint["state"][key] = _coded_state.with_floats(checkpoint["state"][key], param)
+        return checkpoint
+
     def __getstate__(self) -> dict[str, Any]:
         self._warn_if_swapped()
         return super().__getstate__()
@@ -126,6 +142,7 @@ class Adam(FusedOptimizer, EmaAccess):
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
         self._placeholders = _ema_start.Placeholders()
+        self._ruled_out = RuledOut()
         # A group added after loading must share the loaded limit.
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
@@ -138,64 +155,17 @@ class Adam(FusedOptimizer, EmaAccess):
                     check_tensor(f"the gradient of params[{index}]", param.grad)
                     _adam_state.fill_state(param, group, self.state[param])
 
-    def _active(self) -> _Active:
-        params: list[Tensor] = []
-        grads: list[Tensor] = []
-        groups: list[int] = []
-        numbers: list[int] = []
-        owners: dict[str, list[int]] = {name: [] for name in OPTIONAL_LISTS}
-        first = 0  # the number of the group's first parameter
-        for index, group in enumerate(self.param_groups):
-            members = group["params"]
-            own_grads = [param.grad for param in members]
-            own_numbers: Sequence[int] = range(first, first + len(members))
-            first += len(members)
-            if not all([grad is not None for grad in own_grads]):  # noqa: C419 (a list is faster)
-                kept = [place for place, grad in enumerate(own_grads) if grad is not None]
-                members, own_grads, own_numbers = ([one[k] for k in kept] for one in (members, own_grads, own_numbers))
-            places = range(len(params), len(params) + len(members))
-            params.extend(members)
-            grads.extend(own_grads)
-            groups.extend([index] * len(members))
-            numbers.extend(own_numbers)
-            if group["amsgrad"]:
-                owners["max_exp_avg_sqs"].extend(places)
-            if group["ema_decay"] is not None:
-                owners["emas"].extend(places)
-            if group["rounding"] == "kahan":
-                owners["compensations"].extend([k for k in places if _adam_state.is_compensated(params[k], group)])
-        entries = Entries(groups=groups, numbers=numbers, offsets=[0] * len(params), owners=owners)
-        return _Active(params=params, grads=grads, entries=entries)
-
-    def _states_of(self, params: list[Tensor]) -> list[dict[str, Any]]:
-        """Hashing a tensor runs Python, so state that is in the order of the parameters is not looked up."""
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager and len(params) == len(self.state) and all(map(operator.is_, params, self.state)):
-            return list(self.state.values())
-        return [self.state[param] for param in params]
-
-    def _lists(self, active: _Active) -> Lists:
-        states, owners = self._states_of(active.params), active.entries.owners
-        return Lists(
-            params=active.params,
-            grads=active.grads,
-            exp_avgs=[state["exp_avg"] for state in states],
-            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
-            steps=[state["step"] for state in states],
-            max_exp_avg_sqs=[states[place]["max_exp_avg_sq"] for place in owners["max_exp_avg_sqs"]],
-            emas=[states[place]["ema"] for place in owners["emas"]],
-            compensations=[states[place]["compensation"] for place in owners["compensations"]],
-        )
-
-    def _gather(self) -> tuple[Lists, Entries]:
+    def _gather(self, only: Collection[int] | None) -> tuple[Lists, Entries]:
         if torch.compiler.is_compiling():
             self._init_group()
-        active = self._active()
+        active = _adam_lists.active(self.param_groups, only)
+        wants_codes = any(group["state_dtype"] == torch.int8 for group in self.param_groups)
+        gather = _adam_lists.of_any_kind if wants_codes or torch.compiler.is_compiling() else _adam_lists.of_floats
         try:
-            return self._lists(active), active.entries
+            return gather(active, _adam_lists.states_of(active.params, self.state))
         except KeyError:  # cheaper than looking for missing state on every step
             self._init_group()
-            return self._lists(active), active.entries
+            return _adam_lists.of_any_kind(active, _adam_lists.states_of(active.params, self.state))
 
     def _max_grad_norm(self) -> float | None:
         limits = [group["max_grad_norm"] for group in self.param_groups]
@@ -203,18 +173,63 @@ class Adam(FusedOptimizer, EmaAccess):
             raise ArgumentError(f"the groups have max_grad_norm {limits}; expected one value, as it covers them all")
         return limits[0]
 
-    def _update(self, scaling: LossScaling) -> None:
-        """The gradients are left as they are."""
+    @contextlib.contextmanager
+    def step_in_backward(self, bucket_bytes: int = 2**28) -> Iterator[None]:
+        """`with optimizer.step_in_backward(): loss.backward()` equals `backward()`, `step()` and `zero_grad()`.
+
+        Whenever `bucket_bytes` of gradients have arrived, their parameters are stepped and they are freed.
+        Clipping, a GradScaler and DDP raise `ArgumentError`, and a parameter's second gradient `RuntimeError`.
+        After an exception in backward, the buckets that were full have been stepped, and the rest have not.
+        """
+        check_number("bucket_bytes", bucket_bytes)
+        self._refuse_in_backward("step_in_backward()")
+        if self._max_grad_norm() is not None:
+            raise ArgumentError(
+                "step_in_backward() cannot be used with max_grad_norm: clipping needs every gradient before any update"
+            )
+        with _in_backward.as_one_step(self):
+            # Copies, so that every bucket has the same settings even if a scheduler runs inside the block.
+            groups = [
+                group._replace(**{name: tensor.detach().clone() for name, tensor in tensor_settings([group])})
+                for group in self._begin_step()
+            ]
+            params = [param for group in self.param_groups for param in group["params"]]
+            step = functools.partial(self._step, groups, LossScaling(grad_scale=None, found_inf=None))
+            buckets = _in_backward.Buckets(params, step, bucket_bytes)
+            self._last_step.update(dict.fromkeys(Report._fields))
+            self._is_in_backward = True
+            try:
+                with buckets.collecting(), BackwardChecks(params, self._ruled_out):
+                    yield
+            finally:
+                self._is_in_backward = False
+            buckets.finish()
+
+    def _refuse_in_backward(self, call: str) -> None:
+        if self._is_in_backward:
+            raise RuntimeError(f"{call} was called inside step_in_backward(), which takes the step itself")
+
+    def _begin_step(self) -> list[Group]:
         if self._swapped:
             raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
         groups = [_adam_state.checked_settings(group) for group in self.param_groups]
-        max_norm = self._max_grad_norm()
+        self._max_grad_norm()
         is_eager = not torch.compiler.is_compiling()
         if is_eager:
             self._placeholders.settle(self.state)
         for group in self.param_groups:
             _ema_start.mark_start(group, is_eager and not self.state)
-        lists, entries = self._gather()
+        return groups
+
+    def _update(self, scaling: LossScaling) -> None:
+        """The gradients are left as they are."""
+        self._refuse_in_backward("step()")
+        self._step(self._begin_step(), scaling)
+
+    def _step(self, groups: Sequence[Group], scaling: LossScaling, only: Collection[int] | None = None) -> None:
+        """`only` has the numbers of the parameters to step."""
+        max_norm = self.param_groups[0]["max_grad_norm"]
+        lists, entries = self._gather(only)
         if not lists.params:
             self._last_step.update(dict.fromkeys(Report._fields))
             return
@@ -237,7 +252,7 @@ class Adam(FusedOptimizer, EmaAccess):
             count_steps=True, max_norm=float(max_norm or 0), squares=squares, grad_scale=grad_scale, found_inf=found_inf
         )
         adam_step_(lists, entries, groups, control, report)
-        if wrappers and is_eager:
+        if wrappers and not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version(wrappers)
         self._last_step["skipped"], self._last_step["grad_norm"] = skipped, grad_norm
 
@@ -291,3 +306,23 @@ class AdamW(Adam):
         super().__setstate__(state)
         for group in self.param_groups:  # as torch does, even for a checkpoint of Adam's
             group["decoupled_weight_decay"] = True
+
+
+class AdamW8bit(AdamW):
+    """`AdamW` with `state_dtype=torch.int8`, under the name that trainers look for. It takes `AdamW`'s arguments."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: _Betas = (0.9, 0.999),
+        eps: float | Tensor = 1e-8,
+        weight_decay: float | Tensor = 1e-2,
+        amsgrad: bool = False,
+        *,
+        state_dtype: torch.dtype = torch.int8,
+        **options: Any,
+    ) -> None:
+        if state_dtype != torch.int8:
+            raise ArgumentError(f"state_dtype is {state_dtype!r}; expected torch.int8. For another, use AdamW")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, state_dtype=state_dtype, **options)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_ops.checks import check_number
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
-from fused_ops.optim import _checkpoints, _options
+from fused_ops.optim import _checkpoints, _coded_state, _options
 from fused_ops.optim._base import check_parameter
 from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
@@ -24,11 +24,13 @@ def checked_settings(group: ParamGroup) -> Group:
         raise ArgumentError("differentiable=True is not supported: autograd cannot see into the fused step")
     if group["rounding"] not in ROUNDINGS:
         raise ArgumentError(f"rounding is {group['rounding']!r}; expected one of {', '.join(ROUNDINGS)}")
-    if group["state_dtype"] not in (None, torch.float32, torch.bfloat16):
+    if group["state_dtype"] not in (None, torch.float32, torch.bfloat16, torch.int8):
         raise ArgumentError(
-            f"state_dtype is {group['state_dtype']!r}; expected None, torch.float32 or torch.bfloat16 "
+            f"state_dtype is {group['state_dtype']!r}; expected None, torch.float32, torch.bfloat16 or torch.int8 "
             "(float16 moments underflow)"
         )
+    if group["amsgrad"] and group["state_dtype"] == torch.int8:
+        raise ArgumentError("amsgrad is not supported with 8-bit moments: a maximum would keep every upward rounding")
     if group["max_grad_norm"] not in (None, float("inf")):  # infinity measures the norm and never clips
         check_number("max_grad_norm", group["max_grad_norm"])
     beta1, beta2 = _options.split_betas(group)
@@ -49,7 +51,14 @@ def checked_settings(group: ParamGroup) -> Group:
 
 
 def moment_dtype(param: Tensor, group: ParamGroup) -> torch.dtype:
+    """Of moments that are floats."""
+    if group["state_dtype"] == torch.int8:
+        return torch.float32
     return group["state_dtype"] or (torch.float32 if param.dtype == torch.float16 else param.dtype)
+
+
+def _gets_codes(param: Tensor, group: ParamGroup) -> bool:
+    return group["state_dtype"] == torch.int8 and _coded_state.suits(param)
 
 
 def is_compensated(param: Tensor, group: ParamGroup) -> bool:
@@ -62,7 +71,12 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
     memory.check_copyable("a parameter", param, written=True)
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-    for name in _MOMENTS if group["amsgrad"] else _MOMENTS[:2]:
+    if _gets_codes(param, group) and not _coded_state.is_coded(state) and not state.keys() & set(_MOMENTS):
+        state.update(_coded_state.zeros(param))
+    floats = [] if _coded_state.is_coded(state) else list(_checkpoints.MOMENTS)
+    if group["amsgrad"]:
+        floats.append("max_exp_avg_sq")
+    for name in floats:
         if name not in state:
             state[name] = torch.zeros_like(param, dtype=moment_dtype(param, group))
     if group["ema_decay"] is not None and "ema" not in state:
@@ -70,6 +84,11 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
     if is_compensated(param, group) and "compensation" not in state:
         # bfloat16 even beside float16, where what is lost would underflow.
         state["compensation"] = torch.zeros_like(param, dtype=torch.bfloat16)
+
+
+def loaded_options(own: ParamGroup, saved: ParamGroup) -> ParamGroup:
+    """Saved options replace the constructor's. But an 8-bit optimizer stays one, or its memory would grow fourfold."""
+    return own | saved | ({"state_dtype": torch.int8} if own["state_dtype"] == torch.int8 else {})
 
 
 def refuse_foreign_state(checkpoint: dict[str, Any]) -> None:
@@ -83,10 +102,19 @@ def refuse_foreign_state(checkpoint: dict[str, Any]) -> None:
 def loaded_state(name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
     """State that only an option needs may be missing, since the option may be new. The next step makes it."""
     extras = {"ema": torch.float32, "compensation": torch.bfloat16}
-    if saved.keys() & set(_REQUIRED):
+    coded: dict[str, Any] = {}
+    if saved.keys() & set(_coded_state.KEYS):
+        _checkpoints.check_keys(name, saved, ("step", *_coded_state.KEYS))
+        if saved.keys() & set(_MOMENTS):
+            raise ArgumentError(f"{name} has both 8-bit and float moments; expected one kind")
+        coded = _coded_state.loaded(name, saved, param)
+    elif saved.keys() & set(_REQUIRED):
         # Zero moments under a late step count would give updates of many times the learning rate.
         _checkpoints.check_keys(name, saved, _REQUIRED)
-    state = dict(saved)
+        if _gets_codes(param, group):
+            coded = _coded_state.from_floats(name, saved, param, group["eps"])
+            saved = {key: value for key, value in saved.items() if key not in _MOMENTS}
+    state = saved | coded
     for key, value in saved.items():
         label = f"in {name}, the saved {key}"
         if key == "step":

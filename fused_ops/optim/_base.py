@@ -35,6 +35,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_group(self, group: ParamGroup) -> None:
         raise NotImplementedError
 
+    def _loaded_options(self, own: ParamGroup, saved: ParamGroup) -> ParamGroup:
+        return own | saved
+
     def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
         return groups
 
@@ -96,7 +99,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             _checkpoints.check_layout(loaded, self.param_groups)
             groups, remaining = [], dict(loaded["state"])
             for own, saved in zip(self.param_groups, loaded["param_groups"], strict=True):
-                group = own | _options.plain(saved)
+                group = self._loaded_options(own, _options.plain(saved))
                 for name, value in saved.items():
                     if isinstance(value, Tensor) and isinstance(own.get(name), Tensor):
                         group[name] = value.to(own[name].device)

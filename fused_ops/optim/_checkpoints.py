@@ -13,6 +13,7 @@ from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+ANY_FLOAT = (*FLOATS, torch.float64)
 
 
 def check_keys(name: str, value: Any, keys: Sequence[str]) -> None:
@@ -63,14 +64,20 @@ def step_count(name: str, value: Any, dtype: torch.dtype, device: torch.device) 
     return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).to(device)
 
 
-def state_like(name: str, value: Any, model: Tensor, dtype: torch.dtype) -> Tensor:
-    """`value` with the device and memory order of `model`, so that no step has to copy it."""
+def check_saved(
+    name: str, value: Any, shape: Sequence[int], device: torch.device, dtypes: Sequence[torch.dtype] = ANY_FLOAT
+) -> None:
     check_tensor(name, value)
-    check_dtype(name, value.dtype, (*FLOATS, torch.float64))
-    check_shape(name, value.shape, model.shape)
-    if value.is_meta and not model.is_meta:
+    check_dtype(name, value.dtype, dtypes)
+    check_shape(name, value.shape, shape)
+    if value.is_meta and device.type != "meta":
         raise ArgumentError(f"{name} is a meta tensor; expected one with values")
     memory.check_copyable(name, value)
+
+
+def state_like(name: str, value: Any, model: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` with the device and memory order of `model`, so that no step has to copy it."""
+    check_saved(name, value, model.shape, model.device)
     is_alike = (value.device, value.dtype, value.stride()) == (model.device, dtype, model.stride())
     if is_alike and not memory.is_lazy(value):
         return value

@@ -6,16 +6,35 @@ is live, and then the padding. Only the second tests any mask.
 
 import enum
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import Bound, Term, access_bounds, add, address_of, bounds_of, multiply
-from fused_ops.backends.cpu.parse import Operation, UnsupportedKernel, Value
+from fused_ops.backends.cpu.parse import MAXIMUM, SUM, Operation, UnsupportedKernel, Value
 from fused_ops.backends.cpu.plan import Loop
 
 STRIP = 32  # as in vectors.h
 LOOP_MARK = "fused_ops lanes"  # a comment in the assembly, by which the audit finds the loop
 
 Indices = tuple[str, ...]  # for each axis of a tile, "row" or "lane"
+
+
+class _Reduction(NamedTuple):
+    """As C, with the helpers of vectors.h."""
+
+    start: str  # declares the accumulator
+    include: str
+    finish: str
+    pair: str  # combines two vectors
+    neutral: str
+
+
+_REDUCTIONS = {
+    SUM: _Reduction("Sums {} = {{0}};", include="add_to", finish="total_of", pair="{} + {}", neutral="-0.0f"),
+    MAXIMUM: _Reduction(
+        "vf32 {} = splat_f32(LOWEST);", include="raise_to", finish="largest_of", pair="larger({}, {})", neutral="LOWEST"
+    ),
+}
 
 
 def pitch(value: Value) -> int:
@@ -28,9 +47,12 @@ def least(counts: list[Term]) -> str:
     return f"least({first}, {least(others)})" if others else str(first)
 
 
+def _offset(value: Value, indices: Indices) -> str:
+    return f"{indices[0]} * {pitch(value)} + {indices[1]}" if len(indices) == 2 else indices[0]
+
+
 def _cell(value: Value, indices: Indices) -> str:
-    offset = f"{indices[0]} * {pitch(value)} + {indices[1]}" if len(indices) == 2 else indices[0]
-    return f"scratch->{value.name}[{offset}]"
+    return f"scratch->{value.name}[{_offset(value, indices)}]"
 
 
 def _row_start(access: Operation) -> str:
@@ -100,6 +122,8 @@ class _Body:
             return self._vector(source.operands[0], ())
         if source.name == "tt.broadcast":
             return self._vector(source.operands[0], (indices[source.axis],))
+        if source.name == "tt.reshape":
+            return self._reshaped(value, source.operands[0], indices)
         if source.name == "tt.make_range":
             return f"splat_i32({source.literal} + {indices[0]})" + (" + LANE_NUMBERS" if indices[0] == "lane" else "")
         if element == "i1" and (bounds := bounds_of(value)):
@@ -113,6 +137,12 @@ class _Body:
             first, second = (self._vector(operand, indices) for operand in source.operands[1:])
             return f"{condition.name} ? {first} : {second}"
         return formulas.formula(source, [self._vector(operand, indices) for operand in source.operands])
+
+    def _reshaped(self, value: Value, original: Value, indices: Indices) -> str:
+        """Whole strips are laid out alike in any shape, so it reads the original's array."""
+        if min(value.shape[-1], original.shape[-1]) < STRIP or indices[-1] != "lane":
+            raise UnsupportedKernel("tt.reshape", f"with fewer than {STRIP} lanes, or across them")
+        return f"load_{value.element}(&scratch->{original.name}[{_offset(value, indices)}])"
 
     def _vector(self, value: Value, indices: Indices) -> str:
         if (value, indices) not in self._vectors:
@@ -133,18 +163,21 @@ class _Body:
                 self.lines.append(f"store_some_{value.element}({pointer} + lane, {vector}, {count} - lane);")
             elif self._live is _Live.ALL:
                 self.lines.append(f"store_{value.element}({pointer} + lane, {vector});")
-        elif _sums_lanes(effect):
+        elif _reduces_lanes(effect):
+            how = _REDUCTIONS[effect.literal]
             if self._loop.shape[-1] < STRIP:
-                vector = f"where_f32(first_lanes({self._loop.shape[-1]} - lane), {vector}, splat_f32(0))"
-            self.lines.append(f"add_to(&{effect.result.name}_sums, {vector});")
+                vector = f"where_f32(first_lanes({self._loop.shape[-1]} - lane), {vector}, splat_f32({how.neutral}))"
+            self.lines.append(f"{how.include}(&{effect.result.name}_so_far, {vector});")
         elif effect.name == "tt.reduce":
             cell = _cell(effect.result, ("lane",))
-            self.lines.append(f"store_f32(&{cell}, row == 0 ? {vector} : load_f32(&{cell}) + {vector});")
+            how = _REDUCTIONS[effect.literal]
+            so_far = f"(row == 0 ? splat_f32({how.neutral}) : load_f32(&{cell}))"
+            self.lines.append(f"store_f32(&{cell}, {how.pair.format(so_far, vector)});")
         else:
             self.lines.append(f"store_{value.element}(&{_cell(effect.result, self._indices)}, {vector});")
 
 
-def _sums_lanes(effect: Operation) -> bool:
+def _reduces_lanes(effect: Operation) -> bool:
     return effect.name == "tt.reduce" and effect.axis == len(effect.operands[0].shape) - 1
 
 
@@ -163,9 +196,9 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     whole, partial, padding = (_Body(loop, arrays, live) for live in _Live)
     rows, width = loop.shape if len(loop.shape) == 2 else (1, *loop.shape)
     counts, streams = list(whole.counts.values()), streams_of(loop)
-    sums = [effect.result for effect in loop.effects if _sums_lanes(effect)]
+    totals = {effect.result: _REDUCTIONS[effect.literal] for effect in loop.effects if _reduces_lanes(effect)}
 
-    lines = [f"f32 {total.name};" for total in sums if not total.shape]
+    lines = [f"f32 {total.name};" for total in totals if not total.shape]
     if loop.pass_number == 0:
         lines += [f"follow(&{name}, {address_of(access).base}, {rows * width});" for name, access in streams.items()]
     lines.append(f"for (i64 row = 0; row < {rows}; row++) {{")
@@ -173,7 +206,7 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     lines += [f"const __auto_type {name} = {start};" for start, name in whole.pointers.items()]
     for name, access in streams.items():
         lines.append(f"const __auto_type {name}_row = AHEAD_OF({name}, {_row_start(access)});")
-    lines += [f"Sums {total.name}_sums = {{0}};" for total in sums]
+    lines += [how.start.format(f"{total.name}_so_far") for total, how in totals.items()]
     lines.append(f"i64 strip = 0, fetched = {loop.pass_number} * {least([width, *counts])} / {loop.passes};")
 
     share = -(-STRIP // loop.passes)
@@ -184,6 +217,6 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
         lines += _strips(" || ".join(f"strip < {count}" for count in counts), partial, "ROLLED")
     if not all(effect.name in ("tt.load", "tt.store") for effect in loop.effects):  # arrays and sums have no masks
         lines += _strips(f"strip < {width}", padding, "UNROLLED")
-    for total in sums:
-        lines.append(f"{_cell(total, ('row',)) if total.shape else total.name} = total_of({total.name}_sums);")
+    for total, how in totals.items():
+        lines.append(f"{_cell(total, ('row',)) if total.shape else total.name} = {how.finish}({total.name}_so_far);")
     return [*lines, "}"]

@@ -75,7 +75,8 @@ _PREDICATES = {
 }
 _ON_MASKS = (COPY, "arith.select", "arith.andi", "arith.ori", "arith.xori", "arith.extui", "arith.uitofp")
 _ON_HALVES = (COPY, "arith.select", "arith.extf", "arith.truncf", "tt.bitcast")
-_STRUCTURAL = ("arith.constant", "tt.make_range", "tt.splat", "tt.broadcast", "tt.load", "tt.store", "tt.reduce")
+_SHAPING = ("tt.make_range", "tt.splat", "tt.broadcast", "tt.reshape", "tt.reduce")
+_STRUCTURAL = ("arith.constant", "tt.load", "tt.store", *_SHAPING)
 _CONTROL = ("scf.for", "scf.if", ASSIGN, CARRY)
 _KNOWN = {*_SCALAR, *_FIRST_WINS, *_PREDICATES, *_ON_MASKS, *_STRUCTURAL, *_CONTROL}
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 ASSIGN = "assign"  # sets a variable that nothing has read yet
 CARRY = "carry"  # replaces a variable's value for the loop's next turn
 COPY = "copy"
+SUM, MAXIMUM = "arith.addf", "arith.maxnumf"  # what a reduction combines with
 
 _LOCATION = re.compile(r' loc\((?:"[^"]*"|[^()"]|\([^()]*\))*\)')
 _HINTS = re.compile(r" \{tt\.[^}]*\}")
@@ -42,8 +43,8 @@ class Operation:
     name: str
     operands: list[Value]
     result: Value  # for a store, its address. For a loop, its counter. For a branch, its condition
-    literal: str = ""  # a constant's value, a comparison's predicate, or a range's start
-    axis: int = 0  # that a sum removes, or that a broadcast's operand runs along
+    literal: str = ""  # a constant's value, a comparison's predicate, a range's start, or a reduction's kind
+    axis: int = 0  # that a reduction removes, or that a broadcast's operand runs along
     blocks: list[list["Operation"]] = dataclasses.field(default_factory=list)
 
 
@@ -112,7 +113,7 @@ class _Parser:
             elif name == "scf.yield":
                 block += self._assignments(hand_on, variables, self._operands(rest))
             elif name == "tt.reduce":
-                block += self._sum(result, rest)
+                block += self._reduction(result, rest)
             elif name == "tt.store":
                 operands = self._operands(rest)
                 block.append(Operation(name, operands, operands[0]))
@@ -159,18 +160,19 @@ class _Parser:
             self._values[f"{result}#{index}" if len(variables) > 1 else f"{result}"] = variable
         return [*before, operation]
 
-    def _sum(self, result: str, rest: str) -> list[Operation]:
+    def _reduction(self, result: str, rest: str) -> list[Operation]:
         _, combine, returned, closing = itertools.islice(self._lines, 4)
         operands = self._operands(rest)
-        if not ("= arith.addf" in combine and combine.endswith("f32") and returned.startswith("tt.reduce.return")):
-            raise UnsupportedKernel("tt.reduce", "other than a sum of float32")
+        kind = _field(r"= ([\w.]+)", combine)
+        if not (kind in (SUM, MAXIMUM) and combine.endswith("f32") and returned.startswith("tt.reduce.return")):
+            raise UnsupportedKernel("tt.reduce", "other than a sum or a maximum of float32")
         _, sizes = _parse_type("tt.reduce", _field(r": \((.*)\) ->", closing))
         axis = int(_field(r"axis = (\d+)", rest))
         if sizes[axis] == 1:
             self._values[result] = operands[0]
             return []
         total = self._new_value(result, "f32", sizes[:axis] + sizes[axis + 1 :])
-        total.source = Operation("tt.reduce", operands, total, axis=len(_squeezed(sizes[:axis])))
+        total.source = Operation("tt.reduce", operands, total, kind, axis=len(_squeezed(sizes[:axis])))
         return [total.source]
 
     def _simple(self, result: str, name: str, rest: str) -> list[Operation]:
@@ -180,7 +182,7 @@ class _Parser:
         result_type = re.split(r" -> | to ", types)[-1].split(",")[-1 if name == "arith.select" else 0]
         element, sizes = _parse_type(name, result_type)
         literal, axis = "", 0
-        if name in ("tt.expand_dims", "tt.splat", "tt.broadcast") and operands[0].shape == _squeezed(sizes):
+        if name in ("tt.expand_dims", "tt.splat", "tt.broadcast", "tt.reshape") and operands[0].shape == _squeezed(sizes):
             self._values[result] = operands[0]
             return []
         if name == "tt.broadcast" and not operands[0].shape:

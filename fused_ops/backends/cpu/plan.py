@@ -78,7 +78,7 @@ class _Planner:
         """Other tiles are made of ranges and scalars alone, so any loop can compute them."""
         if not value.shape:
             return False
-        if value.source is None or value.source.name in ("tt.load", "tt.reduce"):
+        if value.source is None or value.source.name in ("tt.load", "tt.reduce", "tt.reshape"):
             return True
         return any(map(self.holds_data, value.source.operands))
 
@@ -159,14 +159,20 @@ class _Stages:
             return self._stage[earlier]
         return self._stage[earlier] + 1
 
+    def _reads_an_array(self, operation: Operation) -> bool:
+        """It needs its operand's lanes in another order."""
+        if operation.name == "tt.broadcast":
+            return self._planner.holds_data(operation.operands[0])
+        return operation.name == "tt.reshape"
+
     def _place(self, operation: Operation) -> None:
         planner, result = self._planner, operation.result
         stage = max(map(self._ready, operation.operands), default=0)
         if planner.is_ordered(operation):
             stage = max([stage, *(self._after(earlier, operation) for earlier in self._ordered)])
             self._ordered.append(operation)
-        if operation.name == "tt.broadcast" and planner.holds_data(operation.operands[0]):
-            self._keep(operation.operands[0])
+        if self._reads_an_array(operation):
+            self._keep_array(operation.operands[0])
             stage += planner.arrays.get(operation.operands[0]) is not None
         self._stage[operation] = stage
 
@@ -186,7 +192,11 @@ class _Stages:
         return loop
 
     def _keep(self, value: Value) -> None:
-        if self._planner.holds_data(value) and value not in self._planner.arrays:
+        if self._planner.holds_data(value):
+            self._keep_array(value)
+
+    def _keep_array(self, value: Value) -> None:
+        if value not in self._planner.arrays:
             self._planner.arrays[value] = self._add(Operation(KEEP, [value], value), self._ready(value))
 
     def _provide(self, value: Value, loop: Loop, seen: set[Value]) -> None:

@@ -199,6 +199,38 @@ INLINE f32 total_of(Sums sums) {
   return (last[0] + last[2]) + (last[1] + last[3]);
 }
 
+#define LOWEST (-__builtin_inff())
+
+/* A maximum passes over NaN, so that of nothing but NaN is LOWEST. */
+INLINE vf32 larger(vf32 so_far, vf32 lanes) {
+#if defined(__AVX2__)
+  __asm__("vmaxps %0, %1, %0" : "+v"(so_far) : "v"(lanes));
+  return so_far;
+#else
+  return where_f32(lanes > so_far, lanes, so_far);
+#endif
+}
+
+INLINE void raise_to(vf32 *so_far, vf32 lanes) { *so_far = larger(*so_far, lanes); }
+
+/* Each round compares every lane with another, twice as near as the last. */
+INLINE f32 largest_of(vf32 lanes) {
+#if LANES == 16
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13));
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
+#elif LANES == 8
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 4, 5, 6, 7, 0, 1, 2, 3));
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 2, 3, 0, 1, 6, 7, 4, 5));
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 1, 0, 3, 2, 5, 4, 7, 6));
+#else
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 2, 3, 0, 1));
+  raise_to(&lanes, SHUFFLE(lanes, lanes, 1, 0, 3, 2));
+#endif
+  return lanes[0];
+}
+
 /* 16-bit floats. Every conversion rounds to nearest even, and keeps subnormals, infinities and NaN. */
 
 /* Each as the upper half of a 32-bit lane, whose lower half is zero. */

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.abi.adam import COLUMNS, STEP_LIMIT, STEP_RESTART, Setting, Tag
-from fused_ops.kernels.lists import walk
+from fused_ops.kernels.lists import moment_codes, walk
 from fused_ops.kernels.rounding import nearest, rounded, scramble
 
 _PARAMS_AT = tl.constexpr(COLUMNS["params"])
@@ -15,6 +15,10 @@ _STEPS_AT = tl.constexpr(COLUMNS["steps"])
 _MAX_EXP_AVG_SQS_AT = tl.constexpr(COLUMNS["max_exp_avg_sqs"])
 _EMAS_AT = tl.constexpr(COLUMNS["emas"])
 _COMPENSATIONS_AT = tl.constexpr(COLUMNS["compensations"])
+_UNITS_AT = tl.constexpr(COLUMNS["units"])
+_TOPS_AT = tl.constexpr(COLUMNS["tops"])
+_SPACINGS_AT = tl.constexpr(COLUMNS["spacings"])
+_SHARED = moment_codes.SHARED
 _GROUP = tl.constexpr(Tag.GROUP.value)
 _NUMBER = tl.constexpr(Tag.NUMBER.value)
 _OFFSET = tl.constexpr(Tag.OFFSET.value)
@@ -90,6 +94,7 @@ def update(
     manifest, group_floats, group_integers, squares, grad_scale, found_inf, entries, search_steps, chunks, max_norm,
     PARAMS: tl.constexpr, GRADS: tl.constexpr, EXP_AVGS: tl.constexpr, EXP_AVG_SQS: tl.constexpr,
     STEPS: tl.constexpr, MAX_EXP_AVG_SQS: tl.constexpr, EMAS: tl.constexpr, COMPENSATIONS: tl.constexpr,
+    UNITS: tl.constexpr, TOPS: tl.constexpr, SPACINGS: tl.constexpr,
     STEP_OFFSET: tl.constexpr, EPS_IN_ROOT: tl.constexpr, STOCHASTIC: tl.constexpr, L2: tl.constexpr,
     ALL_STOCHASTIC: tl.constexpr, APPROXIMATE: tl.constexpr,
     LISTS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, PATHS: tl.constexpr, EVICT: tl.constexpr,
@@ -121,7 +126,7 @@ def update(
             key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, _OFFSET) + start).to(tl.int32)
 
         for path in tl.static_range(PATHS):
-            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK)
+            begin, end, block = walk.span(entry, count, path, PATHS, BLOCK, 8 if UNITS is None else _SHARED)
             params = walk.address(entry, _PARAMS_AT, PARAMS, start, path)
             grads = walk.address(entry, _GRADS_AT, GRADS, start, path)
             exp_avgs = walk.address(entry, _EXP_AVGS_AT, EXP_AVGS, start, path)
@@ -132,6 +137,10 @@ def update(
                 emas = walk.address(entry, _EMAS_AT, EMAS, start, path)
             if COMPENSATIONS is not None:
                 compensations = walk.address(entry, _COMPENSATIONS_AT, COMPENSATIONS, start, path)
+            if UNITS is not None:
+                units = walk.address(entry, _UNITS_AT, UNITS, start // _SHARED, 0)
+                tops = walk.address(entry, _TOPS_AT, TOPS, start // _SHARED, 0)
+                spacings = walk.address(entry, _SPACINGS_AT, SPACINGS, start // _SHARED, 0)
 
             for offset in range(begin, end, block.shape[0]):
                 lanes = offset + block
@@ -145,6 +154,8 @@ def update(
                     ema = walk.load(emas, lanes, end * has_ema, EVICT)
                 if COMPENSATIONS is not None:
                     p += walk.load(compensations, lanes, end * has_compensation, EVICT)
+                if UNITS is not None:
+                    m, v = moment_codes.decode(m, v, units, tops, spacings, offset, end)
 
                 if L2:
                     g += l2 * p
@@ -163,11 +174,15 @@ def update(
                 if STOCHASTIC:
                     bits = scramble(key + lanes)
                     p_noise = (bits >> 16) & 0xFFFF
-                    m = rounded(m, ((bits * 0x2C1B3C6D) >> 16) & 0xFFFF, stochastic, EXP_AVGS)
-                    # One noise for both keeps the maximum at or above v.
-                    v = rounded(v, bits & 0xFFFF, stochastic, EXP_AVG_SQS)
-                    if MAX_EXP_AVG_SQS is not None:
-                        v_max = rounded(v_max, bits & 0xFFFF, stochastic, MAX_EXP_AVG_SQS)
+                    m_noise = ((bits * 0x2C1B3C6D) >> 16) & 0xFFFF
+                    v_noise = bits & 0xFFFF
+                    if UNITS is None:
+                        m = rounded(m, m_noise, stochastic, EXP_AVGS)
+                        v = rounded(v, v_noise, stochastic, EXP_AVG_SQS)
+                    else:
+                        m, v = moment_codes.encode(m, v, m_noise, v_noise, eps, units, tops, spacings, offset, end)
+                    if MAX_EXP_AVG_SQS is not None:  # one noise for both keeps the maximum at or above v
+                        v_max = rounded(v_max, v_noise, stochastic, MAX_EXP_AVG_SQS)
                     exact = p
                     p = rounded(p, p_noise, stochastic * (1 - has_compensation), PARAMS)
                     if COMPENSATIONS is not None:

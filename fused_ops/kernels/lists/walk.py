@@ -45,22 +45,23 @@ def chunks_of(manifest, entry, index, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr):
+def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr, GRAIN: tl.constexpr = 8):
     """The part of a chunk that a path handles, and the lanes of its block.
 
-    GPUs have two. Path 1 takes whole groups of eight elements of aligned tensors, and the compiler can see that it
+    GPUs have two. Path 1 takes whole groups of GRAIN elements of aligned tensors, and the compiler can see that it
     does, so it gets 128-bit accesses even in a tensor's last block. Path 0 takes the rest, in narrow blocks that
     need few registers. Ascend has only path 0.
     """
     begin = tl.full((), 0, tl.int32)
     end = count
     if PATHS > 1:
-        vectors = (count // 8) * tl.load(entry + _ALIGNED).to(tl.int32)
+        vectors = (count // GRAIN) * tl.load(entry + _ALIGNED).to(tl.int32)
         if PATH == 1:
-            end = vectors * 8
+            end = vectors * GRAIN
         else:
-            begin = vectors * 8
-    return begin, end, tl.arange(0, BLOCK // 8 if PATH + 1 < PATHS else BLOCK)
+            begin = vectors * GRAIN
+    NARROW: tl.constexpr = BLOCK // 8 if GRAIN == 8 else GRAIN
+    return begin, end, tl.arange(0, NARROW if PATH + 1 < PATHS else BLOCK)
 
 
 @triton.jit

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_ops.abi.adam import STEP_LIMIT, STEP_RESTART
+from fused_ops.abi.adam import SCALE_LISTS, STEP_LIMIT, STEP_RESTART
+from fused_ops.ops.adam import moment_codes
 from fused_ops.ops.adam.groups import Group
 from fused_ops.ops.adam.records import Control
 
@@ -53,6 +54,10 @@ def _random_bits(param: Tensor, t: Tensor, noise: NoiseKey) -> Tensor:
     return _scramble(key + elements).as_strided(param.shape, param.stride())
 
 
+def _remixed(bits: Tensor) -> Tensor:
+    return (bits * 0x2C1B3C6D) >> 16
+
+
 def _rounded(value: Tensor, dtype: torch.dtype, noise: Tensor | None) -> Tensor:
     if noise is not None and dtype == torch.bfloat16:
         bits = (value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000
@@ -83,8 +88,12 @@ def step_(tensors: Mapping[str, Tensor], group: Group, control: Control, verdict
         p = p * (1 - group.lr * group.weight_decay)
     elif isinstance(group.weight_decay, Tensor) or group.weight_decay:
         g = g + group.weight_decay * p
-    m = (1 - rate1) * exp_avg.float() + rate1 * g
-    v = (1 - rate2) * exp_avg_sq.float() + rate2 * g * g
+    coded = None
+    if exp_avg.dtype == torch.int8:
+        coded = moment_codes.Coded(exp_avg, exp_avg_sq, *[tensors[name] for name in SCALE_LISTS])
+    m, v = (exp_avg.float(), exp_avg_sq.float()) if coded is None else moment_codes.decode(coded)
+    m = (1 - rate1) * m + rate1 * g
+    v = (1 - rate2) * v + rate2 * g * g
     v_max = v if max_exp_avg_sq is None else torch.maximum(max_exp_avg_sq.float(), v)
     if control.eps_in_root:
         root = (v_max / correction2 + group.eps).sqrt()
@@ -96,14 +105,19 @@ def step_(tensors: Mapping[str, Tensor], group: Group, control: Control, verdict
     rounded_tensors = (param, exp_avg, exp_avg_sq, max_exp_avg_sq, compensation)
     if group.stochastic and any(tensor is not None and tensor.dtype == torch.bfloat16 for tensor in rounded_tensors):
         v_noise = _random_bits(param, t, key)
-        p_noise, m_noise = v_noise >> 16, (v_noise * 0x2C1B3C6D) >> 16
+        p_noise, m_noise = v_noise >> 16, _remixed(v_noise)
     if compensation is None:
         store(param, p, p_noise)
     else:
         store(compensation, torch.where(p.isfinite(), p - p.to(param.dtype).float(), 0), p_noise)
         store(param, p)
-    store(exp_avg, m, m_noise)
-    store(exp_avg_sq, v, v_noise)
+    if coded is None:
+        store(exp_avg, m, m_noise)
+        store(exp_avg_sq, v, v_noise)
+    else:
+        bits = _random_bits(param, t, key)
+        for tensor, value in zip(coded, moment_codes.encode(m, v, _remixed(bits), bits, group.eps), strict=True):
+            store(tensor, value.view(tensor.shape))
     if max_exp_avg_sq is not None:
         store(max_exp_avg_sq, v_max, v_noise)
     if ema is not None:

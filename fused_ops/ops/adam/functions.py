@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.abi.adam import ROLES, Lists
-from fused_ops.checks import check_list, check_tensors
+from fused_ops.checks import FLOATS, check_list, check_tensors
 from fused_ops.multi_tensor.layout import check_metas
 from fused_ops.multi_tensor.snapshots import meta_of
 from fused_ops.ops.adam.counts import check_steps
@@ -59,7 +59,7 @@ def _implementation(
 
 def _fake(params: Tensors, grads: Tensors, exp_avgs: Tensors, exp_avg_sqs: Tensors, steps: Tensors, *_: object) -> None:
     lists = Lists(params, grads, exp_avgs, exp_avg_sqs, steps)
-    roles = [role for role in ROLES if role.is_elementwise and not role.optional]
+    roles = [role._replace(dtypes=FLOATS) for role in ROLES if role.is_elementwise and not role.optional]
     check_metas(roles, [meta_of(getattr(lists, role.name)) for role in roles])
     check_steps(steps, len(params))
 

@@ -1,15 +1,43 @@
 """The specs of the Adam kernels."""
 
+import dataclasses
+
 from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config
+from fused_ops.backends.gpu import warp_size
 from fused_ops.backends.targets import Target
-from fused_ops.multi_tensor.specs import ListProblem, list_kernel
+from fused_ops.multi_tensor.specs import ListConfig, ListProblem, list_kernel
 from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel, streams_nothing
 
 _MODULE = "fused_ops.kernels.lists.adam"
 
 UPDATE = register_kernel(list_kernel("adam_update", revision=2, function=JitFunction(_MODULE, "update")))
+
+
+def _coded_on_a_gpu(problem: ListProblem, target: Target) -> ListConfig:
+    """Sixteen codes for each thread make one 128-bit access."""
+    return ListConfig(block=64 * warp_size(target), blocks_per_program=4)
+
+
+def _coded_on_ascend(problem: ListProblem, target: Target) -> ListConfig:
+    config = UPDATE.heuristics.ascend(problem, target)
+    return dataclasses.replace(config, block=1024)
+
+
+def _coded_on_a_cpu(problem: ListProblem, target: Target) -> ListConfig:
+    """It makes several passes over a tile, so that must stay in L1."""
+    return ListConfig(block=512, blocks_per_program=128, prefetch=False)
+
+
+# The same function, whose blocks of 8-bit moments call for other tiles.
+CODED_UPDATE = dataclasses.replace(
+    UPDATE,
+    name="adam8_update",
+    revision=1,
+    heuristics=dataclasses.replace(UPDATE.heuristics, gpu=_coded_on_a_gpu, ascend=_coded_on_ascend, cpu=_coded_on_a_cpu),
+)
+register_kernel(CODED_UPDATE)
 
 
 def _one_warp(problem: ListProblem, target: Target) -> Config:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_ops.abi.adam import ROLES, Lists, Tag
+from fused_ops.abi.adam import COLUMNS, ROLES, SCALE_LISTS, Lists, Tag
 from fused_ops.abi.roles import Role
 from fused_ops.backends.base import Traffic
 from fused_ops.errors import ArgumentError
@@ -18,7 +18,7 @@ from fused_ops.ops.adam import formula
 from fused_ops.ops.adam.counts import steps_beside
 from fused_ops.ops.adam.groups import Group, folded_seed, for_device, has_l2, on_device, tensor_settings
 from fused_ops.ops.adam.records import Control, Entries, Report
-from fused_ops.ops.adam.specs import ADVANCE, UPDATE
+from fused_ops.ops.adam.specs import ADVANCE, CODED_UPDATE, UPDATE
 from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
@@ -64,12 +64,27 @@ def _check_report(report: Report, device: torch.device) -> None:
                 raise ArgumentError(f"{name} must be a plain {dtype} scalar on {device}")
 
 
-def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
+def _is_coded(batch: Batch) -> bool:
+    """Whether its moments are 8-bit. The kernel would use the address of any scale that an entry lacks."""
     dtypes = batch.dtypes
+    are_codes = [dtypes[name] == torch.int8 for name in ("exp_avgs", "exp_avg_sqs")]
+    if not any(are_codes) and dtypes.keys().isdisjoint(SCALE_LISTS):
+        return False
+    has_scales = (batch.bucket.places[:, [COLUMNS[name] for name in SCALE_LISTS]] >= 0).all()
+    if not all(are_codes) or not has_scales:
+        raise ArgumentError("exp_avgs and exp_avg_sqs must be floats, or both be int8 codes with all their scales")
+    if "max_exp_avg_sqs" in dtypes:
+        raise ArgumentError("amsgrad is not supported with 8-bit moments")
+    return True
+
+
+def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
+    dtypes, is_coded = batch.dtypes, _is_coded(batch)
+    always_random = is_coded or "compensations" in dtypes
     stores_bfloat16 = any(dtype == torch.bfloat16 for name, dtype in dtypes.items() if name != "grads")
     switches = {
         "eps_in_root": bool(control.eps_in_root),
-        "stochastic": "compensations" in dtypes or (stores_bfloat16 and any(group.stochastic for group in groups)),
+        "stochastic": always_random or (stores_bfloat16 and any(group.stochastic for group in groups)),
         "l2": any(map(has_l2, groups)),
     }
     # A GPU's approximate root of a subnormal is zero. The true one is under 1.1e-19, which these eps drown.
@@ -82,7 +97,7 @@ def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
     }
     arguments |= {name.upper(): is_on for name, is_on in switches.items()}
     return Walk(
-        kernel=UPDATE,
+        kernel=CODED_UPDATE if is_coded else UPDATE,
         dtype_parameters=_DTYPE_PARAMETERS,
         arguments=tuple(arguments.items()),
         switches=tuple([name for name, is_on in switches.items() if is_on]),
@@ -91,7 +106,7 @@ def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
 
 def _prepare(batch: Batch, groups: Sequence[Group], control: Control) -> _Work:
     device, walk = batch.site.device, _walk(batch, groups, control)
-    batch.prepare("adam", walk)
+    batch.prepare("adam8" if walk.kernel is CODED_UPDATE else "adam", walk)
     local = control._replace(
         squares=memory.scalar_on(device, "squares", control.squares),
         grad_scale=memory.scalar_on(device, "grad_scale", control.grad_scale),
@@ -149,6 +164,6 @@ def run(lists: Lists, entries: Entries, groups: Sequence[Group], control: Contro
         for work in prepared:
             if work.batch.has_kernels:
                 _run_kernels(work, entries, report)
-            elif announce_torch(UPDATE):
+            elif announce_torch(work.walk.kernel):
                 _run_torch(work, entries, report)
             report = Report()  # the first batch has filled it in

@@ -1,0 +1,112 @@
+"""Trials of the Adam kernel with 8-bit moments. The oracle steps the moments that the codes stand for."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from fused_ops_autotune.cases import accuracy
+from fused_ops_autotune.cases.adam import AdamTrial
+from fused_ops_autotune.cases.base import Case, Peers
+from fused_ops_autotune.cases.sampling import Sample, judged_blocks
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fused_ops.abi.adam import SCALE_LISTS
+from fused_ops.abi.moment_codes import SHARED
+from fused_ops.ops.adam.moment_codes import STATE_KEYS
+from fused_ops.ops.adam.specs import CODED_UPDATE, UPDATE
+from fused_ops.runtime.specs import AnyKernel
+
+_MOMENTS = ("exp_avgs", "exp_avg_sqs")
+_WIDEST_SPACING = 2**18  # of the trial's blocks: neighbouring codes of v are at most a 32nd apart
+# Scales that make moments of about the size of the gradients
+_SCALE_RANGES = {"units": (2.0**-15, 2.0**-14), "tops": (1, 2), "spacings": (_WIDEST_SPACING / 2, _WIDEST_SPACING)}
+# Package -> the module with its AdamW8bit
+PEERS = {"torchao": "torchao.optim", "bitsandbytes": "bitsandbytes.optim"}
+
+
+def decoded(m_codes: Tensor, v_codes: Tensor, units: Tensor, tops: Tensor, spacings: Tensor) -> tuple[Tensor, Tensor]:
+    """m and v in float64, given the scales of each element's block."""
+    bits = tops.view(torch.int32) - (v_codes.int() + 128) * spacings.int()
+    v, code = bits.view(torch.float32).double(), m_codes.double()
+    return code * code.abs() * units * torch.exp2((v.log2() / 2).floor()), v
+
+
+def peer_optimizer(name: str) -> Callable[..., Optimizer]:
+    return importlib.import_module(PEERS[name]).AdamW8bit
+
+
+class Adam8Trial(AdamTrial):
+    @staticmethod
+    def covers(case: Case) -> list[AnyKernel]:
+        return [CODED_UPDATE if kernel is UPDATE else kernel for kernel in AdamTrial.covers(case)]
+
+    def _tensor(self, name: str, shape: Sequence[int], dtype: str) -> Tensor:
+        if name in _MOMENTS:
+            return self.random(shape, "int32").remainder_(255).sub_(127).to(torch.int8)
+        if name in SCALE_LISTS:
+            least, most = _SCALE_RANGES[name]
+            scales = self.random([-(-math.prod(shape) // SHARED)], "float32").sigmoid_() * (most - least) + least
+            return scales.floor() if name == "spacings" else scales
+        return super()._tensor(name, shape, dtype)
+
+    def _ours(self) -> Optimizer:
+        optimizer = super()._ours()
+        optimizer.param_groups[0]["state_dtype"] = torch.int8
+        for index, param in enumerate(self.lists["params"]):
+            state = optimizer.state[param]
+            del state["exp_avg"], state["exp_avg_sq"]
+            state.update({key: self.lists[name][index] for name, key in STATE_KEYS.items()})
+            state["block_order"] = tuple(range(param.dim()))
+        return optimizer
+
+    def _peer_step(self, kind: Callable[..., Optimizer], **options: Any) -> Callable[[], object]:
+        return kind(self.lists["params"], **self._settings(), **options).step
+
+    def _package_step(self, name: str) -> Callable[[], object]:
+        return self._peer_step(peer_optimizer(name))
+
+    def peers(self) -> Peers:
+        """They make their own state, and neither clip nor average. `native` has float moments."""
+        if "clip" in self.case.options or "emas" in self.lists:
+            return {}
+        peers: Peers = {"native": functools.partial(self._peer_step, torch.optim.AdamW, fused=True)}
+        for name in filter(importlib.util.find_spec, PEERS):
+            peers[name] = functools.partial(self._package_step, name)
+        return peers
+
+    @functools.cached_property
+    def _samples(self) -> dict[str, Sample]:
+        samples = {}
+        for name, tensors in self.lists.items():
+            judged = functools.partial(judged_blocks, per_block=1 if name in SCALE_LISTS else SHARED, block=SHARED)
+            samples[name] = Sample(self.case, tensors, judged)
+        return samples
+
+    @functools.cached_property
+    def _blocks(self) -> Tensor:
+        """For each judged element, which of the judged scales is its block's."""
+        lengths = [view.shape[1] for view in self._samples["params"].views for _ in range(len(view))]
+        return torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64)).to(self.oracle_device)
+
+    def _as_floats(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        codes = [stored[name].to(self.oracle_device) for name in _MOMENTS]
+        scales = [stored[name].to(self.oracle_device)[self._blocks] for name in SCALE_LISTS]
+        moments = [moment.float().to(self.device) for moment in decoded(*codes, *scales)]
+        others = {name: values for name, values in stored.items() if name not in SCALE_LISTS}
+        return others | dict(zip(_MOMENTS, moments, strict=True))
+
+    def _judge(self, name: str, got: Tensor, oracle: dict[str, Tensor]) -> accuracy.Verdict:
+        """A moment must be within one code of the oracle's."""
+        m, v = (oracle[moment] for moment in _MOMENTS)
+        if name == "exp_avg_sqs":
+            return accuracy.judge_unbiased(name, got, v, spacing=1.05 * v * _WIDEST_SPACING / 2**23)
+        if name == "exp_avgs":
+            ratios = m.abs() / v.sqrt()
+            largest = torch.zeros_like(ratios).scatter_reduce(0, self._blocks, ratios, "amax")[self._blocks]
+            # The widest gap between squares, and a root that may be half of the true one.
+            return accuracy.judge_unbiased(name, got, m, spacing=2 / 127 * 2.1 * largest * v.sqrt())
+        return super()._judge(name, got, oracle)

@@ -1,0 +1,94 @@
+"""Refuses a backward whose gradients are not final when they arrive, before it starts.
+
+Neither a GradScaler nor DDP leaves a mark that an optimizer can read, so they are looked for among Python's objects.
+That takes a good part of a second, so each search is made only until it has once found nothing.
+"""
+
+import dataclasses
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fused_ops.errors import ArgumentError
+
+# The autograd nodes through which a scaled loss may still pass before backward()
+_LOSS_ARITHMETIC = ("Mul", "Div", "Add", "Sub", "Neg", "Mean", "Sum", "ToCopy")
+_MOST_LOSS_NODES = 64
+
+
+@dataclasses.dataclass
+class RuledOut:
+    """For one optimizer."""
+
+    scaler: bool = False
+    reducer: bool = False
+
+
+def _instances(kinds: type | tuple[type, ...]) -> list[Any]:
+    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
+
+
+def _factors_of(losses: Sequence[Any]) -> Iterator[Tensor]:
+    """The constant float32 scalars by which the losses were multiplied, as `GradScaler.scale` does."""
+    nodes = [loss.grad_fn for loss in losses if isinstance(loss, Tensor)]
+    for node in nodes:
+        if node is None or not node.name().startswith(_LOSS_ARITHMETIC) or len(nodes) > _MOST_LOSS_NODES:
+            continue
+        nodes += [before for before, _ in node.next_functions]
+        if node.name() == "MulBackward0" and node.next_functions[1][0] is None:
+            # Reading a saved tensor inside a checkpointed region would run that region again.
+            factor = node._raw_saved_other.data if _is_packed(node) else node._saved_other
+            if isinstance(factor, Tensor) and factor.numel() == 1 and factor.dtype == torch.float32:
+                yield factor
+
+
+def _is_packed(node: Any) -> bool:
+    return getattr(node._raw_saved_other, "unpack_hook", None) is not None
+
+
+def _refuse_scaler(factors: Sequence[Tensor]) -> None:
+    scales = [getattr(scaler, "_scale", None) for scaler in _instances(torch.amp.GradScaler)]
+    if {scale.data_ptr() for scale in scales if scale is not None} & {factor.data_ptr() for factor in factors}:
+        raise ArgumentError(
+            "step_in_backward() cannot be used with a GradScaler: an overflow must skip the whole step, and it may "
+            "show only after some parameters have been updated. bfloat16 needs no scaler."
+        )
+
+
+def _refuse_reducer(params: Sequence[Tensor]) -> None:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    own = set(map(id, params))
+    for wrapper in _instances((torch.nn.parallel.DistributedDataParallel, FullyShardedDataParallel)):
+        if "_modules" in vars(wrapper) and not own.isdisjoint(map(id, wrapper.parameters())):
+            raise ArgumentError(
+                f"step_in_backward() cannot be used with {type(wrapper).__name__} (DDP or FSDP1): a gradient arrives "
+                "before it has been reduced across the ranks, so the replicas would drift apart. FSDP2 works."
+            )
+
+
+class BackwardChecks(TorchFunctionMode):
+    def __init__(self, params: Sequence[Tensor], ruled_out: RuledOut) -> None:
+        super().__init__()
+        self._params, self._ruled_out = params, ruled_out
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.backward:
+            self._check(args[:1])
+        elif func is torch.autograd.backward:
+            self._check(args[0])
+        return func(*args, **(kwargs or {}))
+
+    def _check(self, losses: Sequence[Any]) -> None:
+        if not self._ruled_out.scaler and (factors := list(_factors_of(losses))):
+            _refuse_scaler(factors)
+            self._ruled_out.scaler = True
+        if not self._ruled_out.reducer and torch.distributed.is_available() and torch.distributed.is_initialized():
+            _refuse_reducer(self._params)
+            self._ruled_out.reducer = True
