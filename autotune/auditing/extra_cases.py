@@ -32,7 +32,9 @@ def option_cases() -> list[Case]:
     frozen = [
         row_case(op, "frozen", _SHAPE, "bfloat16").having("backward", "frozen") for op in ("modulate", _GATED_NORM)
     ]
-    return [*small_cases(_SHAPE, [(1152, 4), (77,), (0,)], "dtypes"), *with_backward(cases), *frozen]
+    sizes = [(1152, 4), (77,), (0,)]
+    heaviest = adam_case("heaviest", sizes, "float32", "ema", "clip", "l2", moments="int8")
+    return [*small_cases(_SHAPE, sizes, "dtypes"), *with_backward(cases), *frozen, heaviest]
 
 
 def edge_cases() -> list[Case]:
@@ -58,4 +60,5 @@ def edge_cases() -> list[Case]:
             for op in ("foreach_addcmul_", "accumulate", "foreach_norm")
         ]
         lists.append(adam_case(name, sizes, "bfloat16", "stochastic", "clip", *options))
+        lists.append(adam_case(name, sizes, "bfloat16", "stochastic", *options, moments="int8"))
     return [*with_backward(rows), *lists]

@@ -180,7 +180,8 @@ def update(
                         m = rounded(m, m_noise, stochastic, EXP_AVGS)
                         v = rounded(v, v_noise, stochastic, EXP_AVG_SQS)
                     else:
-                        m, v = moment_codes.encode(m, v, m_noise, v_noise, eps, units, tops, spacings, offset, end)
+                        m, v = moment_codes.encode(m, v, m_noise, v_noise, eps, units, tops, spacings, offset, end,
+                                                   path == 1)
                     if MAX_EXP_AVG_SQS is not None:  # one noise for both keeps the maximum at or above v
                         v_max = rounded(v_max, v_noise, stochastic, MAX_EXP_AVG_SQS)
                     exact = p

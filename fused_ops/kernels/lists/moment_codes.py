@@ -1,7 +1,7 @@
 """Reads and writes a tile of 8-bit moments. `abi.moment_codes` describes the format.
 
-Both are rounded stochastically and without bias. Rounded to nearest, a moment that decays by less than half a code
-in a step would never decay. A tile is a whole number of blocks.
+Both are rounded stochastically: m without bias, and v without bias in its bits. Rounded to nearest, a moment that
+decays by less than half a code in a step would never decay. A tile is a whole number of blocks.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from fused_ops.abi import moment_codes as layout
 
 SHARED = tl.constexpr(layout.SHARED)
-_SPACINGS = tl.constexpr(layout.SPACINGS)
+_MOST_SPACINGS = tl.constexpr(layout.MOST_SPACINGS)
 _LARGEST_CODE = tl.constexpr(layout.LARGEST_CODE)
 _FLOOR_UNDER_TOP = tl.constexpr(layout.FLOOR_UNDER_TOP)
 _FLOOR_UNDER_EPS_SQUARED = tl.constexpr(layout.FLOOR_UNDER_EPS_SQUARED)
@@ -47,12 +47,6 @@ def _root_bits(v_bits):
 
 
 @triton.jit
-def _fraction(noise):
-    """Between 0 and 1, from 16 bits."""
-    return _float((noise << 7) | 0x3F800040) - 1.0
-
-
-@triton.jit
 def decode(m_codes, v_codes, units, tops, spacings, offset, end):
     """The tile's two moments. It starts at `offset`, and the tensor's part ends at `end`."""
     blocks = tl.arange(0, m_codes.numel // SHARED) + offset // SHARED
@@ -72,13 +66,10 @@ def _encode_second(v, noise, eps):
     floor = tl.minimum(top * _FLOOR_UNDER_TOP, eps * eps * _FLOOR_UNDER_EPS_SQUARED)
     v = tl.where(v < 0, top, tl.maximum(v, tl.maximum(floor, _LEAST_SECOND_MOMENT)))
     depth = (_bits(top) - _bits(v)).to(tl.float32)
-    spacing = (tl.max(depth, 1)[:, None] * (1.0 / _SPACINGS)).to(tl.int32) + 1
-    above = tl.minimum(depth * (1.0 / spacing.to(tl.float32)), _SPACINGS - 1.0).to(tl.int32)
-    upper = _bits(top) - above * spacing
-    lower = upper - spacing
-    goes_down = v < _float(lower) + _fraction(noise) * (_float(upper) - _float(lower))
-    codes = tl.where(goes_down, above - 127, above - 128)
-    return codes, tl.where(goes_down, lower, upper), top, spacing.to(tl.float32)
+    spacing = (tl.max(depth, 1)[:, None] * (1.0 / _MOST_SPACINGS)).to(tl.int32) + 1
+    # With 16 bits after the point, to which the noise is added.
+    spacings_down = ((depth * (65536.0 / spacing.to(tl.float32))).to(tl.int32) + noise) >> 16
+    return spacings_down - 128, _bits(top) - spacings_down * spacing, top, spacing.to(tl.float32)
 
 
 @triton.jit
@@ -87,17 +78,18 @@ def _encode_first(m, v_bits, noise):
     unit = tl.maximum(tl.max(tl.abs(ratio), 1) * (1.0 / (_LARGEST_CODE * _LARGEST_CODE)), _LEAST_UNIT)[:, None]
     size = tl.abs(ratio) * (1.0 / unit)
     below = tl.minimum(tl.sqrt(size), _LARGEST_CODE - 1.0).to(tl.int32).to(tl.float32)
-    goes_up = size > below * below + _fraction(noise) * (below + below + 1.0)
+    goes_up = size > below * below + noise.to(tl.float32) * ((below + 0.5) * (2.0 / 65536))
     code = tl.where(goes_up, below + 1.0, below)
     return tl.where(ratio < 0, -code, code), unit
 
 
 @triton.jit
-def encode(m, v, m_noise, v_noise, eps, units, tops, spacings, offset, end):
-    """Stores the scales, and returns the codes of m and v."""
+def encode(m, v, m_noise, v_noise, eps, units, tops, spacings, offset, end, WHOLE: tl.constexpr):
+    """Stores the scales, and returns the codes of m and v. WHOLE says that `end` is the end of a block."""
     # Padding must not set a scale, and nor must a NaN or an infinity, which would spoil its whole block.
-    inside = tl.arange(0, m.numel).to(tl.float32) < tl.cast(end - offset, tl.float32)
-    counts = inside & (v < float("inf"))
+    counts = v < float("inf")
+    if not WHOLE:
+        counts = counts & (tl.arange(0, m.numel).to(tl.float32) < tl.cast(end - offset, tl.float32))
     m, v = _by_block(tl.where(counts, m, 0.0)), _by_block(tl.where(counts, v, -1.0))
     v_codes, v_bits, top, spacing = _encode_second(v, _by_block(v_noise), eps)
     m_codes, unit = _encode_first(m, v_bits, _by_block(m_noise))

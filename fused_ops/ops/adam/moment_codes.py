@@ -43,10 +43,6 @@ def _root_bits(v_bits: Tensor) -> Tensor:
     return ((v_bits >> 1) + layout.HALF_THE_BIAS) & layout.EXPONENT
 
 
-def _fraction(noise: Tensor) -> Tensor:
-    return ((_by_block(noise) & 0xFFFF).float() + 0.5) / 2**16
-
-
 def decode(coded: Coded) -> tuple[Tensor, Tensor]:
     """m and v in float32, with the codes' shape."""
     unit, top, spacing = (scales.reshape(-1, 1) for scales in (coded.units, coded.tops, coded.spacings))
@@ -61,25 +57,24 @@ def encode(m: Tensor, v: Tensor, m_noise: Tensor, v_noise: Tensor, eps: float | 
     """From float32, and 16 random bits for each value. The results are flat."""
     count, counts = m.numel(), m.isfinite() & v.isfinite()
     m, v = _by_block(torch.where(counts, m, 0)), _by_block(torch.where(counts, v, -1), padding=-1)
+    m_noise, v_noise = _by_block(m_noise & 0xFFFF), _by_block(v_noise & 0xFFFF)
 
     top = v.amax(1, keepdim=True).clamp(min=layout.LEAST_SECOND_MOMENT)
     floor = (top * layout.FLOOR_UNDER_TOP).clamp(max=eps * eps * layout.FLOOR_UNDER_EPS_SQUARED)
     v = torch.where(v < 0, top, v.maximum(floor.clamp(min=layout.LEAST_SECOND_MOMENT)))
     depth = (top.view(torch.int32) - v.view(torch.int32)).float()
-    spacing = (depth.amax(1, keepdim=True) * (1 / layout.SPACINGS)).int() + 1
-    above = (depth * (1 / spacing.float())).clamp(max=layout.SPACINGS - 1).int()
-    upper_bits = top.view(torch.int32) - above * spacing
-    upper, lower = upper_bits.view(torch.float32), (upper_bits - spacing).view(torch.float32)
-    goes_down = (v < lower + _fraction(v_noise) * (upper - lower)).int()
+    spacing = (depth.amax(1, keepdim=True) * (1 / layout.MOST_SPACINGS)).int() + 1
+    spacings_down = ((depth * (2**16 / spacing.float())).int() + v_noise) >> 16
 
-    ratio = m * (layout.TWICE_THE_BIAS - _root_bits(upper_bits - goes_down * spacing)).view(torch.float32)
+    v_bits = top.view(torch.int32) - spacings_down * spacing
+    ratio = m * (layout.TWICE_THE_BIAS - _root_bits(v_bits)).view(torch.float32)
     unit = (ratio.abs().amax(1, keepdim=True) * (1 / layout.LARGEST_CODE**2)).clamp(min=layout.LEAST_UNIT)
     size = ratio.abs() * (1 / unit)
     below = size.sqrt().clamp(max=layout.LARGEST_CODE - 1).floor()
-    goes_up = size > below * below + _fraction(m_noise) * (2 * below + 1)
+    goes_up = size > below * below + m_noise * ((2 * below + 1) / 2**16)
     return Coded(
         m_codes=((below + goes_up) * ratio.sign()).to(torch.int8).view(-1)[:count],
-        v_codes=(above + goes_down - 128).to(torch.int8).view(-1)[:count],
+        v_codes=(spacings_down - 128).to(torch.int8).view(-1)[:count],
         units=unit.view(-1),
         tops=top.view(-1),
         spacings=spacing.float().view(-1),

@@ -8,7 +8,7 @@ from fused_ops.backends.config import Config
 from fused_ops.backends.gpu import warp_size
 from fused_ops.backends.targets import Target
 from fused_ops.multi_tensor.specs import ListConfig, ListProblem, list_kernel
-from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel, streams_nothing
+from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, grid, register_kernel, streams_nothing
 
 _MODULE = "fused_ops.kernels.lists.adam"
 
@@ -16,8 +16,14 @@ UPDATE = register_kernel(list_kernel("adam_update", revision=2, function=JitFunc
 
 
 def _coded_on_a_gpu(problem: ListProblem, target: Target) -> ListConfig:
-    """Sixteen codes for each thread make one 128-bit access."""
-    return ListConfig(block=64 * warp_size(target), blocks_per_program=4)
+    """Sixteen codes for each thread make one 128-bit access, and a single warp needs no barriers."""
+    limit = 128 if problem.per_element.read <= 6 else 0  # more than a 16-bit parameter and gradient may spill under it
+    return ListConfig(block=16 * warp_size(target), num_warps=1, blocks_per_program=16, max_registers=limit)
+
+
+def _coded_gpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+    blocks = [{"block": warps * default.block, "num_warps": warps} for warps in (2, 4)]
+    return [blocks, grid(max_registers=[0, 128, 168]), grid(blocks_per_program=[4, 64]), grid(evict_first=[True])]
 
 
 def _coded_on_ascend(problem: ListProblem, target: Target) -> ListConfig:
@@ -31,11 +37,13 @@ def _coded_on_a_cpu(problem: ListProblem, target: Target) -> ListConfig:
 
 
 # The same function, whose blocks of 8-bit moments call for other tiles.
+assert UPDATE.search_spaces is not None
 CODED_UPDATE = dataclasses.replace(
     UPDATE,
     name="adam8_update",
     revision=1,
     heuristics=dataclasses.replace(UPDATE.heuristics, gpu=_coded_on_a_gpu, ascend=_coded_on_ascend, cpu=_coded_on_a_cpu),
+    search_spaces=dataclasses.replace(UPDATE.search_spaces, gpu=_coded_gpu_space),
 )
 register_kernel(CODED_UPDATE)
 
