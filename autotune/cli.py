@@ -8,7 +8,7 @@ import typer
 from fused_ops_autotune import machine
 from fused_ops_autotune.auditing import command as auditing
 from fused_ops_autotune.benchmarking import command as benchmarking
-from fused_ops_autotune.benchmarking import model_steps, models
+from fused_ops_autotune.benchmarking import model_memory, model_steps, models
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
@@ -66,13 +66,19 @@ def bench(
         str | None, typer.Option(metavar="NAME", help=f"Time whole steps: {', '.join(models.NAMES)}.")
     ] = None,
     blocks: Annotated[int, typer.Option(min=1, help="Transformer blocks in the --model.")] = 2,
+    memory: Annotated[bool, typer.Option("--memory", help="The --model's peak memory with each optimizer.")] = False,
 ) -> None:
     """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
     if model is not None:
         if any(option is not None for option in (op, workload, dtype, shape, kind, plot, compare, budget)):
-            raise ArgumentError("--model goes only with --blocks, --no-compile and --json")
-        model_steps.run(model, blocks, with_compile, json_path)
+            raise ArgumentError("--model goes only with --blocks, --memory, --no-compile and --json")
+        if memory:
+            model_memory.run(model, blocks, json_path)
+        else:
+            model_steps.run(model, blocks, with_compile, json_path)
         return
+    if memory:
+        raise ArgumentError("--memory needs a --model")
     cases = workloads.only_kind(workloads.select(op, workload, dtype, shape), kind)
     accurate = benchmarking.bench(
         cases,

@@ -43,7 +43,6 @@ class Clock:
         self.device = device
         self._source = torch.randn((2**27 if device.type == "cpu" else 2**30) // 4, device=device)
         self._destination = torch.empty_like(self._source)
-        self.held_bytes = 2 * self._source.nbytes
         self._copy_seconds = math.inf
         self._copy_seconds = self.time([self._copy], 0.05).seconds
         self.copy_bandwidth = 2 * self._source.nbytes / self._copy_seconds  # bytes read plus written

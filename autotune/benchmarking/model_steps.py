@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import configs, results
+from fused_ops_autotune.benchmarking import configs, memory, results
 from fused_ops_autotune.benchmarking.models import build_model, set_patched
 from fused_ops_autotune.terminal import print_table, say
 from fused_ops_autotune.timing import Clock
@@ -44,18 +44,12 @@ def _infer(model: Callable[..., Sequence[Tensor]], inputs: dict[str, Any]) -> No
 
 
 def _measure(step: Callable[[], None], clock: Clock) -> dict[str, Any]:
-    timing, peak = clock.time([step], 0.5), None
-    if clock.device.type != "cpu":
-        module = torch.get_device_module(clock.device)
-        module.reset_peak_memory_stats()
-        step()
-        peak = module.max_memory_allocated() - clock.held_bytes
+    timing = clock.time([step], 0.5)
     with fused_ops.record_launches() as launches:
         step()
     return {
         "wall_seconds": timing.wall,
         "device_seconds": timing.device,
-        "peak_bytes": peak,
         "launches": len(launches),
         "configs": configs.timed_configs(launches),
     }
@@ -67,7 +61,7 @@ def _print(document: results.Document) -> None:
     for fused in [result for result in document["results"] if result["patched"]]:
         plain = unpatched[fused["step"]]
         times = [f"{result['wall_seconds'] * 1e3:,.2f}" for result in (plain, fused)]
-        peaks = [result["peak_bytes"] and f"{result['peak_bytes'] / 2**20:,.0f}" for result in (plain, fused)]
+        peaks = [f"{result['peak_bytes'] / 2**20:,.0f}" for result in (plain, fused)]
         rows.append((plain["step"], *times, f"{plain['wall_seconds'] / fused['wall_seconds']:.3g}", *peaks))
     columns = ["step", "plain ms", "patched ms", "speed-up", "plain peak MiB", "patched peak MiB"]
     print_table(results.caption(document), columns, rows)
@@ -96,7 +90,8 @@ def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> N
             for kind, step in (steps | {"inference": functools.partial(_infer, runner, inputs)}).items():
                 model.train(kind == "training")
                 labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "patched": side == "patched"}
-                document["results"].append(labels | described | _measure(step, clock))
+                figures = _measure(step, clock) | {"peak_bytes": memory.peak_of_step(step, model, inputs, optimizer)}
+                document["results"].append(labels | described | figures)
                 if json_path is not None:  # each time, so that an interrupted run keeps its results
                     results.save(document, json_path)
             model.train()

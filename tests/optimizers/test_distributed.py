@@ -3,17 +3,19 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import distributed_run as run
+import low_memory_run
 import pytest
 import torch
+from eight_bit import moments
 from support import python
 
 import fused_ops
 
 
-def launch(folder, ranks):
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "FUSED_OPS_BACKEND": "interpreter", "CUDA_VISIBLE_DEVICES": ""}
+def launch(folder, ranks, script=run, backend="interpreter"):
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "FUSED_OPS_BACKEND": backend, "CUDA_VISIBLE_DEVICES": ""}
     with ThreadPoolExecutor(ranks) as threads:
-        list(threads.map(lambda rank: python(run.__file__, folder, rank, ranks, **environment), range(ranks)))
+        list(threads.map(lambda rank: python(script.__file__, folder, rank, ranks, **environment), range(ranks)))
     return [torch.load(folder / f"{rank}of{ranks}.pt") for rank in range(ranks)]
 
 
@@ -42,3 +44,19 @@ def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
     torch.testing.assert_close(resumed["resumed"], run.summary(model, optimizer))
     assert resumed["seed"] == 7
     assert abs(resumed["average"] - 5) < 1e-4
+
+
+@pytest.mark.integration
+def test_8_bit_moments_and_stepping_in_backward_under_fsdp(tmp_path):
+    first, _ = launch(tmp_path, 2, low_memory_run, "cpu")
+    weights = first["saved"][::2]
+    assert ["exp_avg_codes" in state for state in weights] == [True, False, True, True]
+    torch.testing.assert_close(first["floats"], moments(weights[0] | {"block_order": (0, 1)})[0].float())
+    torch.testing.assert_close(first["fused"], first["plain"], rtol=0, atol=0)
+    message, states = first["ddp"]
+    assert "before it has been reduced" in message
+    assert states == 0
+
+    for ranks in (1, 3):
+        resumed = launch(tmp_path, ranks, low_memory_run, "cpu")[0]
+        torch.testing.assert_close(resumed, {key: first[key] for key in ("saved", "later")}, rtol=0, atol=0)

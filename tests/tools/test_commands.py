@@ -203,6 +203,15 @@ def test_model_bench(tmp_path, monkeypatch):
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
     assert [result["launches"] for result in document["results"]] == [0, 0, 12, 4]
+    training, inference = (result["peak_bytes"] for result in document["results"][:2])
+    assert training > inference > 0
+
+
+def test_model_memory(tmp_path):
+    assert command("bench", "--model", "dit-blocks", "--blocks", 1, "--memory", "--json", tmp_path / "m.json").exit_code == 0
+    results = json.loads((tmp_path / "m.json").read_text())["results"]
+    per_parameter = [result["peak_bytes"] / result["parameters"] for result in results]
+    assert per_parameter[:4] == pytest.approx([16, 10.1, 8, 6.1], rel=0.05)
 
 
 def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_path, monkeypatch, capsys):

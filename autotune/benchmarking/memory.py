@@ -1,0 +1,40 @@
+"""Measures the memory that tensors take, on any device."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def peak_growth(call: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that were allocated at once during the call, beyond those allocated before it."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        call()
+        return module.max_memory_allocated() - before
+    # The CPU's allocator keeps no statistics, but it reports every allocation and release to the profiler.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def bytes_of(values: Iterable[object]) -> int:
+    """Of the tensors among them, with each storage counted once."""
+    storages = [value.untyped_storage() for value in values if isinstance(value, Tensor)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def peak_of_step(
+    step: Callable[[], object], model: torch.nn.Module, inputs: dict[str, Any], optimizer: torch.optim.Optimizer
+) -> int:
+    """The weights, inputs and optimizer's state that a warm step starts with, and the most that it adds to them."""
+    state = [value for entries in optimizer.state.values() for value in entries.values()]
+    held = bytes_of([*model.parameters(), *model.buffers(), *inputs.values(), *state])
+    return held + peak_growth(step, next(model.parameters()).device)

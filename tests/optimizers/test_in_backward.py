@@ -1,0 +1,224 @@
+"""`step_in_backward` against `backward()`, `step()` and `zero_grad()`."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from eight_bit import assert_same_state
+from fused_ops_autotune.benchmarking.memory import peak_growth
+from support import DEVICE, randn
+from torch.utils.checkpoint import checkpoint
+
+import fused_ops
+from fused_ops import ArgumentError
+from fused_ops.optim import Adam, AdamW, AdamW8bit
+
+
+class Model(torch.nn.Module):
+    """With tied weights, a weight that is used twice, one that is unused and one that is frozen."""
+
+    def __init__(self, dtype=torch.float32, reentrant=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(64, 64, dtype=dtype, device=DEVICE) for _ in range(6))
+        self.layers[4].weight = self.layers[0].weight
+        self.layers[1].bias.requires_grad_(False)
+        self.reentrant = reentrant
+
+    def block(self, index, x):
+        return x + self.layers[index](fused_ops.ada_layer_norm(x, self.layers[3].bias, None)).tanh()
+
+    def forward(self, seed, indices=(0, 1, 2, 1, 3, 4)):
+        x = torch.randn(5, 64, generator=torch.Generator().manual_seed(seed)).to(self.layers[0].weight)
+        x.requires_grad_()
+        for index in indices:
+            if self.reentrant is None:
+                x = self.block(index, x)
+            else:
+                x = checkpoint(self.block, index, x, use_reentrant=self.reentrant)
+        return x.float().square().mean()
+
+
+def plain_step(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def fused_step(optimizer, loss, bucket_bytes=0):
+    with optimizer.step_in_backward(bucket_bytes):
+        loss.backward()
+
+
+def two_groups(kind, model, **options):
+    params = list(model.parameters())
+    return kind([{"params": params[:4]}, {"params": params[4:], "lr": 0.02, "seed": 4}], lr=0.01, **options)
+
+
+OPTIMIZERS = {
+    "float32": (torch.float32, AdamW, {"amsgrad": True}),
+    "bfloat16": (torch.bfloat16, Adam, {"weight_decay": 0.1, "ema_decay": 0.5}),
+    "8-bit": (torch.bfloat16, AdamW8bit, {"rounding": "kahan"}),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("bucket_bytes", [0, 20_000, 2**28])
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_it_gives_the_same_bits(name, bucket_bytes, reentrant):
+    dtype, kind, options = OPTIMIZERS[name]
+    plain, fused = Model(dtype, reentrant), Model(dtype, reentrant)
+    expected, optimizer = two_groups(kind, plain, **options), two_groups(kind, fused, **options)
+    for seed in range(3):
+        for model in (plain, fused):  # the last layer has only this gradient, and in the first step none
+            model(seed + 10, indices=(2, 5) if seed else (2,)).backward()
+        plain_step(expected, plain(seed))
+        fused_step(optimizer, fused(seed), bucket_bytes)
+        assert all(param.grad is None for param in fused.parameters())
+        assert_same_state(optimizer, expected)
+        assert optimizer.state_dict()["param_groups"] == expected.state_dict()["param_groups"]
+
+
+@pytest.mark.integration
+def test_a_compiled_model_gives_the_same_bits():
+    def trained(step):
+        model = Model()
+        optimizer, block = AdamW(model.parameters(), lr=0.01), torch.compile(model.block, backend="aot_eager")
+        model.block = block
+        for seed in range(2):
+            step(optimizer, model(seed, indices=(0, 1, 4)))
+        return optimizer
+
+    assert_same_state(trained(fused_step), trained(plain_step))
+
+
+def test_gradients_take_about_one_bucket():
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False, device=DEVICE) for _ in range(16)))
+    optimizer, x = AdamW(model.parameters()), randn(1, 512)
+    plain_step(optimizer, model(x).sum())
+    assert peak_growth(lambda: plain_step(optimizer, model(x).sum()), DEVICE) >= 16 * 2**20
+    assert peak_growth(lambda: fused_step(optimizer, model(x).sum(), 2 * 2**20), DEVICE) < 3.5 * 2**20
+
+
+def test_schedulers_and_hooks_see_one_step():
+    model, seen = Model(), []
+    optimizer = AdamW(model.parameters(), lr=0.01)
+    first = model.layers[0].weight
+    optimizer.register_step_pre_hook(lambda *_: seen.append(("before", len(optimizer.state))))
+    optimizer.register_step_post_hook(lambda *_: seen.append(("after", int(optimizer.state[first]["step"]))))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    fused_step(optimizer, model(0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+    assert seen == [("before", 0), ("after", 1)]
+    assert optimizer.param_groups[0]["lr"] == 0.005
+    assert not optimizer.step_skipped
+
+
+def test_the_hooks_end_with_the_block():
+    model = Model()
+    optimizer = AdamW(model.parameters())
+    fused_step(optimizer, model(0))
+    before = copy.deepcopy(optimizer)
+    model(1).backward()
+    assert model.layers[0].weight.grad is not None
+    assert_same_state(optimizer, before)
+
+
+def test_two_optimizers_share_one_backward():
+    plain, fused = Model(), Model()
+    expected, optimizers = (
+        [AdamW(params[:4], lr=0.01), AdamW(params[4:], lr=0.02)]
+        for params in (list(plain.parameters()), list(fused.parameters()))
+    )
+    plain(0).backward()
+    with optimizers[0].step_in_backward(0), optimizers[1].step_in_backward(0):
+        fused(0).backward()
+    for optimizer, other in zip(optimizers, expected, strict=True):
+        other.step()
+        assert_same_state(optimizer, other)
+
+
+def assert_refused(optimizer, message, backward):
+    before = copy.deepcopy(optimizer)
+    with pytest.raises(ArgumentError, match=message), optimizer.step_in_backward(0):
+        backward()
+    assert_same_state(optimizer, before)
+
+
+def test_clipping_is_refused():
+    model = Model()
+    assert_refused(AdamW(model.parameters(), max_grad_norm=1.0), "every gradient before any update", model(0).backward)
+
+
+SCALED_BACKWARDS = {
+    "method": lambda scaled: scaled.backward(),
+    "function": torch.autograd.backward,
+    "divided": lambda scaled: (scaled / 4).backward(),
+}
+
+
+@pytest.mark.parametrize("name", SCALED_BACKWARDS)
+@pytest.mark.parametrize("after_other_factors", [False, True])
+def test_a_grad_scaler_is_refused(name, after_other_factors):
+    model, scaler = Model(), torch.amp.GradScaler(DEVICE.type)
+    optimizer = AdamW(model.parameters())
+    if after_other_factors:
+        fused_step(optimizer, model(0) * torch.tensor(0.5, device=DEVICE))
+    scaled = scaler.scale(model(0))
+    assert_refused(optimizer, "GradScaler", lambda: SCALED_BACKWARDS[name](scaled))
+
+
+def test_a_scaler_that_is_off_or_another_models_is_no_obstacle():
+    model, off, other = Model(), torch.amp.GradScaler(DEVICE.type, enabled=False), torch.amp.GradScaler(DEVICE.type)
+    other.scale(randn(1))
+    optimizer = AdamW(model.parameters())
+    fused_step(optimizer, off.scale(model(0) * torch.tensor(0.5, device=DEVICE)))
+    assert optimizer.state[model.layers[0].weight]["step"] == 1
+
+
+@pytest.mark.parametrize("bucket_bytes", [0, 2**28])
+def test_a_second_gradient_is_refused(bucket_bytes):
+    model = Model()
+    optimizer = AdamW(model.parameters())
+    with pytest.raises(RuntimeError, match="second gradient"), optimizer.step_in_backward(bucket_bytes):
+        model(0).backward()
+        model(1).backward()
+
+
+def test_reentrant_checkpointing_of_shared_weights_is_refused():
+    model = Model(reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        fused_step(AdamW(model.parameters()), model(0))
+
+
+def test_step_is_refused_inside_the_block():
+    optimizer = AdamW(Model().parameters())
+    with pytest.raises(RuntimeError, match="takes the step itself"), optimizer.step_in_backward():
+        optimizer.step()
+
+
+def test_a_weight_that_backward_still_needs_is_not_used_after_its_step():
+    weight, early = randn(8).requires_grad_(), randn(8).requires_grad_()
+    loss = (early * weight.detach()).exp().sum() + weight.square().sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        fused_step(AdamW([weight, early]), loss)
+
+
+def test_an_exception_leaves_full_buckets_stepped_and_the_rest_untouched():
+    def fail(gradient):
+        raise OverflowError
+
+    first, waiting, last = (randn(size).requires_grad_() for size in (8, 8, 1024))
+    optimizer, before = AdamW([first, waiting, last]), [param.detach().clone() for param in (first, waiting, last)]
+    hidden = 2 * first
+    hidden.register_hook(fail)
+    with pytest.raises(OverflowError):
+        fused_step(optimizer, ((hidden * waiting).sum() * last).sum(), bucket_bytes=4096)
+    assert [torch.equal(*pair) for pair in zip((first, waiting, last), before, strict=True)] == [True, True, False]
+    assert [param.grad is None for param in (first, waiting, last)] == [True, False, True]
+    optimizer.zero_grad()
+    plain_step(optimizer, first.sum())
+    assert optimizer.state[first]["step"] == 1
