@@ -21,18 +21,18 @@ DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_availab
 MAX_GRAD_NORM = 1.0
 
 
-def make_model() -> torch.nn.Module:
-    torch.manual_seed(0)
+def make_model(seed: int = 0) -> torch.nn.Module:
+    torch.manual_seed(2 * seed)
     sizes = {"num_attention_heads": 4, "attention_head_dim": 16, "num_layers": 3, "num_embeds_ada_norm": 10}
     return DiTTransformer2DModel(in_channels=1, sample_size=8, patch_size=2, **sizes).to(DEVICE)
 
 
-def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, batch: int) -> list[float]:
+def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, batch: int, seed: int = 0) -> list[float]:
     """Flow matching: from a point between an image and noise, predict the direction from one to the other."""
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32, device=DEVICE)[:, None] / 8 - 1
     labels = torch.tensor(digits.target, device=DEVICE)
-    torch.manual_seed(1)
+    torch.manual_seed(2 * seed + 1)
     losses = []
     for _ in track(range(steps), description="training"):
         chosen = torch.randint(len(images), (batch,), device=DEVICE)

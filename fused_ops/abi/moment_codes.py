@@ -13,7 +13,7 @@ the gradients are not. `root` is the largest power of two whose square is at mos
 """
 
 SHARED = 128
-MOST_SPACINGS = 254.9  # from a block's top to its least value: 255, less room for rounding errors
+MOST_SPACINGS = 254.999  # from a block's top to its least value: 255, less room for rounding errors
 LARGEST_CODE = 127  # of the first moment
 
 # v is raised to a floor, so that one element with no gradient cannot spread its block's codes thin. The floor is far

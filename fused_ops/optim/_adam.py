@@ -18,7 +18,7 @@ from fused_ops.ops.adam.groups import Group, tensor_settings
 from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
 from fused_ops.optim import _adam_lists, _adam_state, _coded_state, _ema_start, _in_backward, _options
-from fused_ops.optim._backward_checks import BackwardChecks, RuledOut
+from fused_ops.optim._backward_checks import BackwardChecks, Searches
 from fused_ops.optim._base import FusedOptimizer
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
@@ -85,7 +85,7 @@ class Adam(FusedOptimizer, EmaAccess):
         _adam_state.checked_settings(_options.plain(defaults))
         super().__init__(params, defaults, fused_unscale)
         self._placeholders = _ema_start.Placeholders()
-        self._ruled_out = RuledOut()
+        self._searches = Searches()
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
 
@@ -142,7 +142,7 @@ class Adam(FusedOptimizer, EmaAccess):
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
         self._placeholders = _ema_start.Placeholders()
-        self._ruled_out = RuledOut()
+        self._searches = Searches()
         # A group added after loading must share the loaded limit.
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
@@ -199,7 +199,7 @@ class Adam(FusedOptimizer, EmaAccess):
             self._last_step.update(dict.fromkeys(Report._fields))
             self._is_in_backward = True
             try:
-                with buckets.collecting(), BackwardChecks(params, self._ruled_out):
+                with buckets.collecting(), BackwardChecks(params, self._searches):
                     yield
             finally:
                 self._is_in_backward = False

@@ -1,12 +1,13 @@
 """Refuses a backward whose gradients are not final when they arrive, before it starts.
 
 Neither a GradScaler nor DDP leaves a mark that an optimizer can read, so they are looked for among Python's objects.
-That takes a good part of a second, so each search is made only until it has once found nothing.
+That takes a good part of a second, so an optimizer makes each search once, when it first has a reason to.
 """
 
 import dataclasses
 import gc
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +22,11 @@ _MOST_LOSS_NODES = 64
 
 
 @dataclasses.dataclass
-class RuledOut:
-    """For one optimizer."""
+class Searches:
+    """What one optimizer has found."""
 
-    scaler: bool = False
-    reducer: bool = False
+    scalers: weakref.WeakSet[torch.amp.GradScaler] | None = None
+    has_no_reducer: bool = False
 
 
 def _instances(kinds: type | tuple[type, ...]) -> list[Any]:
@@ -50,8 +51,8 @@ def _is_packed(node: Any) -> bool:
     return getattr(node._raw_saved_other, "unpack_hook", None) is not None
 
 
-def _refuse_scaler(factors: Sequence[Tensor]) -> None:
-    scales = [getattr(scaler, "_scale", None) for scaler in _instances(torch.amp.GradScaler)]
+def _refuse_scaler(factors: Sequence[Tensor], scalers: Iterable[torch.amp.GradScaler]) -> None:
+    scales = [getattr(scaler, "_scale", None) for scaler in scalers]
     if {scale.data_ptr() for scale in scales if scale is not None} & {factor.data_ptr() for factor in factors}:
         raise ArgumentError(
             "step_in_backward() cannot be used with a GradScaler: an overflow must skip the whole step, and it may "
@@ -72,9 +73,9 @@ def _refuse_reducer(params: Sequence[Tensor]) -> None:
 
 
 class BackwardChecks(TorchFunctionMode):
-    def __init__(self, params: Sequence[Tensor], ruled_out: RuledOut) -> None:
+    def __init__(self, params: Sequence[Tensor], searches: Searches) -> None:
         super().__init__()
-        self._params, self._ruled_out = params, ruled_out
+        self._params, self._searches = params, searches
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -86,9 +87,11 @@ class BackwardChecks(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _check(self, losses: Sequence[Any]) -> None:
-        if not self._ruled_out.scaler and (factors := list(_factors_of(losses))):
-            _refuse_scaler(factors)
-            self._ruled_out.scaler = True
-        if not self._ruled_out.reducer and torch.distributed.is_available() and torch.distributed.is_initialized():
+        searches = self._searches
+        if factors := list(_factors_of(losses)):
+            if searches.scalers is None:
+                searches.scalers = weakref.WeakSet(_instances(torch.amp.GradScaler))
+            _refuse_scaler(factors, searches.scalers)
+        if not searches.has_no_reducer and torch.distributed.is_available() and torch.distributed.is_initialized():
             _refuse_reducer(self._params)
-            self._ruled_out.reducer = True
+            searches.has_no_reducer = True

@@ -54,11 +54,11 @@ def test_float_moments_become_codes(kind, dtype):
 
 
 def test_loading_float_moments_makes_no_copy_of_them():
-    param = randn(2**23)
+    param = randn(2**24)
     checkpoint = stepped(AdamW([param]), 1).state_dict()
     optimizer = AdamW8bit([param])
-    # The codes, and a piece being converted. One float moment alone would take 4 bytes a parameter.
-    assert peak_growth(lambda: optimizer.load_state_dict(checkpoint), DEVICE) < 3.9 * param.numel()
+    # The codes, and 16 MB for a piece being converted. One float moment alone would take 4 bytes a parameter.
+    assert peak_growth(lambda: optimizer.load_state_dict(checkpoint), DEVICE) < 3.5 * param.numel()
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, AdamW])
