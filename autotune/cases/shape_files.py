@@ -57,7 +57,7 @@ def _row_cases(call: dict[str, Any]) -> list[Case]:
 
 def _adam_dtypes(operands: dict[str, Any], is_coded: bool) -> dict[str, tuple[str, ...]]:
     """Of the lists that the call must have, and of the optional ones that it has."""
-    allowed = {}
+    allowed: dict[str, tuple[str, ...]] = {}
     for role in adam.ROLES:
         if role.name in ("exp_avgs", "exp_avg_sqs"):
             allowed[role.name] = ("int8",) if is_coded else FLOATS

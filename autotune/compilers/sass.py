@@ -45,7 +45,7 @@ def read(cubin: bytes) -> Binary:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [tools / "cuobjdump", "-res-usage", "-sass", file.name]
+        command = [str(tools / "cuobjdump"), "-res-usage", "-sass", file.name]
         text = subprocess.check_output(command, text=True, stderr=subprocess.PIPE, env={"NVDISASM_PATH": str(tools)})
     code = []
     for found in _INSTRUCTION.finditer(text):

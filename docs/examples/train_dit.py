@@ -27,7 +27,9 @@ def make_model(seed: int = 0) -> torch.nn.Module:
     return DiTTransformer2DModel(in_channels=1, sample_size=8, patch_size=2, **sizes).to(DEVICE)
 
 
-def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, batch: int, seed: int = 0) -> list[float]:
+def train(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, batch: int, seed: int = 0
+) -> list[float]:
     """Flow matching: from a point between an image and noise, predict the direction from one to the other."""
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32, device=DEVICE)[:, None] / 8 - 1

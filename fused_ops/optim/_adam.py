@@ -14,7 +14,7 @@ from fused_ops.checks import check_number, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
 from fused_ops.ops.adam.dispatch import adam_step_
-from fused_ops.ops.adam.groups import Group, tensor_settings
+from fused_ops.ops.adam.groups import Group, snapshot
 from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
 from fused_ops.optim import _adam_lists, _adam_state, _coded_state, _ema_start, _in_backward, _options
@@ -189,10 +189,7 @@ class Adam(FusedOptimizer, EmaAccess):
             )
         with _in_backward.as_one_step(self):
             # Copies, so that every bucket has the same settings even if a scheduler runs inside the block.
-            groups = [
-                group._replace(**{name: tensor.detach().clone() for name, tensor in tensor_settings([group])})
-                for group in self._begin_step()
-            ]
+            groups = [snapshot(group) for group in self._begin_step()]
             params = [param for group in self.param_groups for param in group["params"]]
             step = functools.partial(self._step, groups, LossScaling(grad_scale=None, found_inf=None))
             buckets = _in_backward.Buckets(params, step, bucket_bytes)

@@ -35,7 +35,7 @@ def _instances(kinds: type | tuple[type, ...]) -> list[Any]:
 
 def _factors_of(losses: Sequence[Any]) -> Iterator[Tensor]:
     """The constant float32 scalars by which the losses were multiplied, as `GradScaler.scale` does."""
-    nodes = [loss.grad_fn for loss in losses if isinstance(loss, Tensor)]
+    nodes: list[Any] = [loss.grad_fn for loss in losses if isinstance(loss, Tensor)]
     for node in nodes:
         if node is None or not node.name().startswith(_LOSS_ARITHMETIC) or len(nodes) > _MOST_LOSS_NODES:
             continue

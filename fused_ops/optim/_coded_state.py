@@ -1,8 +1,8 @@
 """A parameter's 8-bit moments, as entries of its state. `abi.moment_codes` has the format of their values.
 
 The keys differ from those of float moments, so that nothing can take one kind for the other. `block_order` lists the
-parameter's dimensions from slowest to fastest in memory, as they were when the state was made. The codes are contiguous,
-and are those of `param.permute(block_order)`. So blocks mean the same wherever a checkpoint is loaded.
+parameter's dimensions from slowest to fastest in memory, as they were when the state was made. The codes are
+contiguous, and are those of `param.permute(block_order)`. So blocks mean the same wherever they are loaded.
 """
 
 import math
@@ -50,7 +50,7 @@ def suits(param: Tensor) -> bool:
 def _memory_order(param: Tensor) -> tuple[int, ...]:
     if shards.is_distributed(param) or param.is_contiguous() or not is_dense(param.shape, param.stride()):
         return tuple(range(param.dim()))
-    return tuple(sorted(range(param.dim()), key=lambda dim: -param.stride(dim)))
+    return tuple(sorted(range(param.dim()), key=lambda dim: -param.stride()[dim]))
 
 
 def _scales_shape(shape: Sequence[int]) -> list[int]:

@@ -38,6 +38,23 @@ def sums(x, y, n, W: tl.constexpr):
 
 
 @triton.jit
+def maxima(x, y, n, W: tl.constexpr):
+    """Along each axis, of values that are all below the zero that a careless start or padding would bring in."""
+    rows, lanes = tl.arange(0, 4), tl.arange(0, W)
+    tile = tl.load(x + rows[:, None] * W + lanes[None, :], lanes[None, :] < n, other=0.0) * (rows[:, None] + 1) - 40.0
+    by_row, by_lane = tl.max(tile, 1), tl.max(tile, 0)
+    tl.store(y + rows[:, None] * W + lanes[None, :], tile * by_row[:, None] - by_lane[None, :] + tl.max(by_row, 0))
+
+
+@triton.jit
+def reshaped(x, y, n, W: tl.constexpr):
+    """A flat tile as rows of 128, and flat again."""
+    lanes = tl.arange(0, 512)
+    rows = tl.reshape(tl.load(x + lanes, lanes < 3 * W + n, other=0.0) + lanes, (4, 128))
+    tl.store(y + lanes, tl.reshape(rows - tl.max(rows, 1)[:, None], (512,)), lanes < 4 * W)
+
+
+@triton.jit
 def float_mask(x, y, n, W: tl.constexpr):
     lanes = tl.arange(0, W)
     tl.store(y + lanes, tl.where(lanes.to(tl.float32) < tl.cast(n, tl.float32) - 0.5, tl.load(x + lanes), -1.0))
@@ -118,8 +135,10 @@ def untranslatable(x, y, n, FAULT: tl.constexpr):
         value = tl.load(x + lanes, lanes < n, other=1.0)
     if FAULT == "sine":
         value = tl.sin(value)
-    if FAULT == "maximum":
-        value -= tl.max(value, 0)
+    if FAULT == "minimum":
+        value -= tl.min(value, 0)
+    if FAULT == "narrow reshape":
+        value = tl.reshape(tl.reshape(value, (4, 4)) * tl.arange(0, 4)[:, None], (16,))
     if FAULT == "scan":
         value = tl.cumsum(value, 0)
     if FAULT == "float64":
@@ -162,7 +181,7 @@ class Call(NamedTuple):
         torch.testing.assert_close(self.result(run), self.result(interpreting.run), rtol=0, atol=0, equal_nan=True)
 
 
-KERNELS = [arithmetic, not_a_number, sums, float_mask, strided, carried, branches, own_writes]
+KERNELS = [arithmetic, not_a_number, sums, maxima, reshaped, float_mask, strided, carried, branches, own_writes]
 # Whole strips, whole vectors and part of one, in each tile.
 CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]
 

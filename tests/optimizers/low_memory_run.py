@@ -15,7 +15,7 @@ from fused_ops.optim import AdamW8bit
 
 
 def make_model():
-    """Rows of whole blocks, in numbers that no two or three ranks share evenly; rows that cut blocks; an empty shard."""
+    """Rows of whole blocks, which two or three ranks share unevenly; rows that cut blocks; an empty shard."""
     torch.manual_seed(0)
     sizes = [(128, 37), (37, 256), (256, 4096), (4096, 1)]
     return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))

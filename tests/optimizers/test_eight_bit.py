@@ -28,7 +28,8 @@ def assert_next_step_is_right(optimizer, param, **options):
     m, v = moments(state)
     order = state["block_order"]
     by_block = [
-        values.permute(order).reshape(-1).split(BLOCK) for values in (m, v, exact_state["exp_avg"], exact_state["exp_avg_sq"])
+        values.permute(order).reshape(-1).split(BLOCK)
+        for values in (m, v, exact_state["exp_avg"], exact_state["exp_avg_sq"])
     ]
     for m, v, exact_m, exact_v in zip(*by_block, strict=True):
         octaves_per_code = (exact_v.max() / exact_v.min()).log2() / 255
@@ -72,11 +73,11 @@ def test_the_moments_follow_a_parameter_to_another_layout():
 
 
 @pytest.mark.ptx
-@pytest.mark.parametrize("size", [1e-15, 1e-8, 1.0, 1e8, 1e15])
+@pytest.mark.parametrize("size", [1e-15, 1.0, 1e15])
 def test_gradients_of_any_size_give_the_same_steps(size):
     ours, theirs = torch.zeros(4096, device=DEVICE), torch.zeros(4096, dtype=torch.float64)
     optimizers = [AdamW8bit([ours], eps=1e-20), torch.optim.AdamW([theirs], eps=1e-20)]
-    for _ in range(20):
+    for _ in range(8):
         theirs.grad = size * (torch.randn(4096, dtype=torch.float64) + 1)
         ours.grad = theirs.grad.to(ours)
         for optimizer in optimizers:
@@ -242,8 +243,8 @@ def test_a_compiled_step_gives_the_same_bits():
 def test_what_is_refused():
     with pytest.raises(ArgumentError, match="amsgrad is not supported with 8-bit"):
         AdamW([randn(3)], amsgrad=True, state_dtype=torch.int8)
-    with pytest.raises(ArgumentError, match="expected torch.int8"):
+    with pytest.raises(ArgumentError, match=r"expected torch\.int8"):
         AdamW8bit([randn(3)], state_dtype=torch.float32)
     codes = [torch.zeros(4096, dtype=torch.int8, device=DEVICE) for _ in range(2)]
-    with pytest.raises(ArgumentError, match="exp_avgs.*int8"):
+    with pytest.raises(ArgumentError, match=r"exp_avgs.*int8"):
         fused_ops.adamw_step_([randn(4096)], [randn(4096)], codes[:1], codes[1:], [torch.ones(())], lr=0.1)

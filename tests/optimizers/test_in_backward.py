@@ -183,9 +183,11 @@ def test_a_scaler_that_is_off_or_another_models_is_no_obstacle():
 def test_a_second_gradient_is_refused(bucket_bytes):
     model = Model()
     optimizer = AdamW(model.parameters())
-    with pytest.raises(RuntimeError, match="second gradient"), optimizer.step_in_backward(bucket_bytes):
-        model(0).backward()
-        model(1).backward()
+    first, second = model(0), model.layers[0].bias.sum()
+    with optimizer.step_in_backward(bucket_bytes):
+        first.backward()
+        with pytest.raises(RuntimeError, match="second gradient"):
+            second.backward()
 
 
 def test_reentrant_checkpointing_of_shared_weights_is_refused():

@@ -208,7 +208,10 @@ def test_model_bench(tmp_path, monkeypatch):
 
 
 def test_model_memory(tmp_path):
-    assert command("bench", "--model", "dit-blocks", "--blocks", 1, "--memory", "--json", tmp_path / "m.json").exit_code == 0
+    assert (
+        command("bench", "--model", "dit-blocks", "--blocks", 1, "--memory", "--json", tmp_path / "m.json").exit_code
+        == 0
+    )
     results = json.loads((tmp_path / "m.json").read_text())["results"]
     per_parameter = [result["peak_bytes"] / result["parameters"] for result in results]
     assert per_parameter[:4] == pytest.approx([16, 10.1, 8, 6.1], rel=0.05)

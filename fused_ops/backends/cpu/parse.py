@@ -182,7 +182,8 @@ class _Parser:
         result_type = re.split(r" -> | to ", types)[-1].split(",")[-1 if name == "arith.select" else 0]
         element, sizes = _parse_type(name, result_type)
         literal, axis = "", 0
-        if name in ("tt.expand_dims", "tt.splat", "tt.broadcast", "tt.reshape") and operands[0].shape == _squeezed(sizes):
+        only_shapes = name in ("tt.expand_dims", "tt.splat", "tt.broadcast", "tt.reshape")
+        if only_shapes and operands[0].shape == _squeezed(sizes):
             self._values[result] = operands[0]
             return []
         if name == "tt.broadcast" and not operands[0].shape:

@@ -114,6 +114,12 @@ def tensor_settings(groups: Sequence[Group]) -> list[tuple[str, Tensor]]:
     return [(name, value) for name, value in named if isinstance(value, Tensor)]
 
 
+def snapshot(group: Group) -> Group:
+    """With copies of its tensors, which a scheduler changes in place."""
+    copies: dict[str, Any] = {name: tensor.detach().clone() for name, tensor in tensor_settings([group])}
+    return group._replace(**copies)
+
+
 def for_device(group: Group, device: torch.device) -> Group:
     """With each tensor either a float32 scalar on the device, or read, in full precision, from the CPU."""
     moved: dict[str, Any] = {}

@@ -42,7 +42,9 @@ CODED_UPDATE = dataclasses.replace(
     UPDATE,
     name="adam8_update",
     revision=1,
-    heuristics=dataclasses.replace(UPDATE.heuristics, gpu=_coded_on_a_gpu, ascend=_coded_on_ascend, cpu=_coded_on_a_cpu),
+    heuristics=dataclasses.replace(
+        UPDATE.heuristics, gpu=_coded_on_a_gpu, ascend=_coded_on_ascend, cpu=_coded_on_a_cpu
+    ),
     search_spaces=dataclasses.replace(UPDATE.search_spaces, gpu=_coded_gpu_space),
 )
 register_kernel(CODED_UPDATE)

@@ -41,7 +41,7 @@ def gpu(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeG
         limits = grid(max_registers=[128])
         return [_gpu_tiles(problem, default), programs + grid(num_stages=[1, 2, 3, 5]), limits, *switches]
     # Held modulation, and the loop over rows, need more registers than one tile does.
-    held = {"hold_modulation": [True], "max_registers": [0]}
+    held: dict[str, list[int]] = {"hold_modulation": [True], "max_registers": [0]}
     persistent = grid(**held, programs_per_core=[2, 4, 8], num_stages=[1, 3])
     several_rows = grid(**held, rows_per_program=[4 * default.block_rows, 16 * default.block_rows])
     return [_gpu_tiles(problem, default), persistent + several_rows + grid(max_registers=[0, 48, 64]), *switches]
