@@ -9,19 +9,21 @@ from fused_ops_autotune import machine
 from fused_ops_autotune.auditing import command as auditing
 from fused_ops_autotune.benchmarking import command as benchmarking
 from fused_ops_autotune.benchmarking import model_memory, model_steps, models
-from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
 from fused_ops_autotune.info import print_info
 from fused_ops_autotune.tuning import command as tuning
 
+import fused_ops
 from fused_ops import ArgumentError
 
 app = typer.Typer(
     help="Check, time, tune and audit the kernels of fused_ops.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its boxes leave the help of `bench` a fifth of 80 columns
     pretty_exceptions_enable=False,
 )
 
@@ -31,6 +33,22 @@ Dtype = Annotated[str | None, typer.Option(metavar="D", help="float32, float16, 
 Shape = Annotated[str | None, typer.Option(metavar="BxSxH", help="This shape. For a list operator, B tensors of SxH.")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", dir_okay=False, help="Save the results.")]
 Budget = Annotated[float | None, typer.Option(metavar="SECONDS", min=0, help="Start nothing new after this long.")]
+Shapes = Annotated[Path | None, typer.Option(metavar="FILE", help="The calls that FUSED_OPS_RECORD noted.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fused-ops {fused_ops.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def _exit(passed: bool) -> None:
@@ -44,9 +62,9 @@ def info() -> None:
 
 
 @app.command()
-def check(op: Op = None) -> None:
+def check(op: Op = None, verbose: Annotated[bool, typer.Option("--verbose", help="Show every case.")] = False) -> None:
     """Run every operator against float64. Fails on a miss, or if no kernel could run."""
-    _exit(checking.check(op))
+    _exit(checking.check(op, verbose))
 
 
 @app.command()
@@ -55,6 +73,7 @@ def bench(
     workload: Workload = None,
     dtype: Dtype = None,
     shape: Shape = None,
+    shapes: Shapes = None,
     kind: Annotated[str | None, typer.Option(metavar="rows|lists", help="Only the operators of this kind.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A few cases, without the slowest peers.")] = False,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile", help="Time torch.compile too.")] = True,
@@ -70,7 +89,7 @@ def bench(
 ) -> None:
     """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
     if model is not None:
-        if any(option is not None for option in (op, workload, dtype, shape, kind, plot, compare, budget)):
+        if any(option is not None for option in (op, workload, dtype, shape, shapes, kind, plot, compare, budget)):
             raise ArgumentError("--model goes only with --blocks, --memory, --no-compile and --json")
         if memory:
             model_memory.run(model, blocks, json_path)
@@ -79,10 +98,13 @@ def bench(
         return
     if memory:
         raise ArgumentError("--memory needs a --model")
-    cases = workloads.only_kind(workloads.select(op, workload, dtype, shape), kind)
+    if shapes is None:
+        cases = workloads.select(op, workload, dtype, shape)
+    else:
+        cases = shape_files.select(shapes, op, workload, dtype, shape)
     accurate = benchmarking.bench(
-        cases,
-        keep_sizes=shape is not None,
+        workloads.only_kind(cases, kind),
+        keep_sizes=shape is not None or shapes is not None,
         quick=quick,
         with_compile=with_compile,
         budget=float("inf") if budget is None else budget,
@@ -99,7 +121,7 @@ def tune(
     shape: Shape = None,
     dtype: Dtype = None,
     workload: Workload = None,
-    shapes: Annotated[Path | None, typer.Option(metavar="FILE", help="Calls that FUSED_OPS_RECORD noted.")] = None,
+    shapes: Shapes = None,
     budget: Budget = tuning.DEFAULT_BUDGET,
     retune: Annotated[bool, typer.Option("--retune", help="Tune again what is already tuned.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="List every dropped candidate, and why.")] = False,
@@ -115,9 +137,10 @@ def audit(
     workload: Workload = None,
     part: Annotated[str, typer.Option(metavar="K/N", help="Only every Nth compilation, from the Kth.")] = "1/1",
     json_path: Json = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show every compilation.")] = False,
 ) -> None:
     """Compile every launch for a chip, with no device, and inspect the code. Fails on a miss."""
-    _exit(auditing.audit(chip(target), op, workload, part, json_path))
+    _exit(auditing.audit(chip(target), op, workload, part, json_path, verbose))
 
 
 def main() -> None:

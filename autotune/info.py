@@ -4,7 +4,7 @@ import os
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.terminal import print_table, say
+from fused_ops_autotune.terminal import say
 
 import fused_ops
 from fused_ops import backends
@@ -12,29 +12,32 @@ from fused_ops.runtime import lookup, scope, tuned_tables
 
 
 def print_info() -> None:
-    print_table("Versions", ["package", "version"], machine.versions().items())
     devices = [torch.device("cpu")]
     if accelerator := backends.accelerator():
         devices += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-    rows, tables, advice = [], {}, {}
+    tables, advice = {}, {}
     for where in devices:
         try:
             choice = backends.choose(where, machine.requested_backend())
         except (fused_ops.ArgumentError, RuntimeError) as error:
-            rows.append((where, machine.device_name(where), "none", str(error)))
+            say(f"{where} ({machine.device_name(where)}) has no backend:\n  {error}")
             continue
-        rows.append((where, machine.device_name(where), choice.backend.name, choice.reason))
+        say(f"{where} ({machine.device_name(where)}) uses the {choice.backend.name} backend:\n  {choice.reason}")
         if choice.backend.has_kernels:
             site = scope.site_for(where)
             for source, (path, target) in lookup.tables_for(site).items():
                 entries = len(tuned_tables.load(path, target))
-                tables[path] = (source, path, f"{entries} usable entries" if os.path.exists(path) else "absent")
+                tables[path] = f"{source}, " + (f"{entries} usable entries" if os.path.exists(path) else "absent")
                 if outdated := len(tuned_tables.outdated(path, target)):
                     advice[path] = (
                         f"{outdated} entries of {path} were tuned with other kernels or another Triton. "
                         "They are used, but tuning again may help: run `fused-ops tune`."
                     )
-    print_table("Devices", ["device", "name", "backend", "why"], rows)
-    print_table("Tuned tables, in look-up order", ["source", "file", "state"], tables.values())
+    if tables:
+        say("\nTuned tables, in look-up order")
+    for path, state in tables.items():
+        say(f"{state}: {path}")
     for line in advice.values():
         say(line)
+    installed = {package: version for package, version in machine.versions().items() if version != "not installed"}
+    say("\nInstalled: " + ", ".join(f"{package} {version}" for package, version in installed.items()))

@@ -1,4 +1,4 @@
-"""The four aclnn operators as CANN specifies them: their argument order, their rules and their status codes."""
+"""Four operators of aclnn, the C interface of Ascend's toolkit CANN, with its argument order, rules and status codes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -73,7 +73,26 @@ def apply_adam_w_v2(
     amsgrad: bool,
     maximize: bool,
 ) -> None:
-    """One AdamW step in place, with t = step. `max_grad_norm` is AMSGrad's maximum of v, and clips nothing."""
+    """Takes one AdamW step in place, as `aclnnApplyAdamWV2` is specified to.
+
+    Args:
+        var: The parameter: float32, float16 or bfloat16, of rank 1 to 8.
+        m: The first moment, with the shape and dtype of `var`.
+        v: The second moment, likewise.
+        max_grad_norm: AMSGrad's maximum of `v`, likewise. It clips nothing, and without `amsgrad` it may be None.
+        grad: The gradient, likewise.
+        step: One int64 or float32 element that holds t >= 1. CANN's own kernels add 1 to it; this does not.
+        lr: The learning rate.
+        beta1: The decay of `m`.
+        beta2: The decay of `v`.
+        weight_decay: `var` is first multiplied by `1 - lr * weight_decay`.
+        eps: Added to the root of the second moment.
+        amsgrad: Update and use `max_grad_norm`.
+        maximize: Step along the gradient, not against it.
+
+    Raises:
+        ArgumentError: With the `code` 161001 for a missing tensor, and 161002 for any other fault.
+    """
     required = {"var": var, "m": m, "v": v, "grad": grad, "step": step}
     maximum = {"max_grad_norm": max_grad_norm}
     given = _check_given({**required, **maximum}, {}) if amsgrad else _check_given(required, maximum)
@@ -106,7 +125,25 @@ def ada_layer_norm_v2(
     mean_out: Tensor | None = None,
     rstd_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """LayerNorm(x) * (1 + scale) + shift. Returns (out, mean, rstd), allocating those that are not given."""
+    """Computes `(layer_norm(x) * weight + bias) * (1 + scale) + shift`, as `aclnnAdaLayerNormV2` does.
+
+    Args:
+        x: `[*B, S, H]` of rank 2 to 8, not empty, in float32, float16 or bfloat16.
+        scale: `[*B, H]` or `[*B, 1, H]`, in x's dtype.
+        shift: As `scale`.
+        weight: `[H]` in x's dtype or float32, or None.
+        bias: `[H]` in the dtype of `weight`, or None.
+        epsilon: Added to the biased variance.
+        out: Where to store the result, with x's shape and dtype. It may be `x`.
+        mean_out: Where to store the means: `[*B, S, 1]` in x's dtype.
+        rstd_out: Where to store the reciprocal standard deviations, likewise.
+
+    Returns:
+        `(out, mean, rstd)`. Those that were not given are allocated.
+
+    Raises:
+        ArgumentError: With the `code` 161001 for a missing tensor, and 161002 for any other fault.
+    """
     outs = {"out": out, "mean_out": mean_out, "rstd_out": rstd_out}
     given = _check_given({"x": x, "scale": scale, "shift": shift}, {"weight": weight, "bias": bias, **outs})
     check_dtype("x", x.dtype, FLOATS)
@@ -131,7 +168,20 @@ def ada_layer_norm_v2(
 def modulate(
     x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """x * (1 + scale) + shift, for x of [B, L, D]."""
+    """Computes `x * (1 + scale) + shift`, as `aclnnModulate` does.
+
+    Args:
+        x: `[B, L, D]`, in float32, float16 or bfloat16.
+        scale: `[B, D]` or `[B, 1, D]` in x's dtype, or None.
+        shift: As `scale`.
+        out: Where to store the result, with x's shape and dtype. It may be `x`.
+
+    Returns:
+        `out`, which is allocated if it was not given.
+
+    Raises:
+        ArgumentError: With the `code` 161001 for a missing tensor, and 161002 for any other fault.
+    """
     _check_given({"x": x}, {"scale": scale, "shift": shift, "out": out})
     check_dtype("x", x.dtype, FLOATS)
     _check_rank("x", x, 3, 3)
@@ -188,7 +238,22 @@ def foreach_addcmul_scalar_list(
     *,
     out: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
-    """x1[i] + scalars[i] * x2[i] * x3[i]. An `out[i]` larger than `x1[i]` gets the result in its first elements."""
+    """Computes `x1[i] + scalars[i] * x2[i] * x3[i]`, as `aclnnForeachAddcmulScalarList` does.
+
+    Args:
+        x1: Tensors of rank 8 or less, all of one dtype: float32, float16, bfloat16 or int32.
+        x2: As many tensors, with the same shapes and dtype.
+        x3: As `x2`.
+        scalars: A tensor of that dtype, with an element for each of `x1`.
+        out: Where to store the results. An `out[i]` larger than `x1[i]` gets the result in its first elements.
+
+    Returns:
+        The tensors of `out`, which are allocated if they were not given.
+
+    Raises:
+        ArgumentError: With the `code` 161001 for a missing tensor; 561002 for wrong lengths, shapes or ranks, or mixed
+            dtypes within a list; and 161002 for any other fault.
+    """
     lists = {"x1": x1, "x2": x2, "x3": x3}
     if out is not None:
         lists["out"] = out

@@ -9,7 +9,13 @@ TILING_ERROR = 561002
 
 
 class ArgumentError(ValueError):
-    """Bad input, found before anything was written. `code` is the aclnn status: 161001, 161002 or 561002."""
+    """Bad input, found before anything was written.
+
+    Args:
+        message: Names the argument, what was given and what is allowed.
+        code: Kept as `code`. It is the status that Ascend's own operators would return: 161001 for a missing tensor,
+            561002 for foreach lists that do not match, and otherwise 161002.
+    """
 
     def __init__(self, message: str, code: int = INVALID_PARAMETER) -> None:
         super().__init__(message)

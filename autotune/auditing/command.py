@@ -3,15 +3,14 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.auditing import counts, extra_cases
+from fused_ops_autotune.auditing import counts, extra_cases, report
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import Job, Outcome, jobs_of
-from fused_ops_autotune.terminal import print_table, progress, say
+from fused_ops_autotune.terminal import progress, say
 
 from fused_ops import ArgumentError, backends
 from fused_ops.backends.targets import Target
@@ -69,31 +68,9 @@ def _part_of(items: list[Item], part: str) -> list[Item]:
     return sorted(items, key=lambda item: item.job.function)[int(found[1]) - 1 :: int(found[2])]
 
 
-def _row(item: Item, result: dict[str, Any]) -> list[object]:
-    cases = result["cases"]
-    if "buffer_bytes" in result:
-        usage = f"{result['buffer_bytes'] / 1024:.0f} KB" + (", double buffered" if result["double_buffered"] else "")
-    elif "vector_loops" in result:
-        usage = f"{result['vector_loops']} vector loops"
-    else:
-        usage = f"{result['registers']} registers x {result['threads']}" if "registers" in result else "-"
-        if "resident_programs" in result:
-            usage += f", {result['resident_programs']} resident"
-        if "barriers" in result:
-            usage += f", {result['barriers']} barriers"
-    more = f" (+{len(cases) - 1})" if len(cases) > 1 else ""
-    return [
-        result["kernel"],
-        cases[0] + more,
-        item.plan.call.config.describe_tile(),
-        result["config_source"],
-        usage,
-        f"+{result['extra_traffic']:.1%}" if "extra_traffic" in result else None,
-        "; ".join(result["misses"]) or "ok",
-    ]
-
-
-def audit(target: Target, op: str | None, workload: str | None, part: str, json_path: Path | None) -> bool:
+def audit(
+    target: Target, op: str | None, workload: str | None, part: str, json_path: Path | None, verbose: bool = False
+) -> bool:
     compiler = pool.require(target)
     selected = items_for(target, op, workload)
     escaped = unreached(selected) if op is None and workload is None else []
@@ -112,13 +89,12 @@ def audit(target: Target, op: str | None, workload: str | None, part: str, json_
             if item.is_workload:
                 figures["extra_traffic"] = item.extra_traffic
             results.append(described | {"cases": cases, **figures, "misses": item.misses(outcome)})
-    title = f"Compiled for {target.arch} with {compiler}. Nothing was run: these are counts, not speeds."
-    columns = ["kernel", "case", "tile", "config", "on chip", "traffic", "verdict"]
-    print_table(title, columns, map(_row, items, results))
     missed = sum(bool(result["misses"]) for result in results)
     say(f"{target.arch}, {compiler}: {len(results) - missed} of {len(results)} compilations pass.")
+    say("Nothing was run: these are counts, not speeds.")
     if escaped:
         say(f"No case launches {', '.join(escaped)}. Every kernel needs one.")
+    report.print_results(results, [item.plan.call.config.describe_tile() for item in items], verbose)
     if json_path is not None:
         header = {"format_version": FORMAT_VERSION, "target": target.arch, "compiler": compiler}
         json_files.write(json_path, header | {"versions": machine.versions(), "results": results}, "results")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import configs, operators, plots, results
+from fused_ops_autotune.benchmarking import configs, operators, plots, report, results
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.timing import Clock
@@ -42,9 +42,9 @@ def bench(
                 results.save(document, json_path)
     finally:
         if document["results"]:
-            results.print_results(document)
+            report.print_results(document)
     if plot is not None and document["results"]:
         plots.draw(document, plot)
     if old is not None:
-        results.print_comparison(old, document)
+        report.print_comparison(old, document)
     return all(result["accurate"] for result in document["results"])

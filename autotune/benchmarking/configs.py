@@ -27,10 +27,6 @@ def timed_configs(launches: Iterable[Launch]) -> list[TimedConfig]:
     return found
 
 
-def sources_of(result: Mapping[str, Any]) -> list[str]:
-    return sorted({timed["config_source"] for timed in result["configs"]})
-
-
 def tuned_entries(device: torch.device) -> dict[str, int]:
     """How many each table in force has, by source."""
     site = scope.site_for(device)
@@ -43,10 +39,10 @@ def warn_if_no_table(device: torch.device) -> None:
     """Before the timing starts, while it is not too late to stop."""
     entries = tuned_entries(device)
     if entries and not any(entries.values()):
-        path = lookup.tables_for(scope.site_for(device))["user"].path
-        say(f"UNTUNED: {path} has no entries, and no table is shipped for this device. To tune: `fused-ops tune`.")
+        say("UNTUNED: the table for this device has no entries. To tune: `fused-ops tune`.")
 
 
 def warn_if_untuned(results: Sequence[Mapping[str, Any]]) -> None:
-    if untuned := sum("heuristic" in sources_of(result) for result in results):
+    sources = [{timed["config_source"] for timed in result["configs"]} for result in results]
+    if untuned := sum("heuristic" in own for own in sources):
         say(f"UNTUNED: {untuned} of {len(results)} results timed a kernel with its heuristic config.")

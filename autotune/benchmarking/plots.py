@@ -1,11 +1,18 @@
 """Draws benchmark results."""
 
+import collections
 import importlib.util
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fused_ops_autotune.benchmarking.results import Document, caption, speedup
 
 from fused_ops import ArgumentError
+
+_PEER_NAMES = {"eager": "eager PyTorch", "compile": "torch.compile", "native": "torch's fused or foreach op"}
+_SPEEDUP_TICKS = (0.1, 0.2, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100)
 
 
 def check_can_draw(path: Path) -> None:
@@ -15,26 +22,46 @@ def check_can_draw(path: Path) -> None:
         raise ArgumentError(f"the plot file is {path}; expected a name that ends in .png, .svg or .pdf")
 
 
+def _draw_row(axes: Any, row: int, values: Sequence[float], text: str, **style: Any) -> Any:
+    """A dot for each workload, and a marker with its figure for their geometric mean."""
+    mean = statistics.geometric_mean(values)
+    axes.scatter(values, [row] * len(values), s=10, alpha=0.4, color=style["color"], linewidths=0)
+    axes.annotate(text.format(mean), (mean, row), (0, 5), textcoords="offset points", ha="center", fontsize=8)
+    return axes.scatter(mean, row, s=36, zorder=3, **style)
+
+
 def draw(document: Document, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = sorted(document["results"], key=lambda result: (result["name"], result["dtype"]))
-    figure = Figure(figsize=(13, 1.8 + 0.24 * len(results)), layout="constrained")
-    bandwidth, speed = figure.subplots(1, 2, sharey=True)
-    rows = range(len(results))
-    bars = bandwidth.barh(rows, [100 * result["share_of_copy"] for result in results], color="tab:gray")
-    bandwidth.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
-    bandwidth.set_yticks(rows, [f"{r['name']}, {r['dtype']}: {r['workload']}" for r in results], fontsize=8)
-    bandwidth.set(xlabel="share of copy bandwidth, %", ylim=(len(results) - 0.4, -0.6))
-    bandwidth.margins(x=0.12)
-    peers = dict.fromkeys(peer for result in results for peer in result["peers"])
-    for peer, marker in zip(peers, "osD^vP*", strict=False):
-        timed = [row for row in rows if peer in results[row]["peers"]]
-        speed.scatter([speedup(results[row], peer) for row in timed], timed, label=peer, marker=marker, s=24)
+    rows = collections.defaultdict(list)
+    for result in document["results"]:
+        rows[f"{result['name']}, {result['dtype']}"].append(result)
+    figure = Figure(figsize=(10.5, 1.7 + 0.34 * len(rows)), layout="constrained")
+    speed, bandwidth = figure.subplots(1, 2, sharey=True, width_ratios=[2.4, 1])
+    peers = list(dict.fromkeys(peer for result in document["results"] for peer in result["peers"]))
+    legend = {}
+    for row, results in enumerate(rows.values()):
+        _draw_row(bandwidth, row, [100 * result["share_of_copy"] for result in results], "{:.0f}", color="gray")
+        for number, peer in enumerate(peers):
+            if ratios := [ratio for result in results if (ratio := speedup(result, peer))]:
+                style = {"color": f"C{number}", "marker": "osD^vP*"[number % 7]}
+                legend[_PEER_NAMES.get(peer, peer)] = _draw_row(speed, row, ratios, "{:.2f}", **style)
+
     speed.axvline(1, color="black", linewidth=0.8)
-    speed.set(xlabel="speed-up over each peer (above 1, fused_ops is faster)", xscale="log")
-    speed.grid(alpha=0.3)
-    figure.legend(loc="outside lower right", ncols=max(1, len(peers)))
-    figure.suptitle(caption(document), fontsize=10)
+    speed.set(xscale="log", xlabel="speed-up: right of the line, fused_ops is faster", ylim=(len(rows) - 0.5, -0.8))
+    speed.margins(x=0.08)
+    least, most = speed.get_xlim()
+    ticks = [tick for tick in _SPEEDUP_TICKS if least <= tick <= most]
+    speed.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    speed.set_yticks(range(len(rows)), list(rows), fontsize=9)
+    speed.minorticks_off()
+    bandwidth.set(xlabel="% of copy bandwidth", xlim=(0, 1.1 * max(100, bandwidth.get_xlim()[1])))
+    for axes in (speed, bandwidth):
+        axes.grid(alpha=0.25)
+    workloads = list(dict.fromkeys(result["workload"] for result in document["results"]))
+    scope = ", ".join(workloads) if len(workloads) <= 3 else "geometric means, with a dot for each workload"
+    figure.suptitle(f"{caption(document)}\n{scope}", fontsize=10, wrap=True)
+    if legend:
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(4, len(legend)), frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -8,6 +8,7 @@ from typing import Any
 
 from fused_ops_autotune.cases.base import MAX_ELEMENTS, MAX_TENSORS, Case
 from fused_ops_autotune.cases.catalog import FLOATS, LIST_OPS, OPS, with_backward
+from fused_ops_autotune.cases.workloads import only_op
 
 from fused_ops import ArgumentError
 from fused_ops.abi import adam
@@ -119,3 +120,15 @@ def read(path: Path) -> list[Case]:
         if tensors > _MAX_TENSORS_IN_A_FILE:
             raise ArgumentError(f"the shapes file {path} has more than the limit of {_MAX_TENSORS_IN_A_FILE:,} tensors")
     return cases
+
+
+def select(
+    path: Path, op: str | None, workload: str | None, dtype: str | None, shape: str | Sequence[int] | None
+) -> list[Case]:
+    """The file's cases that suit a command's other options."""
+    if shape is not None or workload is not None:
+        raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
+    cases = [case for case in read(path) if dtype in (None, case.dtype)]
+    if not cases:
+        raise ArgumentError(f"the shapes file {path} has no call" + (f" in {dtype}" if dtype else ""))
+    return only_op(cases, op)

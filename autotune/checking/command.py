@@ -1,5 +1,6 @@
 """`fused-ops check`: every operator against float64."""
 
+import collections
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case
-from fused_ops_autotune.cases.catalog import build, covered_by, small_cases
+from fused_ops_autotune.cases.catalog import FLOATS, build, covered_by, small_cases
 from fused_ops_autotune.cases.workloads import only_op
 from fused_ops_autotune.terminal import print_table, progress, say
 
@@ -50,17 +51,33 @@ def _check_all(cases: list[Case], device: torch.device) -> list[_Checked]:
         threads.shutdown(cancel_futures=True)
 
 
-def check(op: str | None = None) -> bool:
-    device = machine.device()
-    checked = _check_all(only_op(all_cases(), op), device)
-    rows, misses = [], sum(one.miss is not None for one in checked)
+def _print_cases(checked: list[_Checked]) -> None:
+    tables = collections.defaultdict(list)
     for case, worst, miss in checked:
         errors = (f"{error:.1e}" for error in (worst.error, worst.eager_error, worst.limit))
-        rows.append((case.name, case.dtype, worst.name, *errors, miss or "ok"))
-    backend = scope.site_for(device).backend.name
-    title = f"Relative error against float64, on {machine.device_name(device)} (backend: {backend})"
-    print_table(title, ["operator", "dtype", "worst result", "ours", "eager", "limit", ""], rows)
-    say(f"{len(rows) - misses} of {len(rows)} cases meet the accuracy standard.")
+        tables[case.op].append((" ".join([case.dtype, *case.options]), worst.name, *errors, miss or "ok"))
+    for op, rows in tables.items():
+        print_table(op, ["case", "worst result", "ours", "eager", "limit", ""], rows)
+
+
+def _print_operators(checked: list[_Checked]) -> None:
+    rows = []
+    for op in dict.fromkeys(one.case.op for one in checked):
+        own = [one for one in checked if one.case.op == op]
+        errors = [[one.worst.error for one in own if one.case.dtype == dtype] for dtype in FLOATS]
+        passed = sum(one.miss is None for one in own)
+        rows.append((op, f"{passed} of {len(own)}", *(f"{max(some):.1e}" if some else None for some in errors)))
+    print_table("Largest relative error against float64", ["operator", "cases passed", *FLOATS], rows)
+
+
+def check(op: str | None = None, verbose: bool = False) -> bool:
+    device = machine.device()
+    checked = _check_all(only_op(all_cases(), op), device)
+    missed = [one for one in checked if one.miss is not None]
+    say(f"{len(checked) - len(missed)} of {len(checked)} cases meet the accuracy standard.")
+    say(f"On {machine.device_name(device)} (backend: {scope.site_for(device).backend.name})")
     if reason := machine.missing_kernels():
         say(f"No kernel ran: {reason}. To check the plain PyTorch formulas instead, set FUSED_OPS_BACKEND=torch.")
-    return not misses and not reason
+    _print_operators(checked)
+    _print_cases(checked if verbose else missed)
+    return not missed and not reason

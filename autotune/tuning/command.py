@@ -14,7 +14,7 @@ from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import covered_by
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import MissingCompiler, jobs_of
-from fused_ops_autotune.terminal import print_table, progress, say, settings
+from fused_ops_autotune.terminal import progress, say, settings
 from fused_ops_autotune.timing import Clock, rotation
 from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, OutOfTime, Tuned
 
@@ -34,12 +34,7 @@ def _cases(
     if shapes is None:
         cases = workloads.most_valuable_first(workloads.select(op, workload, dtype, shape))
         return workloads.sized_for_machine(cases) if shape is None else cases
-    if shape is not None or workload is not None:
-        raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
-    cases = [case for case in shape_files.read(shapes) if dtype in (None, case.dtype)]
-    if not cases:
-        raise ArgumentError(f"the shapes file {shapes} has no call to tune")
-    return workloads.only_op(cases, op)
+    return shape_files.select(shapes, op, workload, dtype, shape)
 
 
 def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
@@ -80,19 +75,22 @@ def _run(contest: Contest, clock: Clock, compilers: pool.Pool | None, deadline: 
         contest.start_compiling(compilers)
 
 
-def _report(finished: Sequence[Tuned], backend: str, verbose: bool) -> None:
-    rows = []
+def _report(finished: Sequence[Tuned], verbose: bool) -> None:
     for tuned in finished:
         changes = {name: value for name, value in tuned.best.items() if value != tuned.default[name]}
-        reasons = collections.Counter(reason.partition(":")[0] for _, reason in tuned.dropped)
-        times = (f"{seconds * 1e6:,.1f}" for seconds in (tuned.default_seconds, tuned.best_seconds))
-        gain, dropped = tuned.default_seconds / tuned.best_seconds, [f"{n} {reason}" for reason, n in reasons.items()]
-        rows.append((tuned.kernel, tuned.case, *times, f"{gain:.2f}", settings(changes) or "none", "; ".join(dropped)))
-    columns = ["kernel", "case", "default µs", "best µs", "gain", "changes", "dropped"]
-    print_table(f"Time of the whole call, on the {backend} backend", columns, rows)
-    for tuned in finished if verbose else ():
-        for changes, reason in tuned.dropped:
-            say(f"{tuned.kernel}, {tuned.case}: {settings(changes)} {reason}")
+        default, best = (f"{seconds * 1e6:,.1f} µs" for seconds in (tuned.default_seconds, tuned.best_seconds))
+        say(f"\n{tuned.kernel}\n  on {tuned.case}")
+        if changes:
+            say(f"  {tuned.default_seconds / tuned.best_seconds:.2f} x as fast: the call took {default}, now {best}")
+            say(f"  with {settings(changes)}")
+        else:
+            say(f"  the default is best: the call takes {default}")
+        if verbose:
+            for candidate, reason in tuned.dropped:
+                say(f"  dropped {settings(candidate)}: it {reason}")
+            continue
+        for reason, count in collections.Counter(reason.partition(":")[0] for _, reason in tuned.dropped).items():
+            say(f"  dropped 1 candidate: it {reason}" if count == 1 else f"  dropped {count} candidates: each {reason}")
 
 
 def tune(
@@ -107,9 +105,25 @@ def tune(
 ) -> list[Tuned]:
     """Tune block configs for this machine's device, and save each to the user's table as it is found.
 
-    The arguments are the options of `fused-ops tune`. What is tuned and up to date is passed over, unless
-    `retune`. A case that is too large, or whose candidates cannot run, is skipped and reported. If the table cannot be
-    written, that is a warning, and nothing is tuned.
+    A case that is too large, or whose candidates cannot run, is skipped and reported. If the table cannot be written,
+    that is a warning, and nothing is tuned.
+
+    Args:
+        op: Only this operator, such as `"ada_layer_norm"` or `"adam"`.
+        shape: `"BxSxH"`, or those three sizes. For a list operator, B tensors of S x H.
+        dtype: Another dtype than the workload's own.
+        workload: Only this model's shapes, such as `"flux1"`.
+        shapes: A file of calls that `FUSED_OPS_RECORD` noted, in place of `shape` and `workload`.
+        budget: Seconds after which nothing new is started. By default 440.
+        retune: Also tune what is already tuned and up to date.
+        verbose: Print every dropped candidate, with the reason.
+
+    Returns:
+        A record for each kernel and case that was tuned, with `kernel`, `case`, the `default` and `best` configs,
+        `default_seconds`, `best_seconds` and the `dropped` candidates.
+
+    Raises:
+        ArgumentError: If the options select nothing, the shapes file is faulty, or every case was skipped.
     """
     budget = DEFAULT_BUDGET if budget is None else budget
     check_number("budget", budget)
@@ -151,13 +165,12 @@ def tune(
                 finished.append(tuned)
     finally:
         scope.forget_plans()
-        if finished:
-            _report(finished, site.target.backend, verbose)
         say(f"{len(finished)} tuned and {len(contests) - len(pending)} tuned before, in {path}")
         for line in skipped:
             say(f"Skipped: {line}.")
         if left := len(pending) - len(finished) - len(skipped):
             say(f"{left} are left. Run the same command again to resume.")
+        _report(finished, verbose)
     if skipped and len(skipped) == len(contests):
         raise ArgumentError(f"nothing was tuned: {skipped[0]}")
     return finished

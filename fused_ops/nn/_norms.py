@@ -28,12 +28,14 @@ class _AdaNorm(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Sets the weight to one and the bias to zero."""
         if self.weight is not None:
             torch.nn.init.ones_(self.weight)
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
     def extra_repr(self) -> str:
+        """The arguments, for `print(module)`."""
         return f"{self.hidden_size}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
 
     def _check_width(self, x: Tensor) -> None:
@@ -43,7 +45,19 @@ class _AdaNorm(torch.nn.Module):
 
 
 class AdaLayerNorm(_AdaNorm):
-    """`fused_ops.ada_layer_norm`, with a learned weight and bias if `elementwise_affine`."""
+    """`fused_ops.ada_layer_norm` as a module. It loads the checkpoints of `torch.nn.LayerNorm`.
+
+    Args:
+        hidden_size: H, the last size of the input.
+        eps: Added to the biased variance.
+        elementwise_affine: Learn a `weight` and a `bias`, each `[H]`.
+        bias: If false, learn only the weight.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Raises:
+        ArgumentError: If `hidden_size` is not a positive integer, or `eps` is negative or not finite.
+    """
 
     def __init__(
         self,
@@ -57,12 +71,24 @@ class AdaLayerNorm(_AdaNorm):
         super().__init__(hidden_size, eps, elementwise_affine, bias, device, dtype)
 
     def forward(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        """Normalises and modulates `x` of `[*B, S, H]`. Shapes, result and errors are those of `ada_layer_norm`."""
         self._check_width(x)
         return ada_layer_norm(x, scale, shift, self.weight, self.bias, self.eps)
 
 
 class AdaRMSNorm(_AdaNorm):
-    """`fused_ops.ada_rms_norm`, with a learned weight if `elementwise_affine`."""
+    """`fused_ops.ada_rms_norm` as a module. It loads the checkpoints of `torch.nn.RMSNorm`.
+
+    Args:
+        hidden_size: H, the last size of the input.
+        eps: Added to the mean square.
+        elementwise_affine: Learn a `weight` of `[H]`.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Raises:
+        ArgumentError: If `hidden_size` is not a positive integer, or `eps` is negative or not finite.
+    """
 
     def __init__(
         self,
@@ -75,5 +101,6 @@ class AdaRMSNorm(_AdaNorm):
         super().__init__(hidden_size, eps, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Tensor, scale: Tensor | None, shift: Tensor | None = None) -> Tensor:
+        """Normalises and modulates `x` of `[*B, S, H]`. Shapes, result and errors are those of `ada_rms_norm`."""
         self._check_width(x)
         return ada_rms_norm(x, scale, shift, self.weight, self.eps)

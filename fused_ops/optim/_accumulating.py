@@ -54,14 +54,24 @@ def _settings(group: ParamGroup) -> Group:
 
 
 class AccumulatingAdam(FusedOptimizer):
-    """p -= lr * m_hat / sqrt(v_hat + eps), on the sum of the gradients taken since the last step.
+    """The Adam of onert-micro, Samsung's runtime for microcontrollers, which sums gradients before it updates.
 
-    The group option `rows` trains "all" of dimension 0, its "upper" half or its "lower" half. Moments and sums are
-    float32, and cover those rows only. The one step counter is `param_groups[0]["step"]`.
+    A step is `p -= lr * m_hat / sqrt(v_hat + eps)`, on the sum of the gradients taken since the last step.
 
-    rounding: "nearest", or "stochastic" or "auto", which keep bfloat16 parameters from losing small updates.
-    seed: of the stochastic rounding.
-    fused_unscale: if false, a GradScaler unscales and skips, and `accumulate` is refused.
+    The group option `rows` trains `"all"` of dimension 0, its `"upper"` half or its `"lower"` half. Moments and sums
+    are float32, and cover those rows only. The one step counter is `param_groups[0]["step"]`.
+
+    Args:
+        params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
+        lr: The learning rate: a number, or a tensor of one element.
+        betas: The decays of the two moments.
+        eps: Added to the second moment, inside the root.
+        rounding: `"nearest"`; or `"stochastic"` or `"auto"`, which keep bfloat16 parameters from losing small updates.
+        seed: The seed of the stochastic rounding.
+        fused_unscale: If false, a GradScaler unscales and skips, and `accumulate` is refused.
+
+    Raises:
+        ArgumentError: If an option is out of range, or a parameter is complex or float64.
     """
 
     def __init__(

@@ -28,15 +28,32 @@ _Betas = tuple[float | Tensor, float | Tensor]
 
 
 class Adam(FusedOptimizer, EmaAccess):
-    """`torch.optim.Adam`, with its arguments and its state layout, and six more options.
+    """`torch.optim.Adam` in two launches a step, with its arguments and state layout, and six more options.
 
-    max_grad_norm: clip the norm of all gradients together, and skip the step if it is not finite.
-    ema_decay: keep a float32 moving average of the parameters.
-    rounding: how bfloat16 is stored: "auto" or "stochastic", "kahan", or "nearest" as in torch.
-    state_dtype: the moments' dtype. By default the parameter's, but float32 beside float16. With torch.int8,
-        they take about 2.1 bytes a parameter.
-    seed: of the stochastic rounding.
-    fused_unscale: unscale, and skip on overflow, inside the step. If false, a GradScaler does, as for torch's default.
+    Args:
+        params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
+        lr: The learning rate: a number, or a tensor of one element.
+        betas: The decays of the two moments.
+        eps: Added to the root of the second moment.
+        weight_decay: The L2 penalty, which is added to the gradient unless it is decoupled.
+        amsgrad: Divide by the largest second moment so far.
+        foreach: Accepted, and changes nothing.
+        maximize: Step along the gradient, not against it.
+        capturable: Accepted, and changes nothing.
+        differentiable: Must be false.
+        fused: Accepted, and changes nothing.
+        decoupled_weight_decay: Decay the weights as AdamW does.
+        max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite.
+        ema_decay: Keep a float32 moving average of the parameters, with this decay.
+        rounding: How bfloat16 is stored: `"auto"` or `"stochastic"`, `"kahan"`, or `"nearest"` as in torch.
+        state_dtype: The moments' dtype: float32, bfloat16, or int8 for about 2.1 bytes a parameter. By default it is
+            the parameter's, or float32 beside float16.
+        seed: The seed of the stochastic rounding.
+        fused_unscale: Unscale, and skip on overflow, inside the step. If false, a GradScaler does both, as for torch's
+            default optimizer.
+
+    Raises:
+        ArgumentError: If an option is out of range or unsupported, or a parameter is complex or float64.
     """
 
     _is_in_backward = False
@@ -116,6 +133,7 @@ class Adam(FusedOptimizer, EmaAccess):
         return groups
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the state and the options, as torch does. The result loads under `weights_only=True`."""
         self._warn_if_swapped()
         self._placeholders.note(self.param_groups, self.state)
         return super().state_dict()
@@ -175,11 +193,17 @@ class Adam(FusedOptimizer, EmaAccess):
 
     @contextlib.contextmanager
     def step_in_backward(self, bucket_bytes: int = 2**28) -> Iterator[None]:
-        """`with optimizer.step_in_backward(): loss.backward()` equals `backward()`, `step()` and `zero_grad()`.
+        """Makes a `backward()` inside the `with` block also do the work of `step()` and `zero_grad()`.
 
-        Whenever `bucket_bytes` of gradients have arrived, their parameters are stepped and they are freed.
-        Clipping, a GradScaler and DDP raise `ArgumentError`, and a parameter's second gradient `RuntimeError`.
         After an exception in backward, the buckets that were full have been stepped, and the rest have not.
+
+        Args:
+            bucket_bytes: Whenever this many bytes of gradients have arrived, their parameters are stepped and they are
+                freed.
+
+        Raises:
+            ArgumentError: With `max_grad_norm`, a GradScaler, DDP or FSDP1, before anything is written.
+            RuntimeError: If a parameter gets a second gradient, or `step()` is called inside the block.
         """
         check_number("bucket_bytes", bucket_bytes)
         self._refuse_in_backward("step_in_backward()")
@@ -255,7 +279,10 @@ class Adam(FusedOptimizer, EmaAccess):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`, with its arguments and its state layout. The six further options are `Adam`'s."""
+    """`torch.optim.AdamW` in two launches a step, with its arguments and state layout, and six more options.
+
+    Its arguments, errors and methods are those of `Adam`, but weight decay is always decoupled, and is 0.01 by default.
+    """
 
     def __init__(
         self,
@@ -306,7 +333,10 @@ class AdamW(Adam):
 
 
 class AdamW8bit(AdamW):
-    """`AdamW` with `state_dtype=torch.int8`, under the name that trainers look for. It takes `AdamW`'s arguments."""
+    """`AdamW` with `state_dtype=torch.int8`, under the name that trainers look for.
+
+    Its arguments, errors and methods are those of `AdamW`. `amsgrad` and any other `state_dtype` raise `ArgumentError`.
+    """
 
     def __init__(
         self,

@@ -48,7 +48,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None, **from_scaler: Any) -> Any:
-        """Update every parameter that has a gradient. torch_npu's GradScaler passes itself as `grad_scaler`."""
+        """Updates every parameter that has a gradient.
+
+        Args:
+            closure: Computes the loss and its gradients afresh.
+            **from_scaler: For torch_npu's GradScaler, which passes itself as `grad_scaler`.
+
+        Returns:
+            What the closure returned, or None.
+
+        Raises:
+            ArgumentError: If an option is out of range, or a gradient or the state does not suit its parameter.
+        """
         # Not a named parameter: torch's scaler would see it, and switch to that slower protocol too.
         scaler = from_scaler.pop("grad_scaler", None)
         if from_scaler:
@@ -65,6 +76,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def add_param_group(self, param_group: ParamGroup) -> None:
+        """Adds a group, as torch does. A faulty group raises `ArgumentError`, and is not added."""
         super().add_param_group(param_group)
         try:
             param_group.update(_options.plain(param_group))

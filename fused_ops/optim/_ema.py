@@ -46,11 +46,18 @@ class EmaAccess:
             )
 
     def ema_parameters(self) -> Iterator[Tensor]:
-        """The float32 averages, in parameter order. A parameter with no average stands for itself."""
+        """Returns the float32 averages, in parameter order. Where there is no average yet, it gives the parameter."""
         return (param if ema is None else ema for param, ema in self._averages())
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
-        """The model's state dict, with averages in place of parameters. Like a state dict, it holds no copies."""
+        """Returns the model's state dict, with the averages in place of the parameters.
+
+        Args:
+            model: The module whose parameters this optimizer steps.
+
+        Returns:
+            A dict that `model.load_state_dict` accepts. Like any state dict, it holds no copies.
+        """
         averages = {id(param): ema for param, ema in self._averages() if ema is not None}
         state_dict = model.state_dict(keep_vars=True)
         for name, value in state_dict.items():
@@ -60,7 +67,13 @@ class EmaAccess:
 
     @contextlib.contextmanager
     def swap_ema(self) -> Iterator[None]:
-        """Put the averages in the model, and restore its weights exactly on leaving. Holds a copy of the weights."""
+        """Puts the averages in the model inside a `with` block, and restores its weights exactly afterwards.
+
+        It holds a copy of the weights meanwhile.
+
+        Raises:
+            RuntimeError: If it is already in force, or `step()` is called inside the block.
+        """
         if self._swapped:
             raise RuntimeError("swap_ema() is already in force")
         averages = [(param, ema) for param, ema in self._averages() if ema is not None]

@@ -49,7 +49,14 @@ def changed(**changes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run on "ascend", "gpu", "cpu", "interpreter" or "torch", whatever FUSED_OPS_BACKEND says."""
+    """Runs this thread's calls on one backend inside a `with` block, whatever `FUSED_OPS_BACKEND` says.
+
+    Args:
+        name: `"ascend"`, `"gpu"`, `"cpu"`, `"interpreter"` or `"torch"`.
+
+    Raises:
+        ArgumentError: If there is no backend of that name.
+    """
     backends.named(name, "the backend")
     with changed(backend=name):
         yield
@@ -57,7 +64,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def use_config(kernel: str, **values: int) -> Iterator[None]:
-    """Override values of one kernel's block config. `record_launches` shows the kernels' names and configs."""
+    """Overrides values of one kernel's block config inside a `with` block, for this thread.
+
+    Args:
+        kernel: The kernel's name, as `record_launches` shows it.
+        **values: The parameters to change, such as `block_rows=4`.
+
+    Raises:
+        ArgumentError: If the kernel has no block config, or a parameter is unknown or out of range.
+    """
     tunable = [name for name, spec in KERNELS.items() if spec.is_tunable]
     if kernel not in tunable:
         raise ArgumentError(f"{kernel!r} is not a kernel with a block config; expected one of {', '.join(tunable)}")
@@ -69,7 +84,15 @@ def use_config(kernel: str, **values: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def record_launches(dry_run: bool = False) -> Iterator[list[Launch]]:
-    """Collect the launches made inside the block. A dry run checks and plans, but runs no kernel."""
+    """Collects the launches that this thread makes inside a `with` block.
+
+    Args:
+        dry_run: Check and plan each call, but run no kernel. Outputs then hold no values.
+
+    Yields:
+        A list that grows by one record a launch, with `kernel`, `backend`, `grid`, `config`, `config_source` and
+        `workspace_bytes`.
+    """
     launches: list[Launch] = []
     scope = current()
     with changed(records=(*scope.records, launches), dry_run=dry_run or scope.dry_run):

@@ -65,8 +65,8 @@ def test_state_of_another_length():
     guarded.check()
 
 
-def test_blocks_follow_the_first_lists_memory():
-    transposed, sums = torch.arange(2.0, device=DEVICE).repeat_interleave(SHARED).view(2, SHARED).t(), randn(2)
+def test_blocks_follow_the_logical_order():
+    transposed, sums = torch.arange(2.0, device=DEVICE).repeat(SHARED).view(SHARED, 2).t(), randn(2)
     run([transposed], [sums])
     assert sums.tolist() == [0, SHARED]
 

@@ -13,16 +13,18 @@ def declared_functions():
 
 
 def test_every_kernel_in_the_source_has_a_spec():
-    """A jit function that no other calls is a kernel."""
-    defined, called = set(), set()
+    """A jit function that no other uses is a kernel."""
+    defined, used = set(), set()
     for path in (ROOT / "fused_ops/kernels").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
                 defined.add((module, node.name))
-            elif isinstance(node, ast.Call):
-                called.add(ast.unparse(node.func).removeprefix("walk."))
-    assert {(module, name) for module, name in defined if name not in called} == declared_functions()
+            elif isinstance(node, ast.Name):
+                used.add(node.id)
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "tl":
+                used.add(node.attr)
+    assert {(module, name) for module, name in defined if name not in used} == declared_functions()
 
 
 def test_every_kernel_runs_in_the_interpreter():

@@ -66,7 +66,7 @@ def test_the_command_reads_nothing_private_of_the_library():
             attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
             private = [node for node in attributes if re.match(r"_(?!_|replace$)", node.attr)]
             owners = {ast.unparse(node.value) for node in private}
-            assert owners <= {"self", "torch"}, name
+            assert owners <= {"self", "super()", "torch"}, name
             sources = [
                 node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "fused_ops" in node.module
             ]

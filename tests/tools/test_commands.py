@@ -30,7 +30,7 @@ def command(*arguments):
 def test_info_names_the_backend_and_why():
     choice, output = backends.choose(DEVICE, None), command("info").output
     assert torch.__version__ in output
-    assert f"{choice.backend.name} {choice.reason}" in " ".join(output.split())
+    assert f"uses the {choice.backend.name} backend: {choice.reason}" in " ".join(output.split())
 
 
 def test_info_lists_the_tables_that_are_there_and_those_that_are_not(monkeypatch, tmp_path):
@@ -38,8 +38,8 @@ def test_info_lists_the_tables_that_are_there_and_those_that_are_not(monkeypatch
     monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path))
     shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "interpreter.json")
     output = command("info").output
-    assert re.search(r"user .*interpreter.json +4 usable entries", output)
-    assert re.search(r"shipped .*interpreter.json +absent", output)
+    assert re.search(r"user, 4 usable entries: .*interpreter.json", output)
+    assert re.search(r"shipped, absent: .*interpreter.json", output)
 
 
 def test_torch_compile_leaves_the_commands_triton_cache_where_it_was(monkeypatch):

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 from fused_ops_autotune import timing
-from fused_ops_autotune.benchmarking import results
+from fused_ops_autotune.benchmarking import report, results
 
 QUEUE = 1024
 COPY_SECONDS = 7e-4
@@ -99,6 +99,6 @@ def test_a_peer_without_device_time_is_compared_by_the_wall_clock(capsys):
     result |= {"bytes": 1, "share_of_copy": 1, "launches": 1, "accurate": True, "configs": [], "unavailable_peers": {}}
     result["peers"] = peers
     assert (results.speedup(result, "eager"), results.speedup(result, "native")) == (4, 5)
-    results.print_results({"device": "", "backend": "gpu", "copy_bandwidth": 1, "results": [result]})
+    report.print_results({"device": "", "backend": "gpu", "copy_bandwidth": 1, "results": [result]})
     output = capsys.readouterr().out
-    assert all(words in output for words in ("- (4)", "5 (3)", "could not stay ahead"))
+    assert all(words in output for words in ("- (4.00)", "5.00 (3.00)", "could not stay ahead"))

@@ -89,9 +89,25 @@ def adamw_step_(
     max_exp_avg_sqs: Tensors | None = None,
     maximize: bool = False,
 ) -> None:
-    """One AdamW step in place, rounded to nearest. It is AMSGrad if `max_exp_avg_sqs` is given.
+    """Takes one AdamW step in place, rounded to nearest.
 
-    `steps[i]` is a one-element tensor that holds t >= 1, the number of the step being taken. It is only read.
+    Args:
+        params: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+        grads: One for each parameter, with its shape and device, in any float dtype.
+        exp_avgs: The first moments, shaped as `grads`.
+        exp_avg_sqs: The second moments, shaped as `grads`.
+        steps: For each parameter, a tensor of one element that holds t >= 1, the number of the step being taken. It is
+            only read.
+        lr: The learning rate: a number, or a tensor of one element.
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        weight_decay: Each parameter is first multiplied by `1 - lr * weight_decay`.
+        max_exp_avg_sqs: The maxima of the second moments, shaped as `grads`. If given, the step is AMSGrad's.
+        maximize: Step along the gradient, not against it.
+
+    Raises:
+        ArgumentError: If the lists do not match, a written tensor overlaps another, or a setting is out of range.
     """
     amsgrad = max_exp_avg_sqs is not None
     lists = Lists(params, grads, exp_avgs, exp_avg_sqs, steps, [] if max_exp_avg_sqs is None else max_exp_avg_sqs)

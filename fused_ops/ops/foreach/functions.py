@@ -1,9 +1,4 @@
-"""The public elementwise list operators, each after its declaration.
-
-A call makes one launch for each device and set of dtypes. `scalars` and `weights` are one number, a sequence with one
-for each tensor, or a tensor of either length on any device. Floats are computed in float32 and rounded once. int32 is
-exact, and wraps.
-"""
+"""The public elementwise list operators, each after its declaration."""
 
 from collections.abc import Sequence
 
@@ -27,12 +22,36 @@ ADDCMUL, _ADDCMUL_ = declare_twins(
 
 
 def foreach_addcmul(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Scalars) -> list[Tensor]:
-    """[x1[i] + scalars[i] * (x2[i] * x3[i])]."""
+    """Computes `x1[i] + scalars[i] * (x2[i] * x3[i])`, with one launch for each device and dtype.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16, bfloat16 or int32.
+        x2: As many tensors, each with the shape, dtype and device of its partner in `x1`.
+        x3: As `x2`.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Returns:
+        New tensors with the shapes and dtypes of `x1`.
+
+    Raises:
+        ArgumentError: If the lists do not match, or a tensor requires grad outside `torch.no_grad()`.
+    """
     return call(ADDCMUL, scalars, x1=x1, x2=x2, x3=x3)
 
 
 def foreach_addcmul_(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Scalars) -> None:
-    """`foreach_addcmul`, with the results stored in x1."""
+    """Stores `x1[i] + scalars[i] * (x2[i] * x3[i])` in `x1[i]`.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16, bfloat16 or int32.
+        x2: As many tensors, each with the shape, dtype and device of its partner in `x1`.
+        x3: As `x2`.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Raises:
+        ArgumentError: If the lists do not match, a written tensor overlaps another, or a tensor requires grad outside
+            `torch.no_grad()`.
+    """
     call(_ADDCMUL_, scalars, x1=x1, x2=x2, x3=x3)
 
 
@@ -42,12 +61,34 @@ _ADD, _ADD_ = declare_twins(
 
 
 def foreach_add(x1: Tensors, x2: Tensors, scalars: Scalars = 1) -> list[Tensor]:
-    """[x1[i] + scalars[i] * x2[i]]."""
+    """Computes `x1[i] + scalars[i] * x2[i]`, with one launch for each device and dtype.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16, bfloat16 or int32.
+        x2: As many tensors, each with the shape, dtype and device of its partner in `x1`.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Returns:
+        New tensors with the shapes and dtypes of `x1`.
+
+    Raises:
+        ArgumentError: If the lists do not match, or a tensor requires grad outside `torch.no_grad()`.
+    """
     return call(_ADD, scalars, x1=x1, x2=x2)
 
 
 def foreach_add_(x1: Tensors, x2: Tensors, scalars: Scalars = 1) -> None:
-    """`foreach_add`, with the results stored in x1."""
+    """Stores `x1[i] + scalars[i] * x2[i]` in `x1[i]`.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16, bfloat16 or int32.
+        x2: As many tensors, each with the shape, dtype and device of its partner in `x1`.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Raises:
+        ArgumentError: If the lists do not match, a written tensor overlaps another, or a tensor requires grad outside
+            `torch.no_grad()`.
+    """
     call(_ADD_, scalars, x1=x1, x2=x2)
 
 
@@ -55,12 +96,32 @@ _MUL, MUL_ = declare_twins(Formula("foreach_mul", torch.mul), (Role("x", dtypes=
 
 
 def foreach_mul(x: Tensors, scalars: Scalars) -> list[Tensor]:
-    """[x[i] * scalars[i]]."""
+    """Computes `x[i] * scalars[i]`, with one launch for each device and dtype.
+
+    Args:
+        x: Tensors of any shapes and devices, each float32, float16, bfloat16 or int32.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Returns:
+        New tensors with the shapes and dtypes of `x`.
+
+    Raises:
+        ArgumentError: If the lists do not match, or a tensor requires grad outside `torch.no_grad()`.
+    """
     return call(_MUL, scalars, x=x)
 
 
 def foreach_mul_(x: Tensors, scalars: Scalars) -> None:
-    """`foreach_mul`, with the results stored in x."""
+    """Stores `x[i] * scalars[i]` in `x[i]`.
+
+    Args:
+        x: Tensors of any shapes and devices, each float32, float16, bfloat16 or int32.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Raises:
+        ArgumentError: If the lists do not match, a written tensor overlaps another, or a tensor requires grad outside
+            `torch.no_grad()`.
+    """
     call(MUL_, scalars, x=x)
 
 
@@ -70,12 +131,36 @@ _ADDCDIV, _ADDCDIV_ = declare_twins(
 
 
 def foreach_addcdiv(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Scalars) -> list[Tensor]:
-    """[x1[i] + scalars[i] * (x2[i] / x3[i])]."""
+    """Computes `x1[i] + scalars[i] * (x2[i] / x3[i])`, with one launch for each device and dtype.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+        x2: As many tensors, each with the shape, dtype and device of its partner in `x1`.
+        x3: As `x2`.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Returns:
+        New tensors with the shapes and dtypes of `x1`.
+
+    Raises:
+        ArgumentError: If the lists do not match, or a tensor requires grad outside `torch.no_grad()`.
+    """
     return call(_ADDCDIV, scalars, x1=x1, x2=x2, x3=x3)
 
 
 def foreach_addcdiv_(x1: Tensors, x2: Tensors, x3: Tensors, scalars: Scalars) -> None:
-    """`foreach_addcdiv`, with the results stored in x1."""
+    """Stores `x1[i] + scalars[i] * (x2[i] / x3[i])` in `x1[i]`.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+        x2: As many tensors, each with the shape, dtype and device of its partner in `x1`.
+        x3: As `x2`.
+        scalars: One number, a sequence with one for each tensor, or a tensor of either length on any device.
+
+    Raises:
+        ArgumentError: If the lists do not match, a written tensor overlaps another, or a tensor requires grad outside
+            `torch.no_grad()`.
+    """
     call(_ADDCDIV_, scalars, x1=x1, x2=x2, x3=x3)
 
 
@@ -87,7 +172,16 @@ _COPY_ = declare(
 
 
 def foreach_copy_(targets: Tensors, sources: Tensors) -> None:
-    """targets[i] = sources[i], cast between any of the float dtypes."""
+    """Stores `sources[i]` in `targets[i]`, rounded to nearest if the dtypes differ.
+
+    Args:
+        targets: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+        sources: As many tensors, each with the shape and device of its target, in any float dtype.
+
+    Raises:
+        ArgumentError: If the lists do not match, a target overlaps another tensor, or a tensor requires grad outside
+            `torch.no_grad()`.
+    """
     call(_COPY_, targets=targets, sources=sources)
 
 
@@ -99,10 +193,34 @@ _LERP, _LERP_ = declare_twins(Formula("foreach_lerp", _lerp), (Role("x1"), Role(
 
 
 def foreach_lerp(x1: Tensors, x2: Tensors, weights: Scalars) -> list[Tensor]:
-    """[x1[i] + weights[i] * (x2[i] - x1[i])], exact at weights 0 and 1. x2 may have another float dtype."""
+    """Computes `x1[i] + weights[i] * (x2[i] - x1[i])`, with one launch for each device and dtype.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+        x2: As many tensors, each with the shape and device of its partner in `x1`, in any float dtype.
+        weights: One number, a sequence with one for each tensor, or a tensor of either length on any device. Results at
+            0 and 1 are exact.
+
+    Returns:
+        New tensors with the shapes and dtypes of `x1`.
+
+    Raises:
+        ArgumentError: If the lists do not match, or a tensor requires grad outside `torch.no_grad()`.
+    """
     return call(_LERP, weights, x1=x1, x2=x2)
 
 
 def foreach_lerp_(x1: Tensors, x2: Tensors, weights: Scalars) -> None:
-    """`foreach_lerp`, with the results stored in x1."""
+    """Stores `x1[i] + weights[i] * (x2[i] - x1[i])` in `x1[i]`.
+
+    Args:
+        x1: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+        x2: As many tensors, each with the shape and device of its partner in `x1`, in any float dtype.
+        weights: One number, a sequence with one for each tensor, or a tensor of either length on any device. Results at
+            0 and 1 are exact.
+
+    Raises:
+        ArgumentError: If the lists do not match, a written tensor overlaps another, or a tensor requires grad outside
+            `torch.no_grad()`.
+    """
     call(_LERP_, weights, x1=x1, x2=x2)

@@ -113,10 +113,23 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, in three launches and with no wait for the device. Returns the total norm.
+    """Does what `torch.nn.utils.clip_grad_norm_` does, in three launches and with no wait for the device.
 
-    Another `norm_type` than 2 goes to torch, as do gradients that are sparse, complex or float64, or that share memory.
-    Only torch reads `foreach`.
+    Gradients that are sparse, complex or float64, or that share memory, are passed on to torch.
+
+    Args:
+        parameters: A tensor, or tensors of any shapes, whose gradients are scaled in place. DTensors are supported.
+        max_norm: The norm to clip to: a number, or a tensor of one element.
+        norm_type: Any other than 2 is passed on to torch.
+        error_if_nonfinite: Wait for the norm, and raise if it is NaN or infinite.
+        foreach: Read only when the call is passed on to torch.
+
+    Returns:
+        The norm of all the gradients before clipping, as a scalar tensor.
+
+    Raises:
+        RuntimeError: With `error_if_nonfinite`, if the norm is not finite.
+        ArgumentError: If a gradient's memory has been freed.
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):

@@ -73,7 +73,17 @@ _OP = register("foreach_norm(Tensor[] x) -> Tensor", _norms, _fake, uploads=True
 
 
 def foreach_norm(x: Sequence[Tensor]) -> Tensor:
-    """Each tensor's 2-norm, as one float32 tensor on the first one's device. Two launches for each device and dtype."""
+    """Computes each tensor's 2-norm, with two launches for each device and dtype.
+
+    Args:
+        x: Tensors of any shapes and devices, each float32, float16 or bfloat16.
+
+    Returns:
+        A float32 tensor of shape `[len(x)]`, on the first tensor's device.
+
+    Raises:
+        ArgumentError: If a tensor has another dtype, or requires grad outside `torch.no_grad()`.
+    """
     check_list("x", x)
     check_tensors("x", x)
     refuse_derivatives("foreach_norm", x)

@@ -1,10 +1,4 @@
-"""The public row operators.
-
-For `x` of [*B, S, H], each of `scale`, `shift` and `gate` is [*B, H] (per sample), [H] (shared), or of x's rank
-with each leading size equal to x's or 1. `weight` and `bias` are [H]. Each operand may be float32, float16 or
-bfloat16. Outputs are contiguous, have the first argument's dtype, and are computed in float32 and rounded once.
-A `scale` or `shift` that is None is left out of the formula.
-"""
+"""The public row operators."""
 
 from typing import Literal, overload
 
@@ -70,9 +64,24 @@ def ada_layer_norm(
     *,
     return_stats: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """(layer_norm(x) * weight + bias) * (1 + scale) + shift.
+    """Computes `(layer_norm(x) * weight + bias) * (1 + scale) + shift` over the last dimension.
 
-    With `return_stats`, returns (out, mean, rstd). The statistics are [*B, S, 1], and are not differentiable.
+    Args:
+        x: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
+        scale: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1. None
+            leaves it out.
+        shift: Shaped as `scale` may be. None leaves it out.
+        weight: `[H]`, or None.
+        bias: `[H]`, or None.
+        eps: Added to the biased variance.
+        return_stats: Also return each row's mean and reciprocal standard deviation.
+
+    Returns:
+        A contiguous tensor with x's shape and dtype, computed in float32 and rounded once. With `return_stats`, `(out,
+        mean, rstd)`, where the statistics are `[*B, S, 1]` in x's dtype and are not differentiable.
+
+    Raises:
+        ArgumentError: If an operand has another shape, dtype or device than these, or `eps` is negative or not finite.
     """
     operands = Operands(x=x, scale=scale, shift=shift, weight=weight, bias=bias)
     out, *statistics = call(operators.ADA_LAYER_NORM, operands, _checked(eps), with_stats=return_stats)
@@ -85,19 +94,59 @@ def ada_layer_norm(
 def ada_rms_norm(
     x: Tensor, scale: Tensor | None, shift: Tensor | None = None, weight: Tensor | None = None, eps: float = 1e-6
 ) -> Tensor:
-    """rms_norm(x) * weight * (1 + scale) + shift."""
+    """Computes `rms_norm(x) * weight * (1 + scale) + shift` over the last dimension.
+
+    Args:
+        x: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
+        scale: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1. None
+            leaves it out.
+        shift: Shaped as `scale` may be. None leaves it out.
+        weight: `[H]`, or None.
+        eps: Added to the mean square.
+
+    Returns:
+        A contiguous tensor with x's shape and dtype, computed in float32 and rounded once.
+
+    Raises:
+        ArgumentError: If an operand has another shape, dtype or device than these, or `eps` is negative or not finite.
+    """
     out, *_ = call(operators.ADA_RMS_NORM, Operands(x=x, scale=scale, shift=shift, weight=weight), _checked(eps))
     return out
 
 
 def modulate(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
-    """x * (1 + scale) + shift."""
+    """Computes `x * (1 + scale) + shift`.
+
+    Args:
+        x: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
+        scale: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1. None
+            leaves it out.
+        shift: Shaped as `scale` may be. None leaves it out.
+
+    Returns:
+        A contiguous tensor with x's shape and dtype, computed in float32 and rounded once.
+
+    Raises:
+        ArgumentError: If an operand has another shape, dtype or device than these.
+    """
     (out,) = call(operators.MODULATE, Operands(x=x, scale=scale, shift=shift))
     return out
 
 
 def gated_residual(residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
-    """residual + gate * x."""
+    """Computes `residual + gate * x`.
+
+    Args:
+        residual: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
+        x: The branch's output, with the shape of `residual`.
+        gate: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1.
+
+    Returns:
+        A contiguous tensor with the shape and dtype of `residual`, computed in float32 and rounded once.
+
+    Raises:
+        ArgumentError: If an operand has another shape, dtype or device than these.
+    """
     (new_residual,) = call(operators.GATED_RESIDUAL, Operands(x=residual, branch=x, gate=gate))
     return new_residual
 
@@ -112,7 +161,25 @@ def gated_residual_ada_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
-    """`gated_residual`, then `ada_layer_norm` of its rounded result, in one launch. Returns (out, new_residual)."""
+    """Computes `gated_residual`, and then `ada_layer_norm` of its rounded result, in one launch.
+
+    Args:
+        residual: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
+        x: The branch's output, with the shape of `residual`.
+        gate: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1. None
+            stands for 1.
+        scale: Shaped as `gate` may be. None leaves it out.
+        shift: Shaped as `gate` may be. None leaves it out.
+        weight: `[H]`, or None.
+        bias: `[H]`, or None.
+        eps: Added to the biased variance.
+
+    Returns:
+        `(out, new_residual)`. Both are contiguous, with the shape and dtype of `residual`.
+
+    Raises:
+        ArgumentError: If an operand has another shape, dtype or device than these, or `eps` is negative or not finite.
+    """
     operands = Operands(x=residual, branch=x, gate=gate, scale=scale, shift=shift, weight=weight, bias=bias)
     out, new_residual, *_ = call(operators.GATED_LAYER_NORM, operands, _checked(eps))
     return out, new_residual
@@ -127,7 +194,24 @@ def gated_residual_ada_rms_norm(
     weight: Tensor | None = None,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
-    """`gated_residual`, then `ada_rms_norm` of its rounded result, in one launch. Returns (out, new_residual)."""
+    """Computes `gated_residual`, and then `ada_rms_norm` of its rounded result, in one launch.
+
+    Args:
+        residual: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
+        x: The branch's output, with the shape of `residual`.
+        gate: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1. None
+            stands for 1.
+        scale: Shaped as `gate` may be. None leaves it out.
+        shift: Shaped as `gate` may be. None leaves it out.
+        weight: `[H]`, or None.
+        eps: Added to the mean square.
+
+    Returns:
+        `(out, new_residual)`. Both are contiguous, with the shape and dtype of `residual`.
+
+    Raises:
+        ArgumentError: If an operand has another shape, dtype or device than these, or `eps` is negative or not finite.
+    """
     operands = Operands(x=residual, branch=x, gate=gate, scale=scale, shift=shift, weight=weight)
     out, new_residual, *_ = call(operators.GATED_RMS_NORM, operands, _checked(eps))
     return out, new_residual
