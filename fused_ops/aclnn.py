@@ -1,4 +1,4 @@
-"""Four operators of aclnn, the C interface of Ascend's toolkit CANN, with its argument order, rules and status codes."""
+"""Four operators of aclnn, the C interface of Ascend's toolkit CANN, with its rules and status codes."""
 
 from collections.abc import Sequence
 from typing import Any
