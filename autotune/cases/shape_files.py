@@ -8,6 +8,7 @@ from typing import Any
 
 from fused_ops_autotune.cases.base import MAX_ELEMENTS, MAX_TENSORS, Case
 from fused_ops_autotune.cases.catalog import FLOATS, LIST_OPS, OPS, with_backward
+from fused_ops_autotune.cases.workloads import only_op
 
 from fused_ops import ArgumentError
 from fused_ops.abi import adam
@@ -55,17 +56,32 @@ def _row_cases(call: dict[str, Any]) -> list[Case]:
     return [dataclasses.replace(case, options=("backward",), frozen=frozen, unused=unused)]
 
 
+def _adam_dtypes(operands: dict[str, Any], is_coded: bool) -> dict[str, tuple[str, ...]]:
+    """Of the lists that the call must have, and of the optional ones that it has."""
+    allowed: dict[str, tuple[str, ...]] = {}
+    for role in adam.ROLES:
+        if role.name in ("exp_avgs", "exp_avg_sqs"):
+            allowed[role.name] = ("int8",) if is_coded else FLOATS
+        elif role.is_blockwise:
+            if is_coded:
+                allowed[role.name] = ("float32",)
+        elif role.name in operands or not role.optional:
+            allowed[role.name] = tuple(map(dtype_name, role.dtypes))
+    if is_coded and "max_exp_avg_sqs" in allowed:
+        raise ValueError("it has max_exp_avg_sqs, but AMSGrad has no 8-bit moments")
+    return allowed
+
+
 def _list_case(call: dict[str, Any]) -> Case:
     op, (tensors, elements), operands = call["op"], call["shape"], call["operands"]
     if tensors > MAX_TENSORS:
         raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
     shapes = ((-(-elements // tensors),),) * tensors
     options: tuple[str, ...] = ()
-    if op == "adam":
+    if op in ("adam", "adam8"):
         options = _names(call, "options", _SWITCHES)
         operands = {"steps": "float32"} | operands
-        roles = [role for role in adam.ROLES if role.name in operands or not role.optional]
-        allowed = {role.name: tuple(map(dtype_name, role.dtypes)) for role in roles}
+        allowed = _adam_dtypes(operands, is_coded=op == "adam8")
     else:
         allowed = LIST_OPS[op]
     forms = tuple((name, _form(operands, name, dtypes)) for name, dtypes in allowed.items())
@@ -104,3 +120,15 @@ def read(path: Path) -> list[Case]:
         if tensors > _MAX_TENSORS_IN_A_FILE:
             raise ArgumentError(f"the shapes file {path} has more than the limit of {_MAX_TENSORS_IN_A_FILE:,} tensors")
     return cases
+
+
+def select(
+    path: Path, op: str | None, workload: str | None, dtype: str | None, shape: str | Sequence[int] | None
+) -> list[Case]:
+    """The file's cases that suit a command's other options."""
+    if shape is not None or workload is not None:
+        raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
+    cases = [case for case in read(path) if dtype in (None, case.dtype)]
+    if not cases:
+        raise ArgumentError(f"the shapes file {path} has no call" + (f" in {dtype}" if dtype else ""))
+    return only_op(cases, op)
