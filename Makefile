@@ -46,12 +46,12 @@ test-slow: $(DEV)/ready
 # Needs the packages that .ci/install_compilers.sh names.
 test-compilers: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) -m compilers
-	CC=clang $(DEV)/bin/fused-ops check | tail -n 1
+	CC=clang $(DEV)/bin/fused-ops check
 
 test-triton-3.9: $(DEV)/ready $(NEW_TRITON)/ready
 	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/python $(PYTEST) tests/cpu/test_translator.py
 	PYTHONPATH=$(abspath $(NEW_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
-	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/fused-ops check | tail -n 1
+	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/fused-ops check
 
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)

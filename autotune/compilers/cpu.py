@@ -21,25 +21,32 @@ class _Dialect(NamedTuple):
     single_lane: str
     branch: str  # its last group is the label
     no_fall_through: str
-    plain_copy: str = "$^"  # all that a loop has which only moves memory, a vector's width at a time
+    plain_copy: str  # all that a loop has which only moves memory, at least a vector of 8-bit lanes at a time
 
 
-def _x86(register: str) -> _Dialect:
+def _x86(register: str, moves: str) -> _Dialect:
     single_lane = r"^(call|(?!v?(broadcast|mov|p))\w+s[sdh]\s|v?cvt\w*s[sdh]2|v?(pinsr|pextr|insertps|extractps))"
-    return _Dialect(f"%{register}", single_lane, r"^j\w+\s+(\.L\w+)", r"^(jmp|ret)")
+    return _Dialect(
+        vector=f"%{register}",
+        single_lane=single_lane,
+        branch=r"^j\w+\s+(\.L\w+)",
+        no_fall_through=r"^(jmp|ret)",
+        plain_copy=rf"^(v?mov({moves})\s|(lea|add|sub|cmp)q\s|movq\s+%r\w+, %r|j)",
+    )
 
 
+_MOVES_OF_16_BYTES = r"[au]ps|dq\w+"
 _DIALECTS = {
-    "avx512-bf16": _x86("zmm"),
-    "avx512": _x86("zmm"),
-    "avx2": _x86("ymm"),
-    "x86_64": _x86("xmm"),
+    "avx512-bf16": _x86("zmm", _MOVES_OF_16_BYTES),
+    "avx512": _x86("zmm", _MOVES_OF_16_BYTES),
+    "avx2": _x86("ymm", f"{_MOVES_OF_16_BYTES}|sd|q"),
+    "x86_64": _x86("xmm", f"{_MOVES_OF_16_BYTES}|sd|q|ss|d|l"),
     "aarch64": _Dialect(
         vector=r"\bv\d+\.4s|\bq\d+",
         single_lane=r"^(bl\s|(f(?!mov)|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
         branch=r"^(?:b|b\.?[a-z]{2}|[ct]bn?z)\s.*?(\.L\w+)$",
         no_fall_through=r"^(b|ret)\b(?!\.)",
-        plain_copy=r"^((ldp|stp|ldr|mov|add|sub|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
+        plain_copy=r"^((ldp|stp|ldu?r|stu?r)\s+[xws]|(mov|add|sub|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
     ),
 }
 
@@ -88,6 +95,12 @@ def _loop_through(start: int, lines: list[str], dialect: _Dialect) -> list[str]:
     return [line for line in reversed(path) if re.match(r"[a-z]", line)]
 
 
+def _is_narrow_copy(loop: list[str], dialect: _Dialect) -> bool:
+    """A vector of 8-bit or 16-bit lanes fills only a part of a register."""
+    only_moves = all(re.search(dialect.plain_copy, line) for line in loop)
+    return bool(loop) and only_moves and not any(re.search(dialect.vector, line) for line in loop)
+
+
 def inspect(job: Job, assembly: str) -> Outcome:
     from fused_ops.backends.cpu.emit_loop import LOOP_MARK, STRIP
 
@@ -102,7 +115,7 @@ def inspect(job: Job, assembly: str) -> Outcome:
     # Anything narrower may be a single turn, with no loop around it.
     loops = [_loop_through(number, lines, dialect) for number, width in marks.items() if width >= 4 * STRIP]
     single_lanes = [line.split()[0] for loop in loops for line in loop if re.search(dialect.single_lane, line)]
-    computing = [loop for loop in loops if not (loop and all(re.search(dialect.plain_copy, line) for line in loop))]
+    computing = [loop for loop in loops if not _is_narrow_copy(loop, dialect)]
     vectors = [sum(bool(re.search(dialect.vector, line)) for line in loop) for loop in computing]
     outcome = Outcome(figures={"vector_loops": sum(map(bool, vectors)), "vector_instructions": sum(vectors)})
     if single_lanes:

@@ -99,6 +99,14 @@ def branches(x, y, n, W: tl.constexpr):
 
 
 @triton.jit
+def bytes_and_back(x, y, n, W: tl.constexpr):
+    lanes = tl.arange(0, W)
+    codes = (tl.load(x + lanes).to(tl.int32) * 37 + lanes).to(tl.int8)
+    tl.store(y + lanes, codes.to(tl.float32))
+    tl.store(y + W + lanes, (codes.to(tl.int32) * n).to(tl.float32))
+
+
+@triton.jit
 def own_writes(x, y, n, W: tl.constexpr):
     """Loads that must see, or must not see, the kernel's stores at other lanes."""
     lanes = tl.arange(0, W)
@@ -181,7 +189,10 @@ class Call(NamedTuple):
         torch.testing.assert_close(self.result(run), self.result(interpreting.run), rtol=0, atol=0, equal_nan=True)
 
 
-KERNELS = [arithmetic, not_a_number, sums, maxima, reshaped, float_mask, strided, carried, branches, own_writes]
+KERNELS = [
+    *(arithmetic, not_a_number, sums, maxima, reshaped, float_mask),
+    *(strided, carried, branches, bytes_and_back, own_writes),
+]
 # Whole strips, whole vectors and part of one, in each tile.
 CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]
 

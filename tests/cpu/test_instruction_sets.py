@@ -63,6 +63,13 @@ def test_optimizer_bits_depend_on_neither_vector_width_nor_config(launcher, case
         torch.testing.assert_close(stepped(case), usual, rtol=0, atol=0)
 
 
+def test_8_bit_codes_do_not_depend_on_vector_width(launcher, monkeypatch):
+    case = adam_case("small", [(9000,), (33, 128)], "bfloat16", "stochastic", "clip", moments="int8")
+    usual = stepped(case)
+    monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
+    torch.testing.assert_close(stepped(case), usual, rtol=0, atol=0)
+
+
 @pytest.mark.compilers
 @pytest.mark.parametrize("command", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
 def test_aarch64(command, monkeypatch):

@@ -131,6 +131,10 @@ def _template(operation: Operation, on_vectors: bool) -> str | None:
         return None
     if name == "arith.truncf" and on_vectors and "bf16" in elements and _fits_bfloat16(operation.operands[0]):
         return "upper_halves((vi32){0})"
+    if name in _CASTS and on_vectors and operation.operands[0].element == "i8":
+        return "CONVERT(widen_i8({0}), v{type})"
+    if name in _CASTS and on_vectors and operation.result.element == "i8":
+        return "narrow_i8(CONVERT({0}, vi32))"
     if name in _PREDICATES and operation.operands[0].element != "i1":
         sign = _PREDICATES[name].get(operation.literal)
         return sign and (f"CONVERT({{0}} {sign} {{1}}, vi1)" if on_vectors else f"{{0}} {sign} {{1}}")

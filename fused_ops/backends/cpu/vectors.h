@@ -114,21 +114,23 @@ HELPERS_OF(f32, i32) HELPERS_OF(f16, i16) HELPERS_OF(bf16, i16)
 #define splat_f16 repeat_f16
 #define splat_bf16 repeat_bf16
 
+/* INDICES is a vector type of integers, of the same shape as a and b. */
 #ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
+#define SHUFFLE(INDICES, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
+#define SHUFFLE(INDICES, a, b, ...) __builtin_shuffle(a, b, (INDICES){__VA_ARGS__})
 #endif
 
 /* Transposes a square whose side is 16 bytes. Each round interleaves the upper rows with the lower. */
 #define TRANSPOSE_OF(T, SIDE, LOW, HIGH) \
   INLINE void transpose_##T(T *to, i64 pitch, const T *from, i64 stride) { \
-    T __attribute__((vector_size(16))) rows[SIDE], zipped[SIDE]; \
+    typedef T Row __attribute__((vector_size(16))); \
+    Row rows[SIDE], zipped[SIDE]; \
     UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(&rows[row], from + row * stride, 16); \
     UNROLLED for (int round = 1; round < SIDE; round *= 2) { \
       UNROLLED for (int row = 0; row < SIDE / 2; row++) { \
-        zipped[2 * row] = SHUFFLE(rows[row], rows[row + SIDE / 2], LISTED LOW); \
-        zipped[2 * row + 1] = SHUFFLE(rows[row], rows[row + SIDE / 2], LISTED HIGH); \
+        zipped[2 * row] = SHUFFLE(Row, rows[row], rows[row + SIDE / 2], LISTED LOW); \
+        zipped[2 * row + 1] = SHUFFLE(Row, rows[row], rows[row + SIDE / 2], LISTED HIGH); \
       } \
       UNROLLED for (int row = 0; row < SIDE; row++) rows[row] = zipped[row]; \
     } \
@@ -216,19 +218,54 @@ INLINE void raise_to(vf32 *so_far, vf32 lanes) { *so_far = larger(*so_far, lanes
 /* Each round compares every lane with another, twice as near as the last. */
 INLINE f32 largest_of(vf32 lanes) {
 #if LANES == 16
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13));
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
 #elif LANES == 8
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 4, 5, 6, 7, 0, 1, 2, 3));
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 2, 3, 0, 1, 6, 7, 4, 5));
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 1, 0, 3, 2, 5, 4, 7, 6));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 4, 5, 6, 7, 0, 1, 2, 3));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 2, 3, 0, 1, 6, 7, 4, 5));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 1, 0, 3, 2, 5, 4, 7, 6));
 #else
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 2, 3, 0, 1));
-  raise_to(&lanes, SHUFFLE(lanes, lanes, 1, 0, 3, 2));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 2, 3, 0, 1));
+  raise_to(&lanes, SHUFFLE(vi32, lanes, lanes, 1, 0, 3, 2));
 #endif
   return lanes[0];
+}
+
+/* 8-bit integers, which gcc would convert a lane at a time. */
+
+/* To go in a vector register, fewer than 16 bytes must pass as a float. */
+#if LANES == 16
+typedef union { vi8 lanes; vi8 held; } Bytes;
+#elif LANES == 8
+typedef union { vi8 lanes; double held; } Bytes;
+#else
+typedef union { vi8 lanes; float held; } Bytes;
+#endif
+
+INLINE vi32 widen_i8(vi8 bytes) {
+  vi32 words;
+#if defined(__AVX2__)
+  __asm__("vpmovsxbd %1, %0" : "=v"(words) : "v"((Bytes){bytes}.held));
+#elif defined(__aarch64__)
+  __asm__("sxtl %0.8h, %1.8b\n\tsxtl %0.4s, %0.4h" : "=w"(words) : "w"((Bytes){bytes}.held));
+#else
+  words = CONVERT(CONVERT(bytes, vi16), vi32);
+#endif
+  return words;
+}
+
+INLINE vi8 narrow_i8(vi32 words) {
+  Bytes bytes;
+#if defined(__AVX2__) && LANES == 8
+  __asm__("vpackuswb %1, %1, %0" : "=v"(bytes.held) : "v"(CONVERT(words & 0xFF, vi16)));
+#elif defined(__aarch64__)
+  __asm__("xtn %0.4h, %1.4s\n\txtn %0.8b, %0.8h" : "=w"(bytes.held) : "w"(words));
+#else
+  bytes.lanes = CONVERT(words, vi8);
+#endif
+  return bytes.lanes;
 }
 
 /* 16-bit floats. Every conversion rounds to nearest even, and keeps subnormals, infinities and NaN. */

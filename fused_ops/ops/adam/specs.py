@@ -17,7 +17,8 @@ UPDATE = register_kernel(list_kernel("adam_update", revision=2, function=JitFunc
 
 def _coded_on_a_gpu(problem: ListProblem, target: Target) -> ListConfig:
     """Sixteen codes for each thread make one 128-bit access, and a single warp needs no barriers."""
-    limit = 128 if problem.per_element.read <= 6 else 0  # more than a 16-bit parameter and gradient may spill under it
+    # More than a 16-bit parameter and gradient may spill under the limit, and on Blackwell those do too.
+    limit = 128 if problem.per_element.read <= 6 and target.arch in ("sm_80", "sm_90") else 0
     return ListConfig(block=16 * warp_size(target), num_warps=1, blocks_per_program=16, max_registers=limit)
 
 
