@@ -5,7 +5,8 @@ SHELL := bash
 DEV := .venvs/dev
 ASCEND := .venvs/ascend
 OLD_TRITON := .venvs/triton-3.6
-NEW_TRITON := .venvs/triton-3.9
+OLDEST := .venvs/oldest
+NEWEST := .venvs/newest
 OLD_DIFFUSERS := .venvs/diffusers-0.35
 NEXT_DIFFUSERS := .venvs/diffusers-next
 OLD_NPU_IR := .venvs/npu-ir-1.0.0
@@ -21,9 +22,14 @@ KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/op
 # These run on CPU tensors, even beside a GPU.
 AS_PTX := CUDA_VISIBLE_DEVICES= $(DEV)/bin/python $(PYTEST) --ptx
 LAUNCH_TESTS := tests/ptx/test_launch.py
+# For the oldest and newest stacks: what leans hardest on private parts of torch and Triton.
+VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.py tests/operators/test_memory.py \
+  tests/optimizers/test_fresh_gradients.py tests/optimizers/test_in_backward.py tests/optimizers/test_loss_scaling.py \
+  tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py
 PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
 
-.PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-triton-3.9 test-diffusers-0.35 diffusers-changes test-ascend test-install lint bench audit audit-full tables ci
+.PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-oldest test-newest \
+  test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-full tables ci
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -48,10 +54,14 @@ test-compilers: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) -m compilers
 	CC=clang $(DEV)/bin/fused-ops check
 
-test-triton-3.9: $(DEV)/ready $(NEW_TRITON)/ready
-	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/python $(PYTEST) tests/cpu/test_translator.py
-	PYTHONPATH=$(abspath $(NEW_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
-	PYTHONPATH=$(abspath $(NEW_TRITON)) $(DEV)/bin/fused-ops check
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/fused-ops check
+	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS)
+
+test-newest: $(NEWEST)/ready
+	$(NEWEST)/bin/fused-ops check
+	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS)
+	CUDA_VISIBLE_DEVICES= $(NEWEST)/bin/python $(PYTEST) --ptx $(LAUNCH_TESTS)
 
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
@@ -74,11 +84,21 @@ test-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 test-install: $(DEV)/ready
 	.ci/test_install.sh $(abspath $(DEV))/bin/python
 
-lint: $(DEV)/ready
+# Tools that read the source need the command's folder under its installed name.
+build/typed:
+	mkdir -p $@ && ln -s ../../autotune $@/fused_ops_autotune
+
+lint: $(DEV)/ready build/typed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
-	mkdir -p build/typed && ln -sfn ../../autotune build/typed/fused_ops_autotune
 	MYPYPATH=build/typed $(DEV)/bin/mypy -p fused_ops -p fused_ops_autotune
+
+# The pages link to each other and to results as they lie in the repository, so the site gets the same layout.
+docs: $(DEV)/ready build/typed
+	rm -rf build/manual && mkdir -p build/manual/bench
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs build/manual
+	cp -r bench/results build/manual/bench
+	$(DEV)/bin/mkdocs build --strict
 
 bench: $(DEV)/ready
 	$(DEV)/bin/python -m pytest -q bench --benchmark-columns=median,rounds --benchmark-sort=name
@@ -106,7 +126,8 @@ tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 
-ci: lint test test-ptx test-integration test-install bench test-compilers test-triton-3.6 test-triton-3.9 test-diffusers-0.35 test-ascend audit
+ci: lint docs test test-ptx test-integration test-install bench test-compilers test-triton-3.6 test-oldest test-newest \
+  test-diffusers-0.35 test-ascend audit
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
@@ -117,8 +138,22 @@ $(OLD_TRITON)/ready: | $(DEV)/ready
 	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
 	touch $@
 
-$(NEW_TRITON)/ready: | $(DEV)/ready
-	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(NEW_TRITON) triton==3.9.0
+# All that pyproject.toml promises at its lowest. With micromamba, that is a CPU build, and Python comes with it.
+$(OLDEST)/ready: pyproject.toml
+	rm -rf $(OLDEST)
+	if command -v micromamba >/dev/null; then \
+	  micromamba create -q -y -p $(abspath $(OLDEST)) -c conda-forge python=3.10 'pytorch=2.7.1=cpu*' pip; \
+	  $(OLDEST)/bin/python -m pip install -q triton==3.3.0; \
+	else \
+	  python3.10 -m venv $(OLDEST) && $(OLDEST)/bin/python -m pip install -q torch==2.7.1; \
+	fi
+	$(OLDEST)/bin/python -m pip install -q -e ".[test]"
+	touch $@
+
+# uv, because it unpacks the gigabytes of a CUDA build in parallel.
+$(NEWEST)/ready: pyproject.toml requirements-newest.txt | $(DEV)/ready
+	$(PYTHON) -m venv $(NEWEST)
+	$(DEV)/bin/uv pip install -q --python $(NEWEST)/bin/python -r requirements-newest.txt
 	touch $@
 
 # With the libraries of its time: its pipelines cannot import the newest, and that accelerate unwraps models differently.

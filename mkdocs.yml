@@ -1,0 +1,48 @@
+# `make docs` gathers the pages in build/manual, and builds them into build/site.
+site_name: fused_ops
+docs_dir: build/manual
+site_dir: build/site
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., build/typed]
+          options:
+            heading_level: 3
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            inherited_members: true
+            filters: ["!^_"]
+nav:
+  - Overview: README.md
+  - Using it:
+      - docs/operators.md
+      - docs/compile.md
+      - docs/models.md
+      - docs/optimizers.md
+      - docs/memory.md
+      - docs/trainers.md
+      - docs/api.md
+  - Hardware:
+      - docs/backends.md
+      - docs/cpu.md
+      - docs/ascend.md
+  - Speed:
+      - docs/performance.md
+      - docs/benchmarking.md
+      - docs/tuning.md
+  - The project:
+      - docs/architecture.md
+      - CONTRIBUTING.md
+      - CHANGELOG.md
