@@ -54,6 +54,8 @@ test-compilers: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) -m compilers
 	CC=clang $(DEV)/bin/fused-ops check
 
+# Inductor in conda-forge's torch reads CONDA_PREFIX.
+test-oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/fused-ops check
 	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS)

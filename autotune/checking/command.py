@@ -9,7 +9,7 @@ import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case
-from fused_ops_autotune.cases.catalog import FLOATS, build, covered_by, small_cases
+from fused_ops_autotune.cases.catalog import build, covered_by, small_cases
 from fused_ops_autotune.cases.workloads import only_op
 from fused_ops_autotune.terminal import print_table, progress, say
 
@@ -64,10 +64,11 @@ def _print_operators(checked: list[_Checked]) -> None:
     rows = []
     for op in dict.fromkeys(one.case.op for one in checked):
         own = [one for one in checked if one.case.op == op]
-        errors = [[one.worst.error for one in own if one.case.dtype == dtype] for dtype in FLOATS]
+        worst = accuracy.worst(one.worst for one in own)
         passed = sum(one.miss is None for one in own)
-        rows.append((op, f"{passed} of {len(own)}", *(f"{max(some):.1e}" if some else None for some in errors)))
-    print_table("Largest relative error against float64", ["operator", "cases passed", *FLOATS], rows)
+        rows.append((op, f"{passed} of {len(own)}", f"{worst.error:.1e}", f"{worst.limit:.1e}"))
+    title = "Relative error against float64. The largest is that of the coarsest dtype."
+    print_table(title, ["operator", "cases passed", "largest error", "its limit"], rows)
 
 
 def check(op: str | None = None, verbose: bool = False) -> bool:

@@ -1,7 +1,6 @@
 """Adam, AdamW and AdamW8bit."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from fused_ops.ops.adam.groups import Group, snapshot
 from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
 from fused_ops.optim import _adam_lists, _adam_state, _coded_state, _ema_start, _in_backward, _options
-from fused_ops.optim._backward_checks import BackwardChecks, Searches
+from fused_ops.optim._backward_checks import ScalerCheck, Searches, check_reducers
 from fused_ops.optim._base import FusedOptimizer
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
@@ -211,16 +210,22 @@ class Adam(FusedOptimizer, EmaAccess):
             raise ArgumentError(
                 "step_in_backward() cannot be used with max_grad_norm: clipping needs every gradient before any update"
             )
+        params = [param for group in self.param_groups for param in group["params"]]
+        check_reducers(params, self._searches)
+        scaler_check = ScalerCheck(self._searches)
         with _in_backward.as_one_step(self):
             # Copies, so that every bucket has the same settings even if a scheduler runs inside the block.
             groups = [snapshot(group) for group in self._begin_step()]
-            params = [param for group in self.param_groups for param in group["params"]]
-            step = functools.partial(self._step, groups, LossScaling(grad_scale=None, found_inf=None))
+
+            def step(numbers: Collection[int]) -> None:
+                scaler_check.before_update()
+                self._step(groups, LossScaling(grad_scale=None, found_inf=None), numbers)
+
             buckets = _in_backward.Buckets(params, step, bucket_bytes)
             self._last_step.update(dict.fromkeys(Report._fields))
             self._is_in_backward = True
             try:
-                with buckets.collecting(), BackwardChecks(params, self._searches):
+                with buckets.collecting(), scaler_check:
                     yield
             finally:
                 self._is_in_backward = False

@@ -51,9 +51,12 @@ def _is_packed(node: Any) -> bool:
     return getattr(node._raw_saved_other, "unpack_hook", None) is not None
 
 
-def _refuse_scaler(factors: Sequence[Tensor], scalers: Iterable[torch.amp.GradScaler]) -> None:
-    scales = [getattr(scaler, "_scale", None) for scaler in scalers]
-    if {scale.data_ptr() for scale in scales if scale is not None} & {factor.data_ptr() for factor in factors}:
+def _refuse_scaler(scalers: Iterable[torch.amp.GradScaler], factors: Sequence[Tensor] | None) -> None:
+    """Without the loss's `factors`, any scaler that has been used may have scaled it."""
+    scales = {scale.data_ptr() for scaler in scalers if (scale := getattr(scaler, "_scale", None)) is not None}
+    if factors is not None:
+        scales &= {factor.data_ptr() for factor in factors}
+    if scales:
         raise ArgumentError(
             "step_in_backward() cannot be used with a GradScaler: an overflow must skip the whole step, and it may "
             "show only after some parameters have been updated. bfloat16 needs no scaler."
@@ -72,10 +75,17 @@ def _refuse_reducer(params: Sequence[Tensor]) -> None:
             )
 
 
-class BackwardChecks(TorchFunctionMode):
-    def __init__(self, params: Sequence[Tensor], searches: Searches) -> None:
+def check_reducers(params: Sequence[Tensor], searches: Searches) -> None:
+    if not searches.has_no_reducer and torch.distributed.is_available() and torch.distributed.is_initialized():
+        _refuse_reducer(params)
+        searches.has_no_reducer = True
+
+
+class ScalerCheck(TorchFunctionMode):
+    def __init__(self, searches: Searches) -> None:
         super().__init__()
-        self._params, self._searches = params, searches
+        self._searches = searches
+        self._has_checked = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -86,12 +96,18 @@ class BackwardChecks(TorchFunctionMode):
             self._check(args[0])
         return func(*args, **(kwargs or {}))
 
+    def before_update(self) -> None:
+        """A mode is not shown a backward on another thread, nor `torch.autograd.backward` on older releases."""
+        if not self._has_checked:
+            _refuse_scaler(self._scalers(), factors=None)
+            self._has_checked = True
+
+    def _scalers(self) -> Iterable[torch.amp.GradScaler]:
+        if self._searches.scalers is None:
+            self._searches.scalers = weakref.WeakSet(_instances(torch.amp.GradScaler))
+        return self._searches.scalers
+
     def _check(self, losses: Sequence[Any]) -> None:
-        searches = self._searches
         if factors := list(_factors_of(losses)):
-            if searches.scalers is None:
-                searches.scalers = weakref.WeakSet(_instances(torch.amp.GradScaler))
-            _refuse_scaler(factors, searches.scalers)
-        if not searches.has_no_reducer and torch.distributed.is_available() and torch.distributed.is_initialized():
-            _refuse_reducer(self._params)
-            searches.has_no_reducer = True
+            _refuse_scaler(self._scalers(), factors)
+        self._has_checked = True

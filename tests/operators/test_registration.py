@@ -2,6 +2,7 @@ import numpy
 import pytest
 import torch
 from support import ROW_OPS, assert_near, compare_rows, randn, row_operands, tensor
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_ops
@@ -148,10 +149,21 @@ def test_a_scheduled_number_is_not_compiled_in(form):
         fused_ops.foreach_lerp_([average], [param], value)
         fused_ops.clip_grad_norm_([param], value)
 
-    compiled = torch.compile(program, fullgraph=True, dynamic=True, backend="aot_eager")
-    for value in (0.25, 0.5, 0.75):
-        param, average = tensor([1, 1]), tensor([0, 0])
-        param.grad = tensor([3, 4])
-        compiled(param, average, form(value))
-        assert_near(average, [value, value])
-        assert_near(param.grad, [0.6 * value, 0.8 * value])
+    def graphs_of(function):
+        compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+        before = counters["stats"]["unique_graphs"]
+        for value in (0.25, 0.5, 0.75, 0.875):
+            param, average = tensor([1, 1]), tensor([0, 0])
+            param.grad = tensor([3, 4])
+            compiled(param, average, form(value))
+            assert_near(average, [value, value])
+            assert_near(param.grad, [0.6 * value, 0.8 * value])
+        return counters["stats"]["unique_graphs"] - before
+
+    def arithmetic(param, average, value):
+        average.copy_(param * value)
+        param.grad.copy_(param.grad * value / 5)
+
+    # That is one graph, except that torch 2.7 compiles any code once more when a Python float first changes.
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        assert graphs_of(program) == graphs_of(arithmetic) <= 2

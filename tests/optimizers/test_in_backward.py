@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -156,6 +157,7 @@ def test_clipping_is_refused():
 SCALED_BACKWARDS = {
     "method": lambda scaled: scaled.backward(),
     "function": torch.autograd.backward,
+    "on another thread": lambda scaled: ThreadPoolExecutor(1).submit(scaled.backward).result(),
     "divided": lambda scaled: (scaled / 4).backward(),
 }
 

@@ -28,10 +28,10 @@ def _read(x, x_batch, x_row, x_col, branch, branch_batch, branch_row, gate, gate
           sample, row, live, cols, H: tl.constexpr, NORM: tl.constexpr, EVICT: tl.constexpr):
     piece = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
     if branch is not None:
-        update = load_operand(branch, branch_batch, branch_row, sample, row, live, cols, H, EVICT)
+        added = load_operand(branch, branch_batch, branch_row, sample, row, live, cols, H, EVICT)
         if gate is not None:
-            update *= load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
-        piece += update
+            added *= load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
+        piece += added
         if NORM is not None:
             piece = nearest(piece, x.dtype.element_ty)
     return piece
