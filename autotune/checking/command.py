@@ -34,9 +34,9 @@ def _check(case: Case, device: torch.device) -> _Checked:
     with fused_ops.record_launches() as launches:
         worst = accuracy.worst(build(case, device).verdicts(with_eager=True))
     idle = {kernel.name for kernel in covered_by(case)} - {launch.kernel for launch in launches}
-    miss = None if worst.passed else "MISS"
+    miss = None if worst.passed else f"{worst.name} is inaccurate"
     if idle and scope.site_for(device).backend.has_kernels:
-        miss = f"MISS: {', '.join(sorted(idle))} did not run"
+        miss = f"{', '.join(sorted(idle))} did not run"
     return _Checked(case, worst, miss)
 
 
@@ -55,7 +55,7 @@ def _print_cases(checked: list[_Checked]) -> None:
     tables = collections.defaultdict(list)
     for case, worst, miss in checked:
         errors = (f"{error:.1e}" for error in (worst.error, worst.eager_error, worst.limit))
-        tables[case.op].append((" ".join([case.dtype, *case.options]), worst.name, *errors, miss or "ok"))
+        tables[case.op].append((" ".join([case.dtype, *case.options]), worst.name, *errors, "failed" if miss else "ok"))
     for op, rows in tables.items():
         print_table(op, ["case", "worst result", "ours", "eager", "limit", ""], rows)
 
@@ -79,6 +79,8 @@ def check(op: str | None = None, verbose: bool = False) -> bool:
     say(f"On {machine.device_name(device)} (backend: {scope.site_for(device).backend.name})")
     if reason := machine.missing_kernels():
         say(f"No kernel ran: {reason}. To check the plain PyTorch formulas instead, set FUSED_OPS_BACKEND=torch.")
+    for one in missed:
+        say(f"MISS: {one.case}: {one.miss}")
     _print_operators(checked)
     _print_cases(checked if verbose else missed)
     return not missed and not reason

@@ -17,8 +17,9 @@ from fused_ops.ops.adam.groups import Group, snapshot
 from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
 from fused_ops.optim import _adam_lists, _adam_state, _coded_state, _ema_start, _in_backward, _options
-from fused_ops.optim._backward_checks import ScalerCheck, Searches, check_reducers
+from fused_ops.optim._backward_checks import BackwardChecks, Searches
 from fused_ops.optim._base import FusedOptimizer
+from fused_ops.optim._blank_moments import BlankMoments
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup
@@ -101,6 +102,7 @@ class Adam(FusedOptimizer, EmaAccess):
         _adam_state.checked_settings(_options.plain(defaults))
         super().__init__(params, defaults, fused_unscale)
         self._placeholders = _ema_start.Placeholders()
+        self._blank_moments = BlankMoments()
         self._searches = Searches()
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
@@ -129,13 +131,18 @@ class Adam(FusedOptimizer, EmaAccess):
 
     def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
         _adam_state.refuse_foreign_state(checkpoint)
+        self._blank_moments.refuse_if_kept(self.param_groups, groups, checkpoint["state"])
         return groups
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state and the options, as torch does. The result loads under `weights_only=True`."""
         self._warn_if_swapped()
         self._placeholders.note(self.param_groups, self.state)
-        return super().state_dict()
+        self._blank_moments.note(self.param_groups, self.state)
+        checkpoint = super().state_dict()
+        for group in checkpoint["param_groups"]:
+            group["state_dtype"] = _adam_state.STATE_DTYPE_NAMES.get(group["state_dtype"], group["state_dtype"])
+        return checkpoint
 
     def float_state_dict(self) -> dict[str, Any]:
         """A `state_dict()` that torch's optimizer can load: any 8-bit moments are given as float32.
@@ -144,7 +151,7 @@ class Adam(FusedOptimizer, EmaAccess):
         """
         checkpoint = self.state_dict()
         for own, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
-            if saved["state_dtype"] == torch.int8:
+            if own["state_dtype"] == torch.int8:
                 saved["state_dtype"] = None
             for param, key in zip(own["params"], saved["params"], strict=True):
                 if _coded_state.is_coded(checkpoint["state"].get(key, {})):
@@ -159,6 +166,7 @@ class Adam(FusedOptimizer, EmaAccess):
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
         self._placeholders = _ema_start.Placeholders()
+        self._blank_moments = BlankMoments()
         self._searches = Searches()
         # A group added after loading must share the loaded limit.
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
@@ -211,21 +219,20 @@ class Adam(FusedOptimizer, EmaAccess):
                 "step_in_backward() cannot be used with max_grad_norm: clipping needs every gradient before any update"
             )
         params = [param for group in self.param_groups for param in group["params"]]
-        check_reducers(params, self._searches)
-        scaler_check = ScalerCheck(self._searches)
+        checks = BackwardChecks(params, self._searches)
         with _in_backward.as_one_step(self):
             # Copies, so that every bucket has the same settings even if a scheduler runs inside the block.
             groups = [snapshot(group) for group in self._begin_step()]
 
             def step(numbers: Collection[int]) -> None:
-                scaler_check.before_update()
+                checks.before_update()
                 self._step(groups, LossScaling(grad_scale=None, found_inf=None), numbers)
 
             buckets = _in_backward.Buckets(params, step, bucket_bytes)
             self._last_step.update(dict.fromkeys(Report._fields))
             self._is_in_backward = True
             try:
-                with buckets.collecting(), scaler_check:
+                with buckets.collecting(), checks:
                     yield
             finally:
                 self._is_in_backward = False

@@ -91,8 +91,8 @@ def _in_block_order(chosen: Active, states: list[State], coded: list[int]) -> tu
     params, grads, states = list(chosen.params), list(chosen.grads), list(states)
     for place in coded:
         state = states[place]
-        order = tuple(state["block_order"])
-        if order != tuple(range(len(order))):
+        if state["block_order"] not in _coded_state.PLAIN_ORDERS:
+            order = _coded_state.dims_of(state["block_order"])
             params[place], grads[place] = params[place].permute(order), grads[place].permute(order)
             states[place] = state | {key: state[key].permute(order) for key in ("ema", "compensation") if key in state}
     return Active(params=params, grads=grads, entries=chosen.entries), states

@@ -14,6 +14,8 @@ from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
 
 ROUNDINGS = ("auto", "nearest", "stochastic", "kahan")
+# A checkpoint has the name, because torch's distributed state dicts cannot gather or offload a dtype.
+STATE_DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.int8: "int8"}
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _REQUIRED = ("step", *_checkpoints.MOMENTS)
 
@@ -88,7 +90,12 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
 
 def loaded_options(own: ParamGroup, saved: ParamGroup) -> ParamGroup:
     """Saved options replace the constructor's. But an 8-bit optimizer stays one, or its memory would grow fourfold."""
-    return own | saved | ({"state_dtype": torch.int8} if own["state_dtype"] == torch.int8 else {})
+    options = own | saved
+    if own["state_dtype"] == torch.int8:
+        options["state_dtype"] = torch.int8
+    elif options["state_dtype"] in STATE_DTYPE_NAMES.values():  # release 0.1 saved the dtype itself
+        options["state_dtype"] = getattr(torch, options["state_dtype"])
+    return options
 
 
 def refuse_foreign_state(checkpoint: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Refuses a backward whose gradients are not final when they arrive, before it starts.
+"""Refuses a backward whose gradients are not final when they arrive, before any update.
 
 Neither a GradScaler nor DDP leaves a mark that an optimizer can read, so they are looked for among Python's objects.
 That takes a good part of a second, so an optimizer makes each search once, when it first has a reason to.
@@ -53,9 +53,9 @@ def _is_packed(node: Any) -> bool:
 
 def _refuse_scaler(scalers: Iterable[torch.amp.GradScaler], factors: Sequence[Tensor] | None) -> None:
     """Without the loss's `factors`, any scaler that has been used may have scaled it."""
-    scales = {scale.data_ptr() for scaler in scalers if (scale := getattr(scaler, "_scale", None)) is not None}
-    if factors is not None:
-        scales &= {factor.data_ptr() for factor in factors}
+    scales = [scale for scaler in scalers if (scale := getattr(scaler, "_scale", None)) is not None]
+    if factors is not None:  # by value, since a list of losses is scaled by a copy
+        scales = [scale for scale in scales if any(scale.item() == factor.item() for factor in factors)]
     if scales:
         raise ArgumentError(
             "step_in_backward() cannot be used with a GradScaler: an overflow must skip the whole step, and it may "
@@ -75,17 +75,11 @@ def _refuse_reducer(params: Sequence[Tensor]) -> None:
             )
 
 
-def check_reducers(params: Sequence[Tensor], searches: Searches) -> None:
-    if not searches.has_no_reducer and torch.distributed.is_available() and torch.distributed.is_initialized():
-        _refuse_reducer(params)
-        searches.has_no_reducer = True
-
-
-class ScalerCheck(TorchFunctionMode):
-    def __init__(self, searches: Searches) -> None:
+class BackwardChecks(TorchFunctionMode):
+    def __init__(self, params: Sequence[Tensor], searches: Searches) -> None:
         super().__init__()
-        self._searches = searches
-        self._has_checked = False
+        self._params, self._searches = params, searches
+        self._has_checked_loss = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -97,10 +91,15 @@ class ScalerCheck(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def before_update(self) -> None:
-        """A mode is not shown a backward on another thread, nor `torch.autograd.backward` on older releases."""
-        if not self._has_checked:
+        # A mode is not shown a backward on another thread, nor `torch.autograd.backward` on older releases.
+        if not self._has_checked_loss:
             _refuse_scaler(self._scalers(), factors=None)
-            self._has_checked = True
+            self._has_checked_loss = True
+        # No sooner, since `replicate` makes its DDP in the first forward.
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if is_distributed and not self._searches.has_no_reducer:
+            _refuse_reducer(self._params)
+            self._searches.has_no_reducer = True
 
     def _scalers(self) -> Iterable[torch.amp.GradScaler]:
         if self._searches.scalers is None:
@@ -110,4 +109,4 @@ class ScalerCheck(TorchFunctionMode):
     def _check(self, losses: Sequence[Any]) -> None:
         if factors := list(_factors_of(losses)):
             _refuse_scaler(self._scalers(), factors)
-        self._has_checked = True
+        self._has_checked_loss = True

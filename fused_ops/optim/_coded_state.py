@@ -2,7 +2,8 @@
 
 The keys differ from those of float moments, so that nothing can take one kind for the other. `block_order` lists the
 parameter's dimensions from slowest to fastest in memory, as they were when the state was made. The codes are
-contiguous, and are those of `param.permute(block_order)`. So blocks mean the same wherever they are loaded.
+contiguous, and are those of the parameter permuted so. So blocks mean the same wherever they are loaded. The order is
+one integer, with a digit for each dimension, counted from 1, because torch cannot flatten a state dict with a tuple.
 """
 
 import math
@@ -25,11 +26,23 @@ State = dict[str, Any]
 
 KEYS = (*STATE_KEYS.values(), "block_order")
 FEWEST_ELEMENTS = 4096  # smaller tensors, such as biases and norms' weights, would save next to nothing
+_MOST_DIMENSIONS = 9  # for which `block_order` has digits
 _PIECE = 2**18  # elements that are floats at once while a checkpoint is converted
 
 
 def is_coded(state: State) -> bool:
     return "exp_avg_codes" in state
+
+
+def as_block_order(dims: Sequence[int]) -> int:
+    return int("".join(str(dim + 1) for dim in dims))
+
+
+PLAIN_ORDERS = tuple(as_block_order(range(rank)) for rank in range(1, _MOST_DIMENSIONS + 1))
+
+
+def dims_of(block_order: int) -> list[int]:
+    return [int(digit) - 1 for digit in str(block_order)]
 
 
 def _has_whole_blocks_in_a_row(shape: Sequence[int]) -> bool:
@@ -44,7 +57,7 @@ def _can_hold_codes(param: Tensor) -> bool:
 
 
 def suits(param: Tensor) -> bool:
-    return param.numel() >= FEWEST_ELEMENTS and _can_hold_codes(param)
+    return param.numel() >= FEWEST_ELEMENTS and param.dim() <= _MOST_DIMENSIONS and _can_hold_codes(param)
 
 
 def _memory_order(param: Tensor) -> tuple[int, ...]:
@@ -63,7 +76,7 @@ def _scales_shape(shape: Sequence[int]) -> list[int]:
 def _zeros_in_order(param: Tensor, order: tuple[int, ...]) -> State:
     own = shards.local(param).permute(order).shape
     whole = [param.shape[dim] for dim in order]
-    state: State = {"block_order": order}
+    state: State = {"block_order": as_block_order(order)}
     for key in STATE_KEYS.values():
         if key.endswith("codes"):
             shard = torch.zeros(own, dtype=torch.int8, device=param.device)
@@ -100,13 +113,14 @@ def _check_sharded_alike(name: str, value: Tensor, param: Tensor) -> None:
 
 def loaded(name: str, saved: State, param: Tensor) -> State:
     """The saved codes and scales, checked, on the parameter's device."""
-    order = saved["block_order"]
-    if not isinstance(order, (tuple, list)) or sorted(order, key=repr) != sorted(range(param.dim()), key=repr):
-        raise ArgumentError(f"in {name}, block_order is {order!r:.80}; expected an order of {param.dim()} dimensions")
+    number = saved["block_order"]
+    order = dims_of(number) if type(number) is int and 1 <= number < 10**_MOST_DIMENSIONS else []
+    if not order or sorted(order) != list(range(param.dim())):
+        raise ArgumentError(f"in {name}, block_order is {number!r:.80}; expected an order of {param.dim()} dimensions")
     if not _can_hold_codes(param) or (shards.is_distributed(param) and order[0] != 0):
         raise ArgumentError(f"{name} has 8-bit moments, whose blocks these shards would cut; load a float_state_dict()")
     shape = [param.shape[dim] for dim in order]
-    state: State = {"block_order": tuple(order)}
+    state: State = {"block_order": number}
     for key in STATE_KEYS.values():
         label, value = f"in {name}, the saved {key}", saved[key]
         if key.endswith("codes"):
@@ -125,10 +139,11 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
         _check_sharded_alike(f"in {name}, the saved {key}", saved[key], param)
     state = zeros(param)
     coded = _local(state)
-    moments = [shards.local(saved[key]).permute(state["block_order"]) for key in _checkpoints.MOMENTS]
+    moments = [shards.local(saved[key]).permute(dims_of(state["block_order"])) for key in _checkpoints.MOMENTS]
     eps = eps.to(param.device, torch.float32).reshape(()) if isinstance(eps, Tensor) else eps
     for start, stop in _pieces(coded.m_codes.numel()):
         m, v = (_elements(moment, start, stop).to(param.device, torch.float32) for moment in moments)
+        m = m.where(v > 0, 0.0)  # over a v that underflowed in float16, it would take up its block's whole range
         halves = torch.full_like(m, 2**15, dtype=torch.int32)
         for target, values in zip(coded.part(start, stop), moment_codes.encode(m, v, halves, halves, eps), strict=True):
             target.copy_(values)
@@ -137,7 +152,7 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
 
 def with_floats(state: State, param: Tensor) -> State:
     """A copy with float32 moments in place of the codes. They are on the CPU, unless they are sharded."""
-    coded, order = _local(state), state["block_order"]
+    coded, order = _local(state), dims_of(state["block_order"])
     device = param.device if shards.is_distributed(param) else "cpu"
     moments = [torch.empty(coded.m_codes.shape, dtype=torch.float32, device=device) for _ in _checkpoints.MOMENTS]
     for start, stop in _pieces(coded.m_codes.numel()):

@@ -46,7 +46,13 @@ class Buckets:
 
     def finish(self) -> None:
         """The last bucket also has the parameters whose only gradient is from before."""
-        self._waiting.update(number for number, param in enumerate(self._params) if param.grad is not None)
+        with_gradients = {number for number, param in enumerate(self._params) if param.grad is not None}
+        if again := with_gradients & (self._arrived - self._waiting):
+            raise RuntimeError(
+                f"step_in_backward(): parameter {min(again)} was given a gradient after its step, so the one that it "
+                "was stepped with was not final. Gradients that are reduced across ranks cannot be used."
+            )
+        self._waiting |= with_gradients
         self._step_waiting()
 
     def _take(self, number: int, param: Tensor) -> None:

@@ -230,6 +230,13 @@ def test_a_norm_class_whose_forward_is_replaced_later_is_called(monkeypatch):
     assert_same(outcome(twin, inputs), outcome(model, inputs))
 
 
+def test_another_instance_can_still_be_scripted():
+    kind = diffusers.models.normalization.AdaLayerNormContinuous
+    fused_ops.patch(kind(8, 8))
+    other, inputs = kind(8, 8), (torch.randn(2, 3, 8), torch.randn(2, 8))
+    torch.testing.assert_close(torch.jit.script(other)(*inputs), other(*inputs))
+
+
 def test_an_unpatched_model_exports_without_our_operators():
     model, inputs = make("dit")
     fused_ops.patch(model)

@@ -22,6 +22,10 @@ def stepped(optimizer, steps, first=0):
     return optimizer
 
 
+def block_dims(state):
+    return [int(digit) - 1 for digit in str(state["block_order"])]
+
+
 def moments(state):
     """m and v in float64, with the parameter's shape, read as the manual describes the format."""
     m_codes, v_codes = state["exp_avg_codes"].cpu(), state["exp_avg_sq_codes"].cpu()
@@ -31,7 +35,7 @@ def moments(state):
     )
     v = (top.view(torch.int32) - (v_codes.int() + 128) * spacing.int()).view(torch.float32).double()
     m = m_codes.double() * m_codes.double().abs() * unit * 2 ** v.sqrt().log2().floor()
-    back = torch.tensor(state["block_order"]).argsort().tolist()
+    back = torch.tensor(block_dims(state)).argsort().tolist()
     return m.permute(back), v.permute(back)
 
 

@@ -7,11 +7,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from distributed_run import whole
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 
 import fused_ops
-from fused_ops.optim import AdamW8bit
+from fused_ops.optim import AdamW, AdamW8bit
 
 
 def make_model():
@@ -86,6 +92,23 @@ def saving(folder, rank):
     return results | {"plain": after_backwards(rank, False), "fused": after_backwards(rank, True), "ddp": ddp_refusal()}
 
 
+def check_unsharding(model, optimizer):
+    """The manual's way from FSDP2 to a model that is not sharded, and back."""
+    gathered = StateDictOptions(full_state_dict=True)
+    plain_model = make_model()
+    plain = AdamW8bit(plain_model.parameters())
+    plain.load_state_dict(get_optimizer_state_dict(model, optimizer, options=gathered))
+    assert "exp_avg_codes" in plain.state[plain_model[1].weight]
+
+    floats, between = AdamW(plain_model.parameters()), AdamW(model.parameters())
+    floats.load_state_dict(plain.float_state_dict())
+    set_optimizer_state_dict(model, between, get_optimizer_state_dict(plain_model, floats), options=gathered)
+    back = AdamW8bit(model.parameters())
+    back.load_state_dict(between.state_dict())
+    for before, after in zip(*(one.float_state_dict()["state"].values() for one in (optimizer, back)), strict=True):
+        torch.testing.assert_close(whole(after["exp_avg_sq"]), whole(before["exp_avg_sq"]), rtol=0.1, atol=0)
+
+
 def loading(folder, ranks):
     model = sharded_model(ranks)
     optimizer = AdamW8bit(model.parameters())
@@ -93,6 +116,8 @@ def loading(folder, ranks):
     dcp.load(state, checkpoint_id=folder / "checkpoint")
     set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
     results = {"saved": summary(model, optimizer)}
+    if ranks == 1:
+        check_unsharding(model, optimizer)
     train(model, optimizer, range(3, 5))
     return results | {"later": summary(model, optimizer)}
 

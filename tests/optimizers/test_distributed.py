@@ -51,7 +51,7 @@ def test_8_bit_moments_and_stepping_in_backward_under_fsdp(tmp_path):
     first, _ = launch(tmp_path, 2, low_memory_run, "cpu")
     weights = first["saved"][::2]
     assert ["exp_avg_codes" in state for state in weights] == [True, False, True, True]
-    torch.testing.assert_close(first["floats"], moments(weights[0] | {"block_order": (0, 1)})[0].float())
+    torch.testing.assert_close(first["floats"], moments(weights[0] | {"block_order": 12})[0].float())
     torch.testing.assert_close(first["fused"], first["plain"], rtol=0, atol=0)
     message, states = first["ddp"]
     assert "before it has been reduced" in message

@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from eight_bit import BLOCK, assert_same_state, give_gradients, moments, stepped
+from eight_bit import BLOCK, assert_same_state, block_dims, give_gradients, moments, stepped
 from fused_ops_autotune.benchmarking.memory import bytes_of, peak_growth
 from fused_ops_autotune.cases.workloads import PARAMETER_SHAPES
 from support import DEVICE, FLOATS, Guarded, adamw_oracle, assert_accurate, exact, randn
@@ -26,7 +26,7 @@ def assert_next_step_is_right(optimizer, param, **options):
     optimizer.step()
     assert_accurate(param, expected)
     m, v = moments(state)
-    order = state["block_order"]
+    order = block_dims(state)
     by_block = [
         values.permute(order).reshape(-1).split(BLOCK)
         for values in (m, v, exact_state["exp_avg"], exact_state["exp_avg_sq"])

@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from eight_bit import assert_same_state, moments, parameters, stepped
 from fused_ops_autotune.benchmarking.memory import peak_growth
 from support import DEVICE, exact, randn, saved_and_loaded
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 from fused_ops import ArgumentError
-from fused_ops.optim import AdamW, AdamW8bit
+from fused_ops.optim import Adam, AdamW, AdamW8bit
 
 
 def weights(dtype=torch.float32):
@@ -81,6 +83,70 @@ def test_torch_cannot_take_the_codes_for_moments():
         stepped(new, 1)
 
 
+def test_a_second_moment_that_underflowed_does_not_spoil_its_block():
+    source = stepped(AdamW([randn(32, 128)]), 3)
+    checkpoint = saved_and_loaded(source.state_dict())
+    checkpoint["state"][0]["exp_avg_sq"][:, 0] = 0
+    new = resumed(AdamW8bit, source, checkpoint)
+    m, _ = moments(new.state[parameters(new)[0]])
+    torch.testing.assert_close(m[:, 1:], exact(checkpoint["state"][0]["exp_avg"])[:, 1:], rtol=0, atol=0.02)
+
+
+def layer():
+    torch.manual_seed(0)
+    return torch.nn.Linear(128, 64, device=DEVICE)
+
+
+@pytest.mark.parametrize("state_dtype", [torch.int8, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("option", ["full_state_dict", "cpu_offload", "flatten_optimizer_state_dict"])
+def test_torchs_state_dict_options(option, state_dtype):
+    model, options = layer(), StateDictOptions(**{option: True})
+    optimizer = stepped(AdamW(model.parameters(), state_dtype=state_dtype), 3)
+    checkpoint = saved_and_loaded(get_optimizer_state_dict(model, optimizer, options=options))
+    twin = copy.deepcopy(model)
+    new = AdamW(twin.parameters(), state_dtype=state_dtype)
+    set_optimizer_state_dict(twin, new, checkpoint, options=options)
+    assert new.param_groups[0]["state_dtype"] == state_dtype
+    assert_same_state(stepped(new, 1, first=3), stepped(optimizer, 1, first=3))
+
+
+def test_the_first_releases_state_dtype_loads():
+    source = stepped(AdamW(weights(), state_dtype=torch.bfloat16), 1)
+    checkpoint = source.state_dict()
+    checkpoint["param_groups"][0]["state_dtype"] = torch.bfloat16
+    assert_same_state(stepped(resumed(AdamW, source, checkpoint), 1), stepped(source, 1))
+
+
+def partly_loaded(source_kind, kind, folder):
+    model = layer()
+    dcp.save(get_optimizer_state_dict(model, stepped(source_kind(model.parameters()), 3)), checkpoint_id=folder)
+    model.zero_grad()
+    optimizer = kind(model.parameters())
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_optimizer_state_dict(model, optimizer, state)
+    return optimizer
+
+
+def with_l2(params):
+    return Adam(params, weight_decay=0.1, state_dtype=torch.int8)
+
+
+@pytest.mark.parametrize(("source", "kind"), [(torch.optim.AdamW, AdamW8bit), (AdamW8bit, AdamW), (AdamW, with_l2)])
+def test_a_distributed_checkpoint_of_the_other_kind_is_refused(source, kind, tmp_path):
+    with pytest.raises(ArgumentError, match="not the moments"):
+        partly_loaded(source, kind, tmp_path)
+
+
+@pytest.mark.parametrize(("source", "kind"), [(torch.optim.AdamW, AdamW), (AdamW8bit, AdamW8bit)])
+def test_a_distributed_checkpoint_loads_through_an_optimizer_of_its_kind(source, kind, tmp_path):
+    between = partly_loaded(source, kind, tmp_path)
+    optimizer = AdamW8bit(parameters(between))
+    optimizer.load_state_dict(between.float_state_dict())
+    expected = stepped(torch.optim.AdamW(layer().parameters()), 3).state_dict()["state"][0]["exp_avg_sq"]
+    torch.testing.assert_close(moments(optimizer.state[parameters(between)[0]])[1], exact(expected), rtol=0.15, atol=0)
+
+
 DAMAGE = {
     "lacks exp_avg_sq_tops": lambda state: state.pop("exp_avg_sq_tops"),
     "lacks step": lambda state: state.pop("step"),
@@ -88,8 +154,8 @@ DAMAGE = {
     "exp_avg_codes has dtype float32": lambda state: state.update(exp_avg_codes=state["exp_avg_codes"].float()),
     "exp_avg_units has dtype bfloat16": lambda state: state.update(exp_avg_units=state["exp_avg_units"].bfloat16()),
     r"exp_avg_sq_spacings has shape \[3\]": lambda state: state.update(exp_avg_sq_spacings=torch.ones(3)),
-    "block_order is": lambda state: state.update(block_order=(0, 0)),
-    r"exp_avg_codes has shape \[33, 129\]": lambda state: state.update(block_order=(1, 0)),
+    "block_order is": lambda state: state.update(block_order=11),
+    r"exp_avg_codes has shape \[33, 129\]": lambda state: state.update(block_order=21),
 }
 
 

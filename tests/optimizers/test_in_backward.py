@@ -173,6 +173,27 @@ def test_a_grad_scaler_is_refused(name, after_other_factors):
     assert_refused(optimizer, "GradScaler", lambda: SCALED_BACKWARDS[name](scaled))
 
 
+def test_a_scaled_list_of_losses_is_refused():
+    model, scaler = Model(), torch.amp.GradScaler(DEVICE.type)
+    first, second = scaler.scale([model(0), model(1)])
+    assert_refused(AdamW(model.parameters()), "GradScaler", (first + second).backward)
+
+
+def test_a_gradient_that_is_put_back_is_not_used_again():
+    """As by a reducer that the search for DDP cannot find."""
+    weight = randn(3).requires_grad_()
+    optimizer = AdamW([weight])
+
+    def backward_and_reduce():
+        with optimizer.step_in_backward(0):
+            weight.sum().backward()
+            weight.grad = torch.ones_like(weight)
+
+    with pytest.raises(RuntimeError, match="after its step"):
+        backward_and_reduce()
+    assert optimizer.state[weight]["step"] == 1
+
+
 def test_a_scaler_that_is_off_or_another_models_is_no_obstacle():
     model, off, other = Model(), torch.amp.GradScaler(DEVICE.type, enabled=False), torch.amp.GradScaler(DEVICE.type)
     other.scale(randn(1))
@@ -186,10 +207,14 @@ def test_a_second_gradient_is_refused(bucket_bytes):
     model = Model()
     optimizer = AdamW(model.parameters())
     first, second = model(0), model.layers[0].bias.sum()
-    with optimizer.step_in_backward(bucket_bytes):
-        first.backward()
-        with pytest.raises(RuntimeError, match="second gradient"):
+
+    def twice():
+        with optimizer.step_in_backward(bucket_bytes):
+            first.backward()
             second.backward()
+
+    with pytest.raises(RuntimeError, match="second gradient"):
+        twice()
 
 
 def test_reentrant_checkpointing_of_shared_weights_is_refused():

@@ -202,7 +202,7 @@ def test_model_bench(tmp_path, monkeypatch):
     )
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
-    assert [result["launches"] for result in document["results"]] == [0, 0, 12, 4]
+    assert [result["launches"] for result in document["results"]] == [0, 0, 9, 3]
     training, inference = (result["peak_bytes"] for result in document["results"][:2])
     assert training > inference > 0
 

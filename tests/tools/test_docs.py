@@ -1,9 +1,12 @@
-"""Every Python example in the docs runs. The blocks of one page share their variables."""
+"""Every Python example in the docs runs. The blocks of one page share their variables. `make docs` checks the links."""
 
 import re
 
+import fused_ops_autotune
 import pytest
 from support import ROOT
+
+import fused_ops
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -18,7 +21,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), variables)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("package", [fused_ops, fused_ops.optim, fused_ops.nn, fused_ops.aclnn, fused_ops_autotune])
+def test_every_public_name_has_a_docstring(package):
+    assert [name for name in package.__all__ if not getattr(package, name).__doc__] == []

@@ -9,6 +9,7 @@ other. So the mark is all that sets a patched module apart, and it refers to no 
 """
 
 import functools
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -58,8 +59,10 @@ def _switch(kind: Any, rule: Rule) -> Callable[..., Any]:
         return original(self, *args, **kwargs)
 
     # torch.compile keeps its graphs, and counts them towards its limit, by code object and name.
-    forward.__code__ = forward.__code__.replace(co_name=f"{kind.__name__}_forward")
-    return functools.update_wrapper(forward, original)
+    code = forward.__code__.replace(co_name=f"{kind.__name__}_forward")
+    # TorchScript reads the original's source, and looks its names up in the switch's globals.
+    switch = types.FunctionType(code, original.__globals__, closure=forward.__closure__)
+    return functools.update_wrapper(switch, original)
 
 
 def install(kind: Any, rule: Rule) -> None:
