@@ -1,6 +1,7 @@
 """Measures the memory that tensors take, on any device."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ def peak_growth(call: Callable[[], object], device: torch.device) -> int:
         call()
         return module.max_memory_allocated() - before
     # The CPU's allocator keeps no statistics, but it reports every allocation and release to the profiler.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints every start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         call()
     assert profile.kineto_results is not None

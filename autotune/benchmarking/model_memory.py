@@ -19,7 +19,7 @@ class Choice(NamedTuple):
     name: str
     dtype: torch.dtype  # of the weights
     optimizer: Callable[[Iterable[Tensor]], Any]
-    in_backward: bool = False
+    bucket_bytes: int | None = None  # if it steps in backward
 
 
 _CHOICES = (
@@ -27,14 +27,15 @@ _CHOICES = (
     Choice("float32, AdamW8bit", torch.float32, AdamW8bit),
     Choice("bfloat16, AdamW", torch.bfloat16, AdamW),
     Choice("bfloat16, AdamW8bit", torch.bfloat16, AdamW8bit),
-    Choice("bfloat16, AdamW8bit, in backward", torch.bfloat16, AdamW8bit, in_backward=True),
+    Choice("bfloat16, AdamW8bit, in backward by 256 MiB", torch.bfloat16, AdamW8bit, bucket_bytes=2**28),
+    Choice("bfloat16, AdamW8bit, in backward by 32 MiB", torch.bfloat16, AdamW8bit, bucket_bytes=2**25),
 )
 
 
 def _measure(choice: Choice, name: str, blocks: int) -> dict[str, Any]:
     """The inputs are tiny, so that activations hide nothing."""
     model, inputs = build_model(name, blocks, machine.device(), machine.CpuWork.TINY)
-    model.to(choice.dtype)
+    torch.nn.Module.to(model, choice.dtype)  # diffusers' own `to` prints a warning that does not apply
     for key, value in inputs.items():
         if isinstance(value, Tensor) and value.dtype == torch.bfloat16:
             inputs[key] = value.to(choice.dtype)
@@ -42,8 +43,8 @@ def _measure(choice: Choice, name: str, blocks: int) -> dict[str, Any]:
 
     def step() -> None:
         loss = model(**inputs)[0].float().square().mean()
-        if choice.in_backward:
-            with optimizer.step_in_backward():
+        if choice.bucket_bytes is not None:
+            with optimizer.step_in_backward(choice.bucket_bytes):
                 loss.backward()
         else:
             loss.backward()

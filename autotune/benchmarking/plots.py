@@ -12,7 +12,7 @@ from fused_ops_autotune.benchmarking.results import Document, caption, speedup
 from fused_ops import ArgumentError
 
 _PEER_NAMES = {"eager": "eager PyTorch", "compile": "torch.compile", "native": "torch's fused or foreach op"}
-_SPEEDUP_TICKS = (0.1, 0.2, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100)
+_SPEEDUP_TICKS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
 
 
 def check_can_draw(path: Path) -> None:
@@ -26,7 +26,8 @@ def _draw_row(axes: Any, row: int, values: Sequence[float], text: str, **style: 
     """A dot for each workload, and a marker with its figure for their geometric mean."""
     mean = statistics.geometric_mean(values)
     axes.scatter(values, [row] * len(values), s=10, alpha=0.4, color=style["color"], linewidths=0)
-    axes.annotate(text.format(mean), (mean, row), (0, 5), textcoords="offset points", ha="center", fontsize=8)
+    label = axes.annotate(text.format(mean), (mean, row), (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    label.set_bbox({"facecolor": "white", "linewidth": 0, "pad": 0})  # or the line at 1 would strike it through
     return axes.scatter(mean, row, s=36, zorder=3, **style)
 
 
