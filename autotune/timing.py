@@ -15,7 +15,6 @@ from fused_ops_autotune.machine import CpuWork, cpu_work
 _COLD_BYTES = 512 * 2**20  # more than twice the largest L2 cache
 _COLD_BYTES_ON_A_CPU = 64 * 2**20
 _MOST_COPIES = 32
-_ROUNDS_ON_A_CPU = 3
 _FEWEST_CALLS = 3  # behind a figure
 _MOST_BUSY_COPIES = 256  # they take places in the launch queue too
 _EVENT_SECONDS = 5e-5  # of the host's, for a call's two events
@@ -100,10 +99,10 @@ class Clock:
         return Timing(wall, self._between_events(calls, wall))
 
     def time_in_turns(
-        self, contenders: Mapping[str, Sequence[Callable[[], object]]], seconds: float
+        self, contenders: Mapping[str, Sequence[Callable[[], object]]], seconds: float, cpu_rounds: int = 3
     ) -> dict[str, Timing]:
         """A CPU's speed drifts with its neighbours' load, so there each is timed several times, and gets its median."""
-        rounds = _ROUNDS_ON_A_CPU if cpu_work() is CpuWork.REAL else 1
+        rounds = cpu_rounds if cpu_work() is CpuWork.REAL else 1
         timed = [{name: self.time(runs, seconds) for name, runs in contenders.items()} for _ in range(rounds)]
         by_speed = {
             name: sorted((one[name] for one in timed), key=lambda timing: timing.seconds) for name in contenders

@@ -143,7 +143,7 @@ time_model() {
   fused_ops 100 bench --model $name "${model[@]}" --json "$out/$name.json"
 }
 
-# A step runs even if the one before it failed: the machine may not be had again.
+# A step runs even if the one before it failed, so that one run shows every fault.
 stage_check() {
   local status=0
   fused_ops 15 info || status=1

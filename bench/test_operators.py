@@ -6,7 +6,7 @@ import pytest
 import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking.operators import peer_runs
-from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases import sizing, workloads
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.timing import rotation
 
@@ -16,12 +16,12 @@ ON_CPU = machine.device().type == "cpu"
 CASES = workloads.select()
 if ON_CPU:
     chosen = [case for case in CASES if case.workload == ("ltx" if "rms" in case.op else "dit-xl")]
-    CASES = workloads.sized_for_machine(chosen)
+    CASES = sizing.sized_for_machine(chosen)
 
 
 def contenders():
     for case in CASES:
-        for name in ["fused_ops", *build(workloads.scaled_down(case), machine.device()).peers()]:
+        for name in ["fused_ops", *build(sizing.scaled_down(case), machine.device()).peers()]:
             # Inductor needs minutes for a list on a CPU.
             if not (ON_CPU and name == "compile" and case.op not in OPERATORS):
                 yield pytest.param(case, name, id=f"{case}: {name}")

@@ -14,7 +14,7 @@ class ArgumentError(ValueError):
     Args:
         message: Names the argument, what was given and what is allowed.
         code: Kept as `code`. It is the status that Ascend's own operators would return: 161001 for a missing tensor,
-            561002 for foreach lists that do not match, and otherwise 161002.
+            561002 for lists that do not match in `aclnn.foreach_addcmul_scalar_list`, and otherwise 161002.
     """
 
     def __init__(self, message: str, code: int = INVALID_PARAMETER) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking import configs, operators, plots, report, results
-from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases import sizing, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.timing import Clock
 
@@ -34,7 +34,7 @@ def bench(
     if math.isfinite(budget):
         cases = workloads.most_valuable_first(cases)
     if not keep_sizes or machine.cpu_work() is machine.CpuWork.TINY:
-        cases = workloads.sized_for_machine(cases)
+        cases = sizing.sized_for_machine(cases)
     try:
         for result in operators.measure(cases, clock, quick, with_compile, budget):
             document["results"].append(result)

@@ -1,7 +1,6 @@
 """`fused-ops bench --model`: whole training and inference steps, patched, through our compile backends, and plain."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,16 @@ from typing import Any
 import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking import configs, memory, results
-from fused_ops_autotune.benchmarking.models import build_model, set_patched
+from fused_ops_autotune.benchmarking.models import build_model, patched_twin
 from fused_ops_autotune.terminal import print_table, say
-from fused_ops_autotune.timing import Clock
+from fused_ops_autotune.timing import Clock, Timing
 from torch import Tensor
 
 import fused_ops
 
-# The backend that takes the unpatched model, beside the eager steps and beside Inductor's.
-_BACKENDS = {"eager": "fused_ops_eager", "compiled": "fused_ops"}
+_Model = Callable[..., Sequence[Tensor]]
+# Matrix products take most of a step on a CPU, so the sides differ by less than one timing's noise.
+_ROUNDS_ON_A_CPU = 9
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
@@ -35,19 +35,32 @@ def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) 
     return sum(storage.nbytes() for storage in storages.values())
 
 
-def _train(model: Callable[..., Sequence[Tensor]], inputs: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
+def _train(model: _Model, inputs: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
     model(**inputs)[0].float().square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 
 
 @torch.no_grad()
-def _infer(model: Callable[..., Sequence[Tensor]], inputs: dict[str, Any]) -> None:
+def _infer(model: _Model, inputs: dict[str, Any]) -> None:
     model(**inputs)
 
 
-def _measure(step: Callable[[], None], clock: Clock) -> dict[str, Any]:
-    timing = clock.time([step], 0.5)
+def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[str, _Model]:
+    """Those that are timed in turns. Each is compared with the plain one."""
+    if form == "eager":
+        return {"plain": plain, "patched": patched}
+    torch.compiler.reset()
+    if form == "traced":
+        return {"plain": plain, "fused_ops_eager": torch.compile(plain, backend="fused_ops_eager")}
+    return {
+        "plain": torch.compile(plain),
+        "patched": torch.compile(patched),
+        "fused_ops": torch.compile(plain, backend="fused_ops"),
+    }
+
+
+def _figures(step: Callable[[], None], timing: Timing) -> dict[str, Any]:
     with fused_ops.record_launches() as launches:
         step()
     return {
@@ -81,30 +94,29 @@ def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> N
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
     configs.warn_if_no_table(clock.device)
-    forms = ["eager", "compiled"] if with_compile else ["eager"]
-    variants = list(itertools.product(forms, ["plain", "patched"]))
-    if with_compile:
-        variants += _BACKENDS.items()
+    twin = patched_twin(model)
+    for side, one in {"plain": model, "patched": twin}.items():
+        document["saved_bytes"][side] = saved_bytes(functools.partial(one, **inputs), model.parameters())
+
+    def measure(form: str, kind: str) -> None:
+        model.train(kind == "training")
+        twin.train(kind == "training")
+        take_step = functools.partial(_train, optimizer=optimizer) if kind == "training" else _infer
+        steps = {side: functools.partial(take_step, one, inputs) for side, one in _sides(form, model, twin).items()}
+        timings = clock.time_in_turns({side: [step] for side, step in steps.items()}, 0.5, _ROUNDS_ON_A_CPU)
+        for side, step in steps.items():
+            labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "side": side}
+            figures = _figures(step, timings[side]) | {
+                "peak_bytes": memory.peak_of_step(step, model, inputs, optimizer)
+            }
+            document["results"].append(labels | {"patched": side == "patched"} | described | figures)
+
     try:
-        for form, side in variants:
-            set_patched(model, side == "patched")
-            torch.compiler.reset()
-            runner: Callable[..., Sequence[Tensor]] = model
-            if side == _BACKENDS[form]:
-                runner = torch.compile(model, backend=side)
-            elif form == "compiled":
-                runner = torch.compile(model)
-            else:
-                document["saved_bytes"][side] = saved_bytes(lambda: model(**inputs), model.parameters())
-            steps = {"training": functools.partial(_train, runner, inputs, optimizer)}
-            for kind, step in (steps | {"inference": functools.partial(_infer, runner, inputs)}).items():
-                model.train(kind == "training")
-                labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "patched": side == "patched"}
-                figures = _measure(step, clock) | {"peak_bytes": memory.peak_of_step(step, model, inputs, optimizer)}
-                document["results"].append(labels | {"side": side} | described | figures)
+        for form in ["eager", "traced", "compiled"] if with_compile else ["eager"]:
+            for kind in ["training", "inference"]:
+                measure(form, kind)
                 if json_path is not None:  # each time, so that an interrupted run keeps its results
                     results.save(document, json_path)
-            model.train()
     finally:
         if any(result["patched"] for result in document["results"]):
             _print(document)

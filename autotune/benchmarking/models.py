@@ -1,5 +1,6 @@
 """Models at their real width, with random weights, and inputs for them."""
 
+import copy
 import importlib.util
 from typing import Any
 
@@ -55,10 +56,11 @@ def build_model(
     return model.bfloat16(), inputs | {"return_dict": False}
 
 
-def set_patched(model: torch.nn.Module, patched: bool) -> None:
-    if isinstance(model, dit_blocks.DitBlocks):
-        model.fused = patched
-    elif patched:
-        say(str(fused_ops.patch(model)))
+def patched_twin(model: torch.nn.Module) -> torch.nn.Module:
+    """It shares the model's weights and buffers."""
+    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
+    if isinstance(twin, dit_blocks.DitBlocks):
+        twin.fused = True
     else:
-        fused_ops.unpatch(model)
+        say(str(fused_ops.patch(twin)))
+    return twin

@@ -1,15 +1,12 @@
 """The shapes of real models, at their usual resolutions, and the selection of cases by the command's options."""
 
-import dataclasses
 import itertools
 import json
 import math
-import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fused_ops_autotune import machine
 from fused_ops_autotune.cases.base import DTYPES, MAX_ELEMENTS, MAX_TENSORS, Case
 from fused_ops_autotune.cases.catalog import (
     LIST_OPS,
@@ -47,8 +44,6 @@ PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)]
 _FIRST_ROWS = ("flux1", "dit-xl", "ltx", "wan-1.3b", "wan-14b", "flux2")
 _FIRST_LISTS = ("dit-xl", "flux1-lora16", "wan-1.3b")
 _COMMON_LIST_CASES = ("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul")
-_CPU_ROW_ELEMENTS = 2**25  # 64 MiB in 16 bits
-_CPU_LIST_BYTES = 200e6
 _ALIASES = {"adamw": "adam", "adamw_step_": "adam", "adamw_step": "adam", "adamw8bit": "adam8"}
 
 
@@ -162,33 +157,3 @@ def most_valuable_first(cases: Sequence[Case]) -> list[Case]:
     lists.sort(key=lambda case: (case.name not in _COMMON_LIST_CASES, _rank(case.workload, _FIRST_LISTS)))
     turns = itertools.zip_longest(rows[::2], rows[1::2], lists)
     return [case for turn in turns for case in turn if case is not None]
-
-
-def cut_for_cpu(case: Case) -> Case:
-    """Far larger than the caches, but such that its float64 oracle fits in memory and takes seconds."""
-    if case.op in OPERATORS:
-        batch, seq, width = case.shapes[0]
-        return dataclasses.replace(case, shapes=((batch, min(seq, _CPU_ROW_ELEMENTS // (batch * width)), width),))
-    # Tensors are listed kind by kind, so a shuffle keeps the mix.
-    shuffled = random.Random(0).sample(case.shapes, len(case.shapes))
-    kept, wanted = [], _CPU_LIST_BYTES / DTYPES[case.dtype].itemsize
-    while shuffled and wanted > 0:
-        kept.append(shuffled.pop())
-        wanted -= math.prod(kept[-1])
-    return dataclasses.replace(case, shapes=tuple(kept))
-
-
-def sized_for_machine(cases: Sequence[Case]) -> list[Case]:
-    work = machine.cpu_work()
-    if work is None:
-        return list(cases)
-    return list(map(cut_for_cpu if work is machine.CpuWork.REAL else scaled_down, cases))
-
-
-def scaled_down(case: Case) -> Case:
-    """Small enough for the interpreter. Rows keep their width, and lists a few tensors of a few thousand elements."""
-    if case.op in OPERATORS:
-        batch, seq, width = case.shapes[0]
-        return dataclasses.replace(case, shapes=((min(batch, 2), min(seq, 16), width),))
-    kept = case.shapes[:: math.ceil(len(case.shapes) / 6)]
-    return dataclasses.replace(case, shapes=tuple((min(math.prod(shape), 4096),) for shape in kept))

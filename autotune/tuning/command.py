@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.cases import shape_files, too_large, workloads
+from fused_ops_autotune.cases import shape_files, sizing, too_large, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import covered_by
 from fused_ops_autotune.compilers import pool
@@ -33,7 +33,7 @@ def _cases(
 ) -> list[Case]:
     if shapes is None:
         cases = workloads.most_valuable_first(workloads.select(op, workload, dtype, shape))
-        return workloads.sized_for_machine(cases) if shape is None else cases
+        return sizing.sized_for_machine(cases) if shape is None else cases
     return shape_files.select(shapes, op, workload, dtype, shape)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import build
-from fused_ops_autotune.cases.workloads import scaled_down
+from fused_ops_autotune.cases.sizing import scaled_down
 from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say

@@ -48,7 +48,7 @@ class Backend:
         return Target(self.name, self.name)
 
     def shipped_as(self, target: Target) -> Target:
-        """The chip whose shipped table serves this one."""
+        """The chip whose shipped table serves this one, if it has none of its own."""
         return target
 
     def run(self, call: KernelCall, pointers: Pointers) -> None:

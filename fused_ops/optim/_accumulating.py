@@ -145,7 +145,11 @@ class AccumulatingAdam(FusedOptimizer):
 
     @torch.no_grad()
     def accumulate(self) -> None:
-        """Add each `.grad` to its held sum, and set it to None."""
+        """Add each `.grad` to its held sum, and set it to None.
+
+        Raises:
+            ArgumentError: With `fused_unscale=False`, or if a gradient does not suit its parameter.
+        """
         if not self._step_supports_amp_scaling:
             raise ArgumentError("with fused_unscale=False, no GradScaler could see held sums; let .grad add up instead")
         self._take_gradients()

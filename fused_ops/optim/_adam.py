@@ -293,7 +293,29 @@ class Adam(FusedOptimizer, EmaAccess):
 class AdamW(Adam):
     """`torch.optim.AdamW` in two launches a step, with its arguments and state layout, and six more options.
 
-    Its arguments, errors and methods are those of `Adam`, but weight decay is always decoupled, and is 0.01 by default.
+    Its methods are those of `Adam`.
+
+    Args:
+        params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
+        lr: The learning rate: a number, or a tensor of one element.
+        betas: The decays of the two moments.
+        eps: Added to the root of the second moment.
+        weight_decay: Each step shrinks the weights by this share of the learning rate.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Step along the gradient, not against it.
+        foreach: Accepted, and changes nothing.
+        capturable: Accepted, and changes nothing.
+        differentiable: Must be false.
+        fused: Accepted, and changes nothing.
+        max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite.
+        ema_decay: Keep a float32 moving average of the parameters, with this decay.
+        rounding: How bfloat16 is stored: `"auto"` or `"stochastic"`, `"kahan"`, or `"nearest"` as in torch.
+        state_dtype: The moments' dtype, as for `Adam`.
+        seed: The seed of the stochastic rounding.
+        fused_unscale: Unscale, and skip on overflow, inside the step. If false, a GradScaler does both.
+
+    Raises:
+        ArgumentError: If an option is out of range or unsupported, or a parameter is complex or float64.
     """
 
     def __init__(
@@ -347,7 +369,18 @@ class AdamW(Adam):
 class AdamW8bit(AdamW):
     """`AdamW` with `state_dtype=torch.int8`, under the name that trainers look for.
 
-    Its arguments, errors and methods are those of `AdamW`. `amsgrad` and any other `state_dtype` raise `ArgumentError`.
+    Args:
+        params: As for `AdamW`. Tensors of fewer than 4,096 elements keep float32 moments.
+        lr: The learning rate: a number, or a tensor of one element.
+        betas: The decays of the two moments.
+        eps: Added to the root of the second moment.
+        weight_decay: Each step shrinks the weights by this share of the learning rate.
+        amsgrad: Must be false.
+        state_dtype: Must be `torch.int8`.
+        **options: The other keyword arguments of `AdamW`.
+
+    Raises:
+        ArgumentError: With `amsgrad` or another `state_dtype`, and wherever `AdamW` does.
     """
 
     def __init__(

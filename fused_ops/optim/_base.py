@@ -59,6 +59,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Raises:
             ArgumentError: If an option is out of range, or a gradient or the state does not suit its parameter.
+            RuntimeError: If it is called inside `swap_ema()` or `step_in_backward()`.
         """
         # Not a named parameter: torch's scaler would see it, and switch to that slower protocol too.
         scaler = from_scaler.pop("grad_scaler", None)
@@ -76,7 +77,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def add_param_group(self, param_group: ParamGroup) -> None:
-        """Adds a group, as torch does. A faulty group raises `ArgumentError`, and is not added."""
+        """Adds a group of parameters, as torch does.
+
+        Args:
+            param_group: Its `params`, and the options in which it differs from the optimizer's defaults.
+
+        Raises:
+            ArgumentError: If an option or a parameter is faulty. The group is then not added.
+        """
         super().add_param_group(param_group)
         try:
             param_group.update(_options.plain(param_group))
@@ -102,7 +110,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state keeps its own dtypes, and options that the checkpoint lacks keep their values.
 
-        A foreign or damaged checkpoint raises `ArgumentError`, and leaves the optimizer as it was.
+        Args:
+            state_dict: From `state_dict()` of one of our optimizers, or of torch's counterpart.
+
+        Raises:
+            ArgumentError: If the checkpoint is foreign or damaged. The optimizer is then left as it was.
         """
         _checkpoints.check_keys("the checkpoint", state_dict, ())
         state: dict[Any, Any] = {}

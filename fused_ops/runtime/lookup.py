@@ -40,7 +40,9 @@ def reject(configured: Configured) -> None:
 
 def tables_for(site: Site) -> dict[str, TableFile]:
     """By source, in look-up order."""
-    shipped = site.backend.shipped_as(site.target)
+    shipped = site.target
+    if not tuned_tables.path_in(tuned_tables.SHIPPED_DIR, shipped).exists():
+        shipped = site.backend.shipped_as(site.target)
     return {
         "user": TableFile(tuned_tables.path_in(tuned_tables.user_dir(site.config_dir), site.target), site.target),
         "shipped": TableFile(tuned_tables.path_in(tuned_tables.SHIPPED_DIR, shipped), shipped),

@@ -202,8 +202,8 @@ def test_model_bench(tmp_path, monkeypatch):
     )
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
-    assert [result["launches"] for result in document["results"]] == [0, 0, 9, 3]
-    training, inference = (result["peak_bytes"] for result in document["results"][:2])
+    assert [result["launches"] for result in document["results"]] == [0, 9, 0, 3]
+    training, inference = (result["peak_bytes"] for result in document["results"][::2])
     assert training > inference > 0
 
 
@@ -218,7 +218,7 @@ def test_model_memory(tmp_path):
 
 
 def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_path, monkeypatch, capsys):
-    def interrupt(model):
+    def interrupt(model, **options):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
@@ -227,7 +227,7 @@ def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_
     with pytest.raises(KeyboardInterrupt):
         model_steps.run("dit-blocks", 1, True, tmp_path / "m.json")
     results = json.loads((tmp_path / "m.json").read_text())["results"]
-    assert [bool(result["configs"]) for result in results] == [False, False, True, True]
+    assert [bool(result["configs"]) for result in results] == [False, True, False, True]
     assert "eager inference" in capsys.readouterr().out
 
 

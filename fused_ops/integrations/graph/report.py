@@ -42,9 +42,12 @@ _OPEN_REPORTS: dict[int, FusionReport] = {}
 def record_fusions() -> Iterator[FusionReport]:
     """Collect what the backends "fused_ops" and "fused_ops_eager" do to the graphs that they compile inside the block.
 
-    It takes no arguments and raises nothing. It yields a report, which fills as graphs are compiled in any thread, so
-    the block must hold the model's first call. `fused` and `skipped` list the expressions that were replaced and those
-    that nearly were. Each has an `operator`, a `source` and, if it was skipped, a `reason`. `print` gives a summary.
+    Graphs are compiled at a model's first call, so the block must hold that call. It may be made in any thread.
+
+    Yields:
+        A report that fills as graphs are compiled. Its `fused` and `skipped` list the expressions that were replaced
+        and those that nearly were. Each has an `operator`, a `source` and, if it was skipped, a `reason`. `print` gives
+        a summary.
     """
     report = FusionReport()
     _OPEN_REPORTS[id(report)] = report
