@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 
 from fused_ops.abi.adam import SCALE_LISTS
 from fused_ops.abi.moment_codes import SHARED
+from fused_ops.ops.adam import block_order
 from fused_ops.ops.adam.moment_codes import STATE_KEYS
 from fused_ops.ops.adam.specs import CODED_UPDATE, UPDATE
-from fused_ops.optim._coded_state import as_block_order
 from fused_ops.runtime.specs import AnyKernel
 
 _MOMENTS = ("exp_avgs", "exp_avg_sqs")
@@ -61,7 +61,7 @@ class Adam8Trial(AdamTrial):
             state = optimizer.state[param]
             del state["exp_avg"], state["exp_avg_sq"]
             state.update({key: self.lists[name][index] for name, key in STATE_KEYS.items()})
-            state["block_order"] = as_block_order(range(param.dim()))
+            state["block_order"] = block_order.from_dims(range(param.dim()))
         return optimizer
 
     def _peer_step(self, kind: Callable[..., Optimizer], **options: Any) -> Callable[[], object]:

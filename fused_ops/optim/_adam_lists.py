@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.abi.adam import OPTIONAL_LISTS, SCALE_LISTS, Lists
+from fused_ops.ops.adam import block_order
 from fused_ops.ops.adam.moment_codes import STATE_KEYS
 from fused_ops.ops.adam.records import Entries
 from fused_ops.optim import _adam_state, _coded_state
@@ -91,8 +92,8 @@ def _in_block_order(chosen: Active, states: list[State], coded: list[int]) -> tu
     params, grads, states = list(chosen.params), list(chosen.grads), list(states)
     for place in coded:
         state = states[place]
-        if state["block_order"] not in _coded_state.PLAIN_ORDERS:
-            order = _coded_state.dims_of(state["block_order"])
+        if state["block_order"] not in block_order.CONTIGUOUS:
+            order = block_order.to_dims(state["block_order"])
             params[place], grads[place] = params[place].permute(order), grads[place].permute(order)
             states[place] = state | {key: state[key].permute(order) for key in ("ema", "compensation") if key in state}
     return Active(params=params, grads=grads, entries=chosen.entries), states

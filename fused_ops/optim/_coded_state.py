@@ -2,8 +2,7 @@
 
 The keys differ from those of float moments, so that nothing can take one kind for the other. `block_order` lists the
 parameter's dimensions from slowest to fastest in memory, as they were when the state was made. The codes are
-contiguous, and are those of the parameter permuted so. So blocks mean the same wherever they are loaded. The order is
-one integer, with a digit for each dimension, counted from 1, because torch cannot flatten a state dict with a tuple.
+contiguous, and are those of the parameter permuted so. So blocks mean the same wherever they are loaded.
 """
 
 import math
@@ -16,7 +15,7 @@ from torch import Tensor
 from fused_ops.abi.moment_codes import SHARED
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
-from fused_ops.ops.adam import moment_codes
+from fused_ops.ops.adam import block_order, moment_codes
 from fused_ops.ops.adam.groups import Scheduled
 from fused_ops.ops.adam.moment_codes import STATE_KEYS, Coded
 from fused_ops.optim import _checkpoints
@@ -26,23 +25,11 @@ State = dict[str, Any]
 
 KEYS = (*STATE_KEYS.values(), "block_order")
 FEWEST_ELEMENTS = 4096  # smaller tensors, such as biases and norms' weights, would save next to nothing
-_MOST_DIMENSIONS = 9  # for which `block_order` has digits
 _PIECE = 2**18  # elements that are floats at once while a checkpoint is converted
 
 
 def is_coded(state: State) -> bool:
     return "exp_avg_codes" in state
-
-
-def as_block_order(dims: Sequence[int]) -> int:
-    return int("".join(str(dim + 1) for dim in dims))
-
-
-PLAIN_ORDERS = tuple(as_block_order(range(rank)) for rank in range(1, _MOST_DIMENSIONS + 1))
-
-
-def dims_of(block_order: int) -> list[int]:
-    return [int(digit) - 1 for digit in str(block_order)]
 
 
 def _has_whole_blocks_in_a_row(shape: Sequence[int]) -> bool:
@@ -57,7 +44,7 @@ def _can_hold_codes(param: Tensor) -> bool:
 
 
 def suits(param: Tensor) -> bool:
-    return param.numel() >= FEWEST_ELEMENTS and param.dim() <= _MOST_DIMENSIONS and _can_hold_codes(param)
+    return param.numel() >= FEWEST_ELEMENTS and param.dim() <= block_order.MOST_DIMENSIONS and _can_hold_codes(param)
 
 
 def _memory_order(param: Tensor) -> tuple[int, ...]:
@@ -76,7 +63,7 @@ def _scales_shape(shape: Sequence[int]) -> list[int]:
 def _zeros_in_order(param: Tensor, order: tuple[int, ...]) -> State:
     own = shards.local(param).permute(order).shape
     whole = [param.shape[dim] for dim in order]
-    state: State = {"block_order": as_block_order(order)}
+    state: State = {"block_order": block_order.from_dims(order)}
     for key in STATE_KEYS.values():
         if key.endswith("codes"):
             shard = torch.zeros(own, dtype=torch.int8, device=param.device)
@@ -114,7 +101,7 @@ def _check_sharded_alike(name: str, value: Tensor, param: Tensor) -> None:
 def loaded(name: str, saved: State, param: Tensor) -> State:
     """The saved codes and scales, checked, on the parameter's device."""
     number = saved["block_order"]
-    order = dims_of(number) if type(number) is int and 1 <= number < 10**_MOST_DIMENSIONS else []
+    order = block_order.to_dims(number) if type(number) is int and 1 <= number < 10**block_order.MOST_DIMENSIONS else []
     if not order or sorted(order) != list(range(param.dim())):
         raise ArgumentError(f"in {name}, block_order is {number!r:.80}; expected an order of {param.dim()} dimensions")
     if not _can_hold_codes(param) or (shards.is_distributed(param) and order[0] != 0):
@@ -138,8 +125,8 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
         _checkpoints.check_saved(f"in {name}, the saved {key}", saved[key], param.shape, param.device)
         _check_sharded_alike(f"in {name}, the saved {key}", saved[key], param)
     state = zeros(param)
-    coded = _local(state)
-    moments = [shards.local(saved[key]).permute(dims_of(state["block_order"])) for key in _checkpoints.MOMENTS]
+    coded, order = _local(state), block_order.to_dims(state["block_order"])
+    moments = [shards.local(saved[key]).permute(order) for key in _checkpoints.MOMENTS]
     eps = eps.to(param.device, torch.float32).reshape(()) if isinstance(eps, Tensor) else eps
     for start, stop in _pieces(coded.m_codes.numel()):
         m, v = (_elements(moment, start, stop).to(param.device, torch.float32) for moment in moments)
@@ -152,7 +139,7 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
 
 def with_floats(state: State, param: Tensor) -> State:
     """A copy with float32 moments in place of the codes. They are on the CPU, unless they are sharded."""
-    coded, order = _local(state), dims_of(state["block_order"])
+    coded, order = _local(state), block_order.to_dims(state["block_order"])
     device = param.device if shards.is_distributed(param) else "cpu"
     moments = [torch.empty(coded.m_codes.shape, dtype=torch.float32, device=device) for _ in _checkpoints.MOMENTS]
     for start, stop in _pieces(coded.m_codes.numel()):
