@@ -69,6 +69,8 @@ class AdamTrial(Trial):
 
     def _tensor(self, name: str, shape: Sequence[int], dtype: str) -> Tensor:
         tensor = self.random(shape, dtype)
+        if tensor.is_meta:  # it has no values, and arithmetic on it is slow
+            return tensor
         if name in ("exp_avg_sqs", "max_exp_avg_sqs"):
             tensor.abs_().add_(0.01)
         if name == "compensations":

@@ -47,12 +47,22 @@ class Adam8Trial(AdamTrial):
 
     def _tensor(self, name: str, shape: Sequence[int], dtype: str) -> Tensor:
         if name in _MOMENTS:
-            return self.random(shape, "int32").remainder_(255).sub_(127).to(torch.int8)
+            return self._codes(shape)
         if name in SCALE_LISTS:
-            least, most = _SCALE_RANGES[name]
-            scales = self.random([-(-math.prod(shape) // SHARED)], "float32").sigmoid_() * (most - least) + least
-            return scales.floor() if name == "spacings" else scales
+            return self._scales(name, blocks=-(-math.prod(shape) // SHARED))
         return super()._tensor(name, shape, dtype)
+
+    def _codes(self, shape: Sequence[int]) -> Tensor:
+        if self.device.type == "meta":
+            return torch.empty(shape, dtype=torch.int8, device=self.device)
+        return self.random(shape, "int32").remainder_(255).sub_(127).to(torch.int8)
+
+    def _scales(self, name: str, blocks: int) -> Tensor:
+        if self.device.type == "meta":
+            return torch.empty(blocks, dtype=torch.float32, device=self.device)
+        least, most = _SCALE_RANGES[name]
+        scales = self.random([blocks], "float32").sigmoid_() * (most - least) + least
+        return scales.floor() if name == "spacings" else scales
 
     def _ours(self) -> Optimizer:
         optimizer = super()._ours()
