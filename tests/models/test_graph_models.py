@@ -9,6 +9,7 @@ from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from graph_models import DEPTH, count_norms, make_inputs, make_model
 from graph_support import compare, fresh_compiler, without_code_generation  # noqa: F401
 from support import python
+from torch._higher_order_ops.invoke_subgraph import mark_compile_region
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_ops.errors import warn_once
@@ -98,10 +99,12 @@ def test_blocks_compiled_one_by_one_share_a_graph(backend):
     assert count_norms(expression.operator for expression in report.fused) == 2
 
 
-@pytest.mark.skipif(not hasattr(torch.compiler, "nested_compile_region"), reason="this torch has no nested regions")
 @both_rewrites
 def test_nested_regions(backend):
-    @torch.compiler.nested_compile_region
+    # torch 2.7 has only the private name.
+    region = getattr(torch.compiler, "nested_compile_region", mark_compile_region)
+
+    @region
     def call_block(block, x, condition):
         return block(x, condition)
 
