@@ -2,6 +2,9 @@
 PYTHON ?= python3
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
+# Python compiles the modules that are used, once, which is far quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+PIP_INSTALL := -m pip install -q --no-compile
 DEV := .venvs/dev
 ASCEND := .venvs/ascend
 OLD_TRITON := .venvs/triton-3.6
@@ -14,7 +17,7 @@ OLD_BISHENGIR := $(abspath $(OLD_NPU_IR))/ascendnpuir/bin
 GPUS := sm_80 sm_90 sm_100 gfx942
 CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
-PYTEST := -m pytest -q -n 2
+PYTEST := -m pytest -q -n 2 --dist worksteal
 # These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
 INTEGRATION := tests/models tests/tools tests/trainers
 # The stacks with another Triton leave out the tests that are about torch.compile.
@@ -76,7 +79,7 @@ test-diffusers-0.35: $(DEV)/ready $(OLD_DIFFUSERS)/ready
 # Compares the newest release, or VERSION, with the one in requirements-dev.txt.
 diffusers-changes: $(DEV)/ready
 	rm -rf $(NEXT_DIFFUSERS)
-	$(DEV)/bin/python -m pip install -q --no-deps --target $(NEXT_DIFFUSERS) diffusers$(if $(VERSION),==$(VERSION))
+	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --target $(NEXT_DIFFUSERS) diffusers$(if $(VERSION),==$(VERSION))
 	$(DEV)/bin/python -m fused_ops.integrations.diffusers.changes $(DEV)/lib/python3*/site-packages $(NEXT_DIFFUSERS)
 
 test-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
@@ -133,11 +136,11 @@ ci: lint docs test test-ptx test-integration test-install bench test-compilers t
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/python -m pip install -q -r requirements-dev.txt
+	$(DEV)/bin/python $(PIP_INSTALL) -r requirements-dev.txt
 	touch $@
 
 $(OLD_TRITON)/ready: | $(DEV)/ready
-	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
+	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
 	touch $@
 
 # All that pyproject.toml promises at its lowest. With micromamba, that is a CPU build, and Python comes with it.
@@ -145,11 +148,11 @@ $(OLDEST)/ready: pyproject.toml
 	rm -rf $(OLDEST)
 	if command -v micromamba >/dev/null; then \
 	  micromamba create -q -y -p $(abspath $(OLDEST)) -c conda-forge python=3.10 'pytorch=2.7.1=cpu*' pip; \
-	  $(OLDEST)/bin/python -m pip install -q triton==3.3.0; \
+	  $(OLDEST)/bin/python $(PIP_INSTALL) triton==3.3.0; \
 	else \
-	  python3.10 -m venv $(OLDEST) && $(OLDEST)/bin/python -m pip install -q torch==2.7.1; \
+	  python3.10 -m venv $(OLDEST) && $(OLDEST)/bin/python $(PIP_INSTALL) torch==2.7.1; \
 	fi
-	$(OLDEST)/bin/python -m pip install -q -e ".[test]"
+	$(OLDEST)/bin/python $(PIP_INSTALL) -e ".[test]"
 	touch $@
 
 # uv, because it unpacks the gigabytes of a CUDA build in parallel.
@@ -160,12 +163,12 @@ $(NEWEST)/ready: pyproject.toml requirements-newest.txt | $(DEV)/ready
 
 # With the libraries of its time: its pipelines cannot import the newest, and that accelerate unwraps models differently.
 $(OLD_DIFFUSERS)/ready: | $(DEV)/ready
-	$(DEV)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_DIFFUSERS) diffusers==0.35.0 \
+	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(OLD_DIFFUSERS) diffusers==0.35.0 \
 	  accelerate==1.6.0 huggingface-hub==0.36.0 peft==0.17.1 tokenizers==0.22.1 transformers==4.57.1
 	touch $@
 
 $(OLD_NPU_IR)/ready: | $(ASCEND)/ready
-	$(ASCEND)/bin/python -m pip install -q --no-deps --upgrade --target $(OLD_NPU_IR) ascendnpu-ir==1.0.0
+	$(ASCEND)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(OLD_NPU_IR) ascendnpu-ir==1.0.0
 	touch $@
 
 # torch 2.7.1 without the Triton that its CUDA build brings: conda-forge's CPU build if micromamba is here.
@@ -174,10 +177,10 @@ $(ASCEND)/ready: pyproject.toml
 	if command -v micromamba >/dev/null; then \
 	  micromamba create -q -y -p $(abspath $(ASCEND)) -c conda-forge python=3.11 'pytorch=2.7.1=cpu*' 'numpy<2' pip; \
 	else \
-	  $(PYTHON) -m venv $(ASCEND) && $(ASCEND)/bin/python -m pip install -q torch==2.7.1 && \
+	  $(PYTHON) -m venv $(ASCEND) && $(ASCEND)/bin/python $(PIP_INSTALL) torch==2.7.1 && \
 	  $(ASCEND)/bin/python -m pip uninstall -q -y triton; \
 	fi
-	$(ASCEND)/bin/python -m pip install -q triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2' \
+	$(ASCEND)/bin/python $(PIP_INSTALL) triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2' \
 	  filelock joblib rich typer typing-extensions hypothesis pytest pytest-xdist
-	$(ASCEND)/bin/python -m pip install -q --no-deps -e .
+	$(ASCEND)/bin/python $(PIP_INSTALL) --no-deps -e .
 	touch $@

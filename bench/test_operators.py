@@ -27,9 +27,14 @@ def contenders():
                 yield pytest.param(case, name, id=f"{case}: {name}")
 
 
-@pytest.mark.parametrize(("case", "name"), list(contenders()))
-def test_operator(benchmark, clock, case, name):
-    trials = rotation(case, clock.device)
+@pytest.fixture(scope="module")
+def trials(request, clock):
+    """A case's contenders share them, since making them takes longer than timing them."""
+    return rotation(request.param, clock.device)
+
+
+@pytest.mark.parametrize(("trials", "name"), list(contenders()), indirect=["trials"])
+def test_operator(benchmark, clock, trials, name):
     if name == "fused_ops":
         assert all(verdict.passed for verdict in trials[0].verdicts())
     runs = [trial.run for trial in trials] if name == "fused_ops" else peer_runs(trials, name)
@@ -39,7 +44,7 @@ def test_operator(benchmark, clock, case, name):
         next(turns)()
         clock.synchronize()
 
-    benchmark.group = str(case)
+    benchmark.group = str(trials[0].case)
     benchmark.name = name
     benchmark.extra_info["bytes"] = trials[0].bytes_moved
     benchmark.pedantic(call, rounds=5 if ON_CPU else 30, warmup_rounds=len(runs))
