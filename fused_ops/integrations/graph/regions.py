@@ -34,6 +34,8 @@ def _run_checkpointed(body: GraphModule, *inputs: object, **options: Any) -> obj
 
 
 def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> object:
+    if len(inputs) == 1 and isinstance(inputs[0], tuple):  # torch 2.7 packs them
+        return body(*inputs[0])
     return body(*inputs)
 
 
