@@ -69,20 +69,22 @@ def final_loss(kind: OptimizerKind, seed: int) -> float:
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure = Figure(figsize=(12.5, 3.8), layout="constrained")
     steady, fading, losses = figure.subplots(1, 3)
     steps = range(WINDOW, STEPS + 1, WINDOW)
     for number, (name, result) in enumerate(results.items()):
         color = "black" if name == EXACT else f"C{number - 1}"
+        line = "--" if name == "bitsandbytes" else "-"  # or it would hide torchao's
+        width = 0.8 if name == EXACT else 1.8
         for axes, ratios in [(steady, result["steady"]), (fading, result["fading"])]:
-            axes.plot(steps, ratios["median"], color=color, label=name, linewidth=0.8 if name == EXACT else 1.8)
+            axes.plot(steps, ratios["median"], line, color=color, label=name, linewidth=width)
             axes.fill_between(steps, ratios["tenth"], ratios["nine_tenths"], color=color, alpha=0.15, linewidth=0)
         for marker, loss in zip("os^D", result["dit_losses"], strict=True):
             losses.plot(name, loss, marker, color=color)
     for axes, title in [(steady, "Steady gradients"), (fading, f"Gradients that fade at step {FADE_AT}")]:
         axes.set(title=title, xlabel="step", ylabel="step size / float32 AdamW's", ylim=(0, 2))
-    steady.legend(title="median, and 10% to 90%", ncols=2, loc="upper center")
-    losses.set(title=f"DiT after {DIT_STEPS} steps; a marker for each seed", ylabel="loss")
+    steady.legend(title="median, and 10% to 90%", ncols=2, loc="lower center")
+    losses.set(title=f"DiT after {DIT_STEPS} steps", xlabel="a marker for each seed", ylabel="loss")
     losses.margins(0.15)
     figure.savefig(path, dpi=110)
 
