@@ -17,7 +17,8 @@ OLD_BISHENGIR := $(abspath $(OLD_NPU_IR))/ascendnpuir/bin
 GPUS := sm_80 sm_90 sm_100 gfx942
 CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
-PYTEST := -m pytest -q -n 2 --dist worksteal
+WORKERS := 2
+PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
 # These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
 INTEGRATION := tests/models tests/tools tests/trainers
 # The stacks with another Triton leave out the tests that are about torch.compile.
@@ -32,7 +33,8 @@ VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.
 PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
 
 .PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-oldest test-newest \
-  test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-full tables ci
+  test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
+  audit-ascend audit-full tables ci ci-other-stacks
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -110,11 +112,19 @@ bench: $(DEV)/ready
 	$(DEV)/bin/fused-ops bench --quick
 
 # Each target takes a different part, so each vendor's compilers see every launch once between them.
-audit: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
+audit: audit-gpu audit-cpu audit-ascend
+
+audit-gpu: $(DEV)/ready
 	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); $(DEV)/bin/fused-ops audit --target $$target --part $$n/4; done
-	set -e; n=0; for target in $(CPUS); do n=$$((n + 1)); \
-	  $(DEV)/bin/fused-ops audit --target $$target --part $$n/10; \
-	  CC=clang $(DEV)/bin/fused-ops audit --target $$target --part $$((n + 5))/10; done
+
+audit-cpu: $(DEV)/ready
+	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx512-bf16 --part 1/5
+	CC=clang $(DEV)/bin/fused-ops audit --target cpu-avx512 --part 2/5
+	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx2 --part 3/5
+	CC=clang $(DEV)/bin/fused-ops audit --target cpu-x86_64 --part 4/5
+	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-aarch64 --part 5/5
+
+audit-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	set -e; n=0; for target in $(NPUS); do n=$$((n + 1)); \
 	  $(ASCEND)/bin/fused-ops audit --target $$target --part $$n/6; \
 	  BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target --part $$((n + 3))/6; done
@@ -131,8 +141,14 @@ tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 
-ci: lint docs test test-ptx test-integration test-install bench test-compilers test-triton-3.6 test-oldest test-newest \
-  test-diffusers-0.35 test-ascend audit
+# The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
+ci: bench
+	$(MAKE) --jobs=2 --output-sync WORKERS=1 ci-other-stacks lint docs test test-integration test-ptx test-install \
+	  test-compilers audit-cpu audit-gpu
+
+# One at a time, since installing each of their environments writes to the checkout.
+ci-other-stacks:
+	$(MAKE) --jobs=1 test-triton-3.6 test-oldest test-newest test-diffusers-0.35 test-ascend audit-ascend
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

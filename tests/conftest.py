@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -34,6 +35,12 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--ptx"):
         config.hook.pytest_deselected(items=[item for item in items if not _suits_ptx(item)])
         items[:] = filter(_suits_ptx, items)
+
+
+def pytest_collection_finish():
+    """The imports leave many objects, and each later `gc.collect()` or `gc.get_objects()` would visit them all."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
