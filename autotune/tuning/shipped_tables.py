@@ -23,6 +23,9 @@ from fused_ops.backends.targets import Target
 from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.plans import Configured
 
+# ascendnpu-ir 1.0.0 plans the buffer differently from run to run, and overflows it with these tiles about once in 100.
+_UNRELIABLE_TILES = {("Ascend910B2", "gated_residual_ada_layer_norm_backward"): ["4x1536"]}
+
 
 class _Wanted(NamedTuple):
     configured: Configured
@@ -42,6 +45,7 @@ def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tabl
     kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.site.target
     assert kernel.larger_tiles is not None
     default = kernel.heuristic(problem, target)
+    unreliable = _UNRELIABLE_TILES.get((target.name, kernel.name), [])
     for changes in [*kernel.larger_tiles(problem, default), {}]:
         values = default.values(target.backend) | changes
         try:
@@ -49,8 +53,10 @@ def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tabl
                 planned = [pair for case in wanted.cases for pair in jobs_of(case, target)]
         except fused_ops.ArgumentError:  # it cannot fit
             continue
-        jobs = [job for plan, job in planned if plan.configured.kernel is kernel]
-        outcomes = (compilers.submit(job, folder).result() for folder in folders for job in jobs)
+        planned = [(plan, job) for plan, job in planned if plan.configured.kernel is kernel]
+        if any(plan.call.config.describe_tile() in unreliable for plan, _ in planned):
+            continue
+        outcomes = (compilers.submit(job, folder).result() for folder in folders for _, job in planned)
         if not any(outcome.errors or outcome.slowdowns for outcome in outcomes):
             return tuned_tables.new_entry(wanted.configured, values, method="fitted, not timed")
     raise SystemExit(f"no tile passes for {kernel.name} on {wanted.cases[0]}")

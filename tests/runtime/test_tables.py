@@ -204,6 +204,26 @@ def test_shipped_tables_are_fresh_and_used(target):
     assert {one["method"] for one in tuned_tables.load(*table)} == {"fitted, not timed"}
 
 
+def test_a_tile_that_only_sometimes_fits_is_neither_shipped_nor_fitted_again(tmp_path, monkeypatch):
+    cases = [case for case in workloads.select("gated_residual_ada_layer_norm", "wan-1.3b") if "backward" in str(case)]
+
+    def tiles():
+        tuned_tables.forget()
+        scope.forget_plans()
+        plans = [plan for case in cases for plan, _ in jobs_of(case, CHIPS["Ascend910B2"])]
+        backward = [plan for plan in plans if plan.report.kernel.endswith("backward")]
+        assert {plan.report.config_source for plan in backward} == {"shipped"}
+        return {plan.call.config.describe_tile() for plan in backward}
+
+    assert tiles() == {"2x1536"}
+    (passing := Future()).set_result(Outcome())
+    monkeypatch.setattr(Pool, "submit", lambda *_: passing)
+    monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
+    monkeypatch.setattr(workloads, "select", lambda **_: cases)
+    shipped_tables.main("Ascend910B2", "")
+    assert tiles() == {"2x1536"}
+
+
 def test_a_chips_own_shipped_table_comes_before_the_one_that_it_shares(tmp_path, monkeypatch):
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["Ascend910B4"])
     monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
