@@ -142,8 +142,8 @@ tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
 
 # The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
-ci: bench
-	$(MAKE) --jobs=2 --output-sync WORKERS=1 ci-other-stacks lint docs test test-integration test-ptx test-install \
+ci: lint bench
+	$(MAKE) --jobs=2 --output-sync WORKERS=1 ci-other-stacks docs test test-integration test-ptx test-install \
 	  test-compilers audit-cpu audit-gpu
 
 # One at a time, since installing each of their environments writes to the checkout.
