@@ -53,6 +53,7 @@ class Config:
     max_registers: int = parameter(Range(0, 256, multiple_of=8), default=0, only_on="gpu", is_optional=True)
     multibuffer: bool = parameter(Switch(), default=False, only_on="ascend")
     prefetch: bool = parameter(Switch(), default=True, only_on="cpu")
+    stream_stores: bool = parameter(Switch(), default=False, only_on="cpu", is_optional=True)
 
     @property
     def tile_elements(self) -> int:

@@ -11,6 +11,8 @@ from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 
+_OUTGROWS_CPU_CACHE = 2**25  # bytes of output. Less may still be cached for whatever reads it next
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ListConfig(Config):
@@ -65,6 +67,8 @@ def _ascend(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _cpu(problem: ListProblem, target: Target) -> ListConfig:
+    if problem.has_unread_output and problem.per_element.written * problem.elements >= _OUTGROWS_CPU_CACHE:
+        return ListConfig(block=4096, blocks_per_program=16, prefetch=False, stream_stores=True)
     if problem.has_unread_output:  # which the hardware is slow to fetch for its stores
         return ListConfig(block=1024, blocks_per_program=64, prefetch=True)
     # One pass over long runs of memory, which the hardware's own prefetching follows.
@@ -100,7 +104,9 @@ def _ascend_space(problem: ListProblem, target: Target, default: ListConfig) -> 
 
 
 def _cpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [grid(block=around(default.block)), grid(blocks_per_program=[4, 16, 64]), grid(prefetch=[False, True])]
+    stream_stores = [False, True] if default.stream_stores else [False]  # a timing omits the cost to the next reader
+    caching = grid(prefetch=[False, True], stream_stores=stream_stores)
+    return [grid(block=around(default.block)), grid(blocks_per_program=[4, 16, 64]), caching]
 
 
 def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:

@@ -8,6 +8,7 @@ from toolchains import X86_SETS, aarch64_runner, launcher_for, runner
 
 import fused_ops
 from fused_ops.backends import cpu
+from fused_ops.ops.outputs import addcmul_into
 
 CPU = torch.device("cpu")
 ROW_CASES = [
@@ -46,6 +47,21 @@ def test_rows(launcher, case, monkeypatch):
     monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
     verdicts = build(case, CPU).verdicts()
     assert all(verdict.passed for verdict in verdicts), verdicts
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+def test_streaming_stores_write_exactly_their_tensors(launcher, dtype, monkeypatch):
+    """A streaming store faults unless it is aligned, so these start at every offset within a cache line."""
+    monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
+    places = [(row, slice(row, row + 3000)) for row in range(33)]
+    sources = [torch.randint(1, 100, (3000,)).to(dtype) for _ in places]
+    memory, expected = torch.zeros(2, len(places), 4096, dtype=dtype)
+    for place, source in zip(places, sources, strict=True):
+        expected[place] = 3 * source
+    zeros, ones = [torch.zeros_like(sources[0])] * len(places), [torch.ones_like(sources[0])] * len(places)
+    with fused_ops.use_config("foreach_addcmul", stream_stores=True):
+        addcmul_into(zeros, sources, ones, torch.tensor([3]), [memory[place] for place in places])
+    assert torch.equal(memory, expected)
 
 
 def stepped(case):

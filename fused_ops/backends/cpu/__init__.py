@@ -34,9 +34,7 @@ def working_launcher() -> Launcher:
 def _compiled(launcher: Launcher, call: KernelCall, pointer_dtypes: tuple[torch.dtype | None, ...]) -> "CompiledKernel":
     from fused_ops.backends.cpu.compiled import CompiledKernel
 
-    options = Options(
-        contract=bool(call.compiler_options["contract"]), prefetch=bool(call.compiler_options["prefetch"])
-    )
+    options = Options(**{name: bool(value) for name, value in call.compiler_options.items()})
     return CompiledKernel(launcher, call.kernel, pointer_dtypes, call.triton_arguments, options)
 
 
@@ -69,7 +67,8 @@ class Cpu(Backend):
         huge_pages.advise(tensor)
 
     def compiler_options(self, config: Config, may_contract: bool, target: Target) -> dict[str, int]:
-        return Options(contract=may_contract, prefetch=bool(config.prefetch))._asdict()
+        options = Options(contract=may_contract, prefetch=config.prefetch, stream_stores=config.stream_stores)
+        return options._asdict()
 
 
 CPU = Cpu()

@@ -15,6 +15,7 @@ from fused_ops.backends.cpu.plan import Loop
 
 STRIP = 32  # as in vectors.h
 LOOP_MARK = "fused_ops lanes"  # a comment in the assembly, by which the audit finds the loop
+_PREFETCHES = {"tt.load": "PREFETCH", "tt.store": "PREFETCH_OUTPUT"}
 
 Indices = tuple[str, ...]  # for each axis of a tile, "row" or "lane"
 
@@ -162,7 +163,7 @@ class _Body:
             if self._live is _Live.SOME:
                 self.lines.append(f"store_some_{value.element}({pointer} + lane, {vector}, {count} - lane);")
             elif self._live is _Live.ALL:
-                self.lines.append(f"store_{value.element}({pointer} + lane, {vector});")
+                self.lines.append(f"output_{value.element}({pointer} + lane, {vector});")
         elif _reduces_lanes(effect):
             how = _REDUCTIONS[effect.literal]
             if self._loop.shape[-1] < STRIP:
@@ -210,7 +211,8 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     lines.append(f"i64 strip = 0, fetched = {loop.pass_number} * {least([width, *counts])} / {loop.passes};")
 
     share = -(-STRIP // loop.passes)
-    prefetches = [*(f"PREFETCH({name}_row + fetched, {share});" for name in streams), f"fetched += {share};"]
+    prefetches = [f"{_PREFETCHES[access.name]}({name}_row + fetched, {share});" for name, access in streams.items()]
+    prefetches.append(f"fetched += {share};")
     mark = f'MARK("{LOOP_MARK} {width}");'
     lines += _strips(f"strip + STRIP <= {least([width, *counts])}", whole, "UNROLLED", [mark, *prefetches])
     if counts:

@@ -25,11 +25,14 @@ static void work(void *shared) {
     /* Long runs first, which stream through memory, and short ones last, so that the threads end together. */
     i64 left = launch->programs - __atomic_load_n(&launch->taken_programs, __ATOMIC_RELAXED);
     i64 share = 1 + clamped(left, left) / (2 * launch->threads);
-    if (left <= 0) return;
+    if (left <= 0) break;
     i64 first = __atomic_fetch_add(&launch->taken_programs, share, __ATOMIC_RELAXED);
     for (i64 program = first; program < least(first + share, launch->programs); program++)
       launch->run_program(launch->arguments, scratch, program, launch->programs);
   }
+#ifdef __x86_64__
+  __asm__ volatile("sfence" ::: "memory"); /* or other threads might not yet see this one's streaming stores */
+#endif
 }
 
 /* Returns 0, having run nothing, if there is no memory for the threads' arrays. */

@@ -37,6 +37,7 @@ class CompilerError(RuntimeError):
 class Options(NamedTuple):
     contract: bool = False  # a * b + c into one instruction
     prefetch: bool = True
+    stream_stores: bool = False  # past the caches
 
 
 def instruction_set() -> str:
@@ -78,7 +79,11 @@ class Toolchain:
     def flags(self, options: Options) -> list[str]:
         flags = [*_FLAGS, *_FLAGS_BY_INSTRUCTION_SET.get(self.instruction_set, ())]
         flags.append("-ffp-contract=fast" if options.contract else "-ffp-contract=off")
-        return flags if options.prefetch else [*flags, "-DNO_PREFETCH"]
+        if not options.prefetch:
+            flags.append("-DNO_PREFETCH")
+        if options.stream_stores:
+            flags.append("-DSTREAM_STORES")
+        return flags
 
     def _compile(self, source: str, options: Options, *arguments: str) -> str:
         return _run([*self.command, *self.flags(options), f"-I{FOLDER}", "-pipe", "-xc", "-", *arguments], source)

@@ -106,6 +106,21 @@ INLINE void follow(Stream *stream, const void *tile, i64 elements) {
 HELPERS_OF(i1, i32) HELPERS_OF(i8, i8) HELPERS_OF(i16, i16) HELPERS_OF(i32, i32)
 HELPERS_OF(f32, i32) HELPERS_OF(f16, i16) HELPERS_OF(bf16, i16)
 
+/* A kernel's own stores. An ordinary one first reads its cache line from memory, which a streaming one does not. */
+#if defined(STREAM_STORES) && defined(__AVX2__)
+#define OUTPUT_OF(T) \
+  INLINE void output_##T(T *to, v##T lanes) { \
+    if ((i64)to & (sizeof lanes - 1)) store_##T(to, lanes); \
+    else __asm__("vmovntps %1, %0" : "=m"(*(T(*)[LANES])to) : "v"(lanes)); \
+  }
+#define PREFETCH_OUTPUT(pointer, lanes)
+#else
+#define OUTPUT_OF(T) INLINE void output_##T(T *to, v##T lanes) { store_##T(to, lanes); }
+#define PREFETCH_OUTPUT PREFETCH
+#endif
+OUTPUT_OF(i16) OUTPUT_OF(i32) OUTPUT_OF(f32) OUTPUT_OF(f16) OUTPUT_OF(bf16)
+#define output_i8 store_i8 /* too narrow to stream */
+
 #define splat_i1(truth) repeat_i1(-(truth))
 #define splat_i8 repeat_i8
 #define splat_i16 repeat_i16

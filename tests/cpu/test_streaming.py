@@ -1,0 +1,37 @@
+"""Which calls write past the caches. `test_instruction_sets.py` checks what those stores write."""
+
+import pytest
+import torch
+from fused_ops_autotune.cases.catalog import build, list_case
+from little_kernels import convert
+from toolchains import launcher_for
+
+import fused_ops
+from fused_ops.backends.cpu.compiled import translate
+from fused_ops.backends.cpu.toolchain import Options
+from fused_ops.backends.cpu.trace import variant_of
+
+LARGE = [(2**22,), (2**22 + 5,)]  # just over 32 MiB of float32
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "streams"),
+    [
+        ("foreach_copy_", LARGE, True),
+        ("foreach_mul", LARGE, True),
+        ("foreach_mul", LARGE[:1], False),
+        ("foreach_mul_", LARGE, False),
+    ],
+)
+def test_only_large_unread_outputs_stream(op, shapes, streams):
+    trial = build(list_case(op, "large", shapes, "float32"), torch.device("cpu"))
+    with fused_ops.use_backend("cpu"), fused_ops.record_launches() as launches:
+        assert all(verdict.passed for verdict in trial.verdicts())
+    assert [launch.config["stream_stores"] for launch in launches] == [streams]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_option_reaches_the_machine_code(streams):
+    source = translate(variant_of(convert, [torch.float32, torch.bfloat16], {"W": 1024}))
+    assembly = launcher_for("avx2").toolchain.assembly(source, Options(stream_stores=streams))
+    assert ("vmovntps" in assembly) == streams
