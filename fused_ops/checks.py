@@ -17,12 +17,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _is_dense_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         if value is None:
             raise ArgumentError(f"{name} is None; expected a tensor", NULL_POINTER)
         raise ArgumentError(f"{name} is of type {type(value).__name__}; expected a tensor")
-    if value.layout != torch.strided or value.is_nested:
+    if not _is_dense_tensor(value):
         given = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
         raise ArgumentError(f"{name} is a {given} tensor; expected a dense one")
 
@@ -36,7 +40,8 @@ def check_list(name: str, value: object) -> None:
 
 def check_tensors(name: str, values: Sequence[object]) -> None:
     for index, value in enumerate(values):
-        check_tensor(f"{name}[{index}]", value)
+        if not _is_dense_tensor(value):  # naming each takes longer than checking it
+            check_tensor(f"{name}[{index}]", value)
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype], code: int = INVALID_PARAMETER) -> None:

@@ -133,7 +133,7 @@ def addcmul_into(
 ) -> None:
     """Each result goes to the first elements of its `out`, in logical order."""
     lists = {"x1": x1, "x2": x2, "x3": x3}
-    foreach.checked_tensors(ADDCMUL, lists, scalars)
+    foreach.checked_arguments(ADDCMUL, lists, scalars)
     _check_writable(_by_name("out", outs))
     _check_distinct(_by_name("out", outs))
     prefixes = [_prefix(out, lead) for out, lead in zip(outs, x1, strict=True)]

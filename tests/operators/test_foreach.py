@@ -211,3 +211,18 @@ def test_a_bad_copy_writes_nothing():
         with pytest.raises(ArgumentError, match=message):
             fused_ops.foreach_copy_(targets, sources)
     assert not torch.cat(targets).any()
+
+
+@pytest.mark.parametrize("number", [2**31, -(2**31) - 1, float("inf"), float("nan"), 1e-9])
+@pytest.mark.parametrize("form", [float, lambda number: torch.tensor(number, dtype=torch.float64)])
+def test_a_scalar_that_is_no_int32_is_refused(number, form):
+    x = [tensor([1, 2], torch.int32)]
+    with pytest.raises(ArgumentError, match="expected an int32"):
+        fused_ops.foreach_mul_(x, form(number))
+    assert x[0].tolist() == [1, 2]
+
+
+def test_each_scalar_need_suit_only_its_own_tensor():
+    floats, integers = fused_ops.foreach_mul([tensor([1, -2]), tensor([1], torch.int32)], [1e300, -(2**31)])
+    assert floats.tolist() == [float("inf"), -float("inf")]
+    assert integers.tolist() == [-(2**31)]

@@ -20,7 +20,7 @@ LIST_OPERATORS: dict[str, ListOperator] = {}  # the public ones, by name
 _OPS: dict[str, Op] = {}
 
 
-def _run(operator: ListOperator, lists: NamedLists, scalars: Tensor | None) -> list[Tensor]:
+def _run(operator: ListOperator, lists: NamedLists, scalars: scalar_forms.Checked | None) -> list[Tensor]:
     if not operator.returns_results:
         run(operator, lists, scalars)
         return []
@@ -75,28 +75,31 @@ def declare_twins(
     )
 
 
-def checked_tensors(operator: ListOperator, lists: NamedLists, scalars: object) -> tuple[list[Tensor], Tensor | None]:
-    """The checks that the op's schema cannot word well. Returns all the tensors, and the scalars as one."""
+def checked_arguments(
+    operator: ListOperator, lists: NamedLists, scalars: object
+) -> tuple[list[Tensor], scalar_forms.Checked | None]:
+    """The checks that the op's schema cannot word well. Returns all the tensors, and the scalars."""
     everything: list[Tensor] = []
     for name, tensors in lists.items():
         check_list(name, tensors)
         check_tensors(name, tensors)
         everything += tensors
-    scalar_tensor = None
+    checked = None
     if operator.scalars:
-        scalar_tensor = scalar_forms.as_tensor(operator.scalars, scalars, len(lists[operator.inputs[0].name]))
-        everything.append(scalar_tensor)
+        checked = scalar_forms.checked(operator.scalars, scalars, len(lists[operator.inputs[0].name]))
+    if isinstance(checked, Tensor):
+        everything.append(checked)
     refuse_derivatives(operator.name, everything)
-    return everything, scalar_tensor
+    return everything, checked
 
 
 def call(operator: ListOperator, scalars: object = None, **lists: Sequence[Tensor]) -> list[Tensor]:
     """The results, if the operator returns any."""
-    everything, scalar_tensor = checked_tensors(operator, lists, scalars)
+    everything, checked = checked_arguments(operator, lists, scalars)
     if is_unobserved(everything):
-        return _run(operator, lists, scalar_tensor)
+        return _run(operator, lists, checked)
     arguments: list[object] = [lists[role.name] for role in operator.arguments]
-    if scalar_tensor is not None:
-        arguments.append(scalar_tensor)
+    if checked is not None:
+        arguments.append(scalar_forms.as_tensor(checked))
     results = _OPS[operator.name](*arguments)
     return results if operator.returns_results else []

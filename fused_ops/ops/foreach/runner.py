@@ -38,7 +38,7 @@ def run_batch(
     operator: ListOperator, batch: Batch, scalars: Tensor | None, reads_first: Sequence[bool] | None = None
 ) -> None:
     """`scalars` is flat, and on the batch's device. Where `reads_first` is false, the first input counts as zeros."""
-    one_each = scalars is not None and len(scalars) > 1
+    one_each = scalars is not None and scalars.numel() > 1
     if batch.has_kernels:
         tags = {}
         if one_each:  # a tag is otherwise 0
@@ -57,12 +57,15 @@ def run_batch(
 
 
 def run(
-    operator: ListOperator, lists: NamedLists, scalars: Tensor | None = None, reads_first: Sequence[bool] | None = None
+    operator: ListOperator,
+    lists: NamedLists,
+    scalars: scalar_forms.Checked | None = None,
+    reads_first: Sequence[bool] | None = None,
 ) -> None:
     """`lists` has one for each of the operator's roles."""
     ordered = [lists[role.name] for role in operator.roles]
-    name, flat, also_read = operator.scalars or "", None, []
-    if scalars is not None:
+    name, flat, also_read = operator.scalars or "", scalars, []
+    if isinstance(scalars, Tensor):
         scalar_forms.check(name, scalars, len(ordered[0]))
         backend = None if scalars.is_cpu else site_for(scalars.device).executor
         flat = memory.readable(name, scalars, backend).detach().reshape(-1)

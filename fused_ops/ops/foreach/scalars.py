@@ -1,5 +1,6 @@
 """The `scalars` or `weights` of a list operator: one for all entries, or one for each."""
 
+import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from fused_ops.multi_tensor.batch import Batch
 from fused_ops.multi_tensor.upload import upload
 
 Scalars = float | Sequence[float] | Tensor
+Checked = list[float] | Tensor  # numbers stay numbers, since each step through a tensor costs host time
 _FORMS = "a number, a sequence of numbers or a tensor"
 
 
@@ -24,7 +26,7 @@ def number_as_tensor(number: float) -> Tensor:
     return torch.ones(1, dtype=torch.float64, device="cpu") * float(number)
 
 
-def as_tensor(name: str, scalars: object, entries: int) -> Tensor:
+def checked(name: str, scalars: object, entries: int) -> Checked:
     if isinstance(scalars, Tensor):
         check_tensor(name, scalars)
         return scalars
@@ -35,7 +37,7 @@ def as_tensor(name: str, scalars: object, entries: int) -> Tensor:
             return torch.as_tensor(scalars)
         scalars = scalars.tolist()
     if is_number(scalars):
-        return number_as_tensor(scalars)
+        return [float(scalars)]
     if not isinstance(scalars, Sequence):
         raise ArgumentError(f"{name} is {scalars!r}; expected {_FORMS}")
     for index, scalar in enumerate(scalars):
@@ -43,6 +45,15 @@ def as_tensor(name: str, scalars: object, entries: int) -> Tensor:
             raise ArgumentError(f"{name}[{index}] is {scalar!r}; expected a real number")
     if len(scalars) != entries:
         raise _wrong_count(name, len(scalars), entries)
+    return [float(scalar) for scalar in scalars]
+
+
+def as_tensor(scalars: Checked) -> Tensor:
+    """For an op's schema."""
+    if isinstance(scalars, Tensor):
+        return scalars
+    if len(scalars) == 1:
+        return number_as_tensor(scalars[0])
     return torch.tensor(scalars, dtype=torch.float64, device="cpu")
 
 
@@ -53,22 +64,28 @@ def check(name: str, scalars: Tensor, entries: int) -> None:
         raise ArgumentError(f"{name} has dtype {dtype_name(scalars.dtype)}; expected real numbers")
 
 
-def for_batch(name: str, scalars: Tensor, batch: Batch) -> Tensor:
+def _numbers_for_batch(name: str, numbers: list[float], batch: Batch) -> Tensor:
+    if torch.int32 not in batch.bucket.dtypes:
+        return upload(array.array("f", numbers).tobytes(), torch.float32, batch.site.device)
+    integers = [0] * len(numbers)  # those of other batches need not be integers
+    for entry in batch.bucket.entries.tolist():
+        index = entry if len(numbers) > 1 else 0
+        if not (-(2**31) <= numbers[index] < 2**31 and numbers[index] % 1 == 0):
+            lead = f"{batch.roles[0].name}[{entry}]"
+            raise ArgumentError(f"{name}[{index}] is {numbers[index]}; expected an int32, as {lead} is")
+        integers[index] = int(numbers[index])
+    return upload(array.array("i", integers).tobytes(), torch.int32, batch.site.device)
+
+
+def for_batch(name: str, scalars: Checked, batch: Batch) -> Tensor:
     """The flat scalars on the batch's device, in a dtype that the kernel reads."""
+    if not isinstance(scalars, Tensor):
+        return _numbers_for_batch(name, scalars, batch)
     device, exact = batch.site.device, torch.int32 in batch.bucket.dtypes
-    dtype = torch.int32 if exact else torch.float32
     if scalars.device == device and scalars.dtype in ((torch.int32,) if exact else FLOATS):
         return scalars.contiguous()
-    if not scalars.is_cpu:
-        if exact and scalars.is_floating_point():
-            raise ArgumentError(f"{name} has dtype {dtype_name(scalars.dtype)}; expected integers for int32 tensors")
-        return scalars.to(device, dtype).contiguous()
-    converted = scalars.to(dtype)
-    if exact:
-        is_changed = (converted.double() != scalars.double()).tolist()
-        for entry in batch.bucket.entries.tolist():
-            index = entry if len(is_changed) > 1 else 0
-            if is_changed[index]:
-                lead = f"{batch.roles[0].name}[{entry}]"
-                raise ArgumentError(f"{name}[{index}] is {scalars[index].item()}; expected an int32, as {lead} is")
-    return upload(converted.numpy().tobytes(), dtype, device)
+    if scalars.is_cpu:
+        return _numbers_for_batch(name, scalars.tolist(), batch)
+    if exact and scalars.is_floating_point():
+        raise ArgumentError(f"{name} has dtype {dtype_name(scalars.dtype)}; expected integers for int32 tensors")
+    return scalars.to(device, torch.int32 if exact else torch.float32).contiguous()
