@@ -6,7 +6,7 @@ makes zero tensors with no memory, a negated view holds the other sign, and a wr
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.strides import span
 
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
+
 
 def check(name: str, tensor: Tensor, written: bool = False) -> None:
     """Refuse a tensor that neither a kernel nor a copy could safely use."""
@@ -22,7 +24,10 @@ def check(name: str, tensor: Tensor, written: bool = False) -> None:
         address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
     except RuntimeError:
         address, available = None, 0
-    length = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
+    is_contiguous = tensor.is_contiguous()
+    if address and is_contiguous and tensor.storage_offset() == 0 and tensor.nbytes <= available:
+        return  # as most tensors do
+    length = tensor.numel() if is_contiguous else span(tensor.shape, tensor.stride())
     if length == 0 or tensor.is_meta:
         return
     itemsize = tensor.element_size()
@@ -61,6 +66,19 @@ def readable(name: str, tensor: Tensor, executor: Backend | None = None) -> Tens
     """The tensor, or a copy, such that memory holds its values where its strides say."""
     check(name, tensor)
     return plain_copy(tensor) if needs_copy(tensor, executor) else tensor
+
+
+def all_readable(names: Sequence[str], tensors: _Record, executor: Backend) -> _Record:
+    """`readable` for each field of a named tuple, at less cost when none needs a copy."""
+    given, any_is_lazy = [], False
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            check(names[index], tensor)
+            any_is_lazy |= is_lazy(tensor)
+            given.append(tensor)
+    if not any_is_lazy and not executor.in_private_formats(given):
+        return tensors
+    return type(tensors)(*[plain_copy(t) if t is not None and needs_copy(t, executor) else t for t in tensors])
 
 
 def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor | None:

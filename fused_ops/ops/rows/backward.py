@@ -12,7 +12,6 @@ from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, dty
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.rows import formula, recording, specs
 from fused_ops.ops.rows.configs import RowProblem
-from fused_ops.ops.rows.forward import readable
 from fused_ops.ops.rows.operators import RowOperator, at_rank_of, check_metas, is_per_token
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.records import (
@@ -28,7 +27,7 @@ from fused_ops.ops.rows.records import (
 )
 from fused_ops.ops.rows.reductions import SUM_SLOTS, Reduction, plan_column_sums, reduction_for
 from fused_ops.ops.rows.views import View, view_of
-from fused_ops.runtime import shape_log
+from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Plan, Site
@@ -196,7 +195,7 @@ def backward(operator: RowOperator, inputs: BackwardInputs[Tensor], request: Req
     """The wanted gradients, by operand."""
     lead = inputs.incoming()
     site = site_for(lead.device)
-    inputs = BackwardInputs._make(readable(BackwardInputs._fields, inputs, site))
+    inputs = memory.all_readable(BackwardInputs._fields, inputs, site.executor)
     inputs = inputs._replace(
         mean=None if inputs.mean is None else inputs.mean.contiguous(),
         rstd=None if inputs.rstd is None else inputs.rstd.contiguous(),

@@ -82,7 +82,10 @@ _OPS = {name: _register(operator) for name, operator in OPERATORS.items()}
 
 
 def needs_gradient(operands: Operands[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in operands])  # noqa: C419
+    for tensor in operands:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def call(

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from fused_ops.ops.rows import formula, recording, specs
 from fused_ops.ops.rows.configs import RowProblem
 from fused_ops.ops.rows.operators import RowOperator, check_metas, check_types
 from fused_ops.ops.rows.partition import partition
-from fused_ops.ops.rows.records import MODULATION, STREAMS, Meta, Operands, Results, metas_of
+from fused_ops.ops.rows.records import MODULATION, STREAMS, Meta, MetasKey, Operands, Results, key_of, metas_in
 from fused_ops.ops.rows.views import View, view_of
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
@@ -29,8 +28,9 @@ class _ForwardPlan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(operator: RowOperator, metas: Operands[Meta], eps: float, site: Site) -> _ForwardPlan | None:
+def _plan(operator: RowOperator, key: MetasKey, eps: float, site: Site) -> _ForwardPlan | None:
     """None for empty input, and on the torch backend."""
+    metas: Operands[Meta] = Operands._make(metas_in(key))
     check_metas(operator, metas)
     x, given = metas.x, metas.given()
     if 0 in x.shape:
@@ -80,13 +80,6 @@ def allocate(operator: RowOperator, x: Tensor, with_stats: bool, out: Tensor | N
     return Results(out=out, summed=summed, mean=mean, rstd=rstd)
 
 
-def readable(labels: Iterable[str], tensors: Iterable[Tensor | None], site: Site) -> list[Tensor | None]:
-    return [
-        None if tensor is None else memory.readable(label, tensor, site.executor)
-        for label, tensor in zip(labels, tensors, strict=True)
-    ]
-
-
 @replanning
 def forward(
     operator: RowOperator, operands: Operands[Tensor], eps: float, with_stats: bool, out: Tensor | None = None
@@ -94,12 +87,12 @@ def forward(
     """`out`, if given, is contiguous and shares memory with no operand."""
     site = site_for(operands.x.device)
     try:
-        operands = Operands._make(readable(operator.labels.values(), operands, site))
-        metas: Operands[Meta] = Operands._make(metas_of(operands))
+        operands = memory.all_readable(operator.labels_in_order, operands, site.executor)
+        key = key_of(operands)
     except (RuntimeError, ArgumentError):  # sparse and nested tensors have no strides, and deserve their own message
         check_types(operator, operands)
         raise
-    plan = _plan(operator, metas, eps, site)
+    plan = _plan(operator, key, eps, site)
     results = allocate(operator, operands.x, with_stats, out)
     if plan is not None:
         for name, view in plan.copies.items():

@@ -28,6 +28,7 @@ class RowOperator:
         self.labels = {field: field for field in Operands._fields}
         if "branch" in required:
             self.labels |= {"x": "residual", "branch": "x"}
+        self.labels_in_order = tuple(self.labels.values())
         self.forward_kernel = specs.row_kernel(f"{name}_forward", specs.FORWARD, is_norm=norm is not None)
         self.backward_kernel = specs.row_kernel(f"{name}_backward", specs.BACKWARD, is_norm=norm is not None)
 

@@ -1,5 +1,6 @@
 """The tensors of a row operator, by name. Each record's order is that of the kernels' pointers."""
 
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 import torch
@@ -18,8 +19,20 @@ class Meta(NamedTuple):
     device: torch.device
 
 
-def metas_of(tensors: tuple[Tensor | None, ...]) -> list[Meta | None]:
-    return [None if t is None else Meta(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+# The fields of a Meta for each tensor. A cached plan is found by these, since bare tuples take half as long to make.
+MetasKey = tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device] | None, ...]
+
+
+def key_of(tensors: Iterable[Tensor | None]) -> MetasKey:
+    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+
+
+def metas_in(key: MetasKey) -> list[Meta | None]:
+    return [None if fields is None else Meta(*fields) for fields in key]
+
+
+def metas_of(tensors: Iterable[Tensor | None]) -> list[Meta | None]:
+    return metas_in(key_of(tensors))
 
 
 class Operands(NamedTuple, Generic[_Item]):
