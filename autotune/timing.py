@@ -16,6 +16,8 @@ _COLD_BYTES = 512 * 2**20  # more than twice the largest L2 cache
 _COLD_BYTES_ON_A_CPU = 64 * 2**20
 _MOST_COPIES = 32
 _FEWEST_CALLS = 3  # behind a figure
+_TURNS = 15  # of each contender, on a CPU
+_QUICK_TURNS = 7
 _MOST_BUSY_COPIES = 256  # they take places in the launch queue too
 _EVENT_SECONDS = 5e-5  # of the host's, for a call's two events
 
@@ -99,12 +101,14 @@ class Clock:
         return Timing(wall, self._between_events(calls, wall))
 
     def time_in_turns(
-        self, contenders: Mapping[str, Sequence[Callable[[], object]]], seconds: float, cpu_rounds: int = 3
+        self, contenders: Mapping[str, Sequence[Callable[[], object]]], seconds: float, quick: bool = False
     ) -> dict[str, Timing]:
-        """A CPU's speed drifts with its neighbours' load, so there each is timed several times, and gets its median."""
-        rounds = cpu_rounds if cpu_work() is CpuWork.REAL else 1
-        timed = [{name: self.time(runs, seconds) for name, runs in contenders.items()} for _ in range(rounds)]
-        by_speed = {
-            name: sorted((one[name] for one in timed), key=lambda timing: timing.seconds) for name in contenders
-        }
-        return {name: timings[rounds // 2] for name, timings in by_speed.items()}
+        """A CPU's speed changes with its neighbours' load. There the turns are short, so that all share each change."""
+        if cpu_work() is not CpuWork.REAL:
+            return {name: self.time(runs, seconds) for name, runs in contenders.items()}
+        walls: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(_QUICK_TURNS if quick else _TURNS):
+            for name, runs in contenders.items():
+                self._wall(runs)  # or it would pay for the memory that the last contender gave back to the system
+                walls[name] += [self._wall([run]) for run in runs]
+        return {name: Timing(statistics.median(times), None) for name, times in walls.items()}

@@ -16,8 +16,6 @@ from torch import Tensor
 import fused_ops
 
 _Model = Callable[..., Sequence[Tensor]]
-# Matrix products take most of a step on a CPU, so the sides differ by less than one timing's noise.
-_ROUNDS_ON_A_CPU = 9
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
@@ -103,7 +101,7 @@ def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> N
         twin.train(kind == "training")
         take_step = functools.partial(_train, optimizer=optimizer) if kind == "training" else _infer
         steps = {side: functools.partial(take_step, one, inputs) for side, one in _sides(form, model, twin).items()}
-        timings = clock.time_in_turns({side: [step] for side, step in steps.items()}, 0.5, _ROUNDS_ON_A_CPU)
+        timings = clock.time_in_turns({side: [step] for side, step in steps.items()}, 0.5)
         for side, step in steps.items():
             labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "side": side}
             figures = _figures(step, timings[side]) | {

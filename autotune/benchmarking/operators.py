@@ -46,7 +46,7 @@ def _figures(timing: Timing) -> Times:
     return {"wall_seconds": timing.wall, "device_seconds": timing.device}
 
 
-def _measure(case: Case, clock: Clock, seconds: float, left_out: Collection[str]) -> Result:
+def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -> Result:
     trials = rotation(case, clock.device)
     accurate = all(verdict.passed for verdict in trials[0].verdicts())
     with fused_ops.record_launches() as launches:
@@ -60,7 +60,7 @@ def _measure(case: Case, clock: Clock, seconds: float, left_out: Collection[str]
                 contenders[name] = runs
             except Exception as error:  # another library's fault must not cost the rest of the run
                 unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    timings = clock.time_in_turns(contenders, seconds)
+    timings = clock.time_in_turns(contenders, 0.02 if quick else 0.05, quick)
     ours = timings.pop("ours")
     if "compile" not in left_out:
         torch.compiler.reset()
@@ -91,7 +91,7 @@ def measure(cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool
                 return
             try:
                 with too_large.fitting(case, clock.device):
-                    result = _measure(case, clock, 0.02 if quick else 0.05, _left_out(case, quick, with_compile))
+                    result = _measure(case, clock, quick, _left_out(case, quick, with_compile))
             except too_large.TooLarge as cause:
                 skipped.append(f"{case} {cause}")
                 say(f"Skipped: {skipped[-1]}.")
