@@ -30,6 +30,12 @@ def test_real_launches_are_vectorised_and_do_not_spill_on_sm_90(compilers, workl
     assert sum(bool(item.job.written_bytes) for item in items) >= 12
 
 
+def test_a_norm_with_weight_and_bias_does_not_spill_on_sm_100(compilers):
+    items = audit.items_for(chip("sm_100"), "ada_layer_norm", "cogvideox")
+    forward = [item for item in items if item.plan.report.kernel == "ada_layer_norm_forward"]
+    assert {compilers.submit(item.job).result().figures["spilled_bytes"] for item in forward} == {0}
+
+
 def test_real_launches_are_vectorised_on_this_cpu(compilers):
     items = audit.items_for(chip("cpu"), workload="flux1")
     for item, future in [(item, compilers.submit(item.job)) for item in items]:

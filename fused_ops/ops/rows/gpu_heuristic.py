@@ -12,7 +12,6 @@ from fused_ops.backends.targets import Target
 from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem, column_block, cover
 from fused_ops.sizes import ceil_div, clamp, power_of_two_below
 
-_FORWARD_THREADS = 1024  # resident on a core
 _PARTIAL_SUMS_SHARE = 0.08  # of the traffic
 _TILES_IN_FLIGHT = 4  # on a core
 _SCRATCH_BYTES = 4096  # of shared memory, for a program's sums
@@ -57,6 +56,11 @@ def _tile(problem: RowProblem) -> _Tile:
         return _whole_row(problem)
     columns = column_block(problem.width, 256)
     return _Tile(columns, rows=2048 // columns, threads=256)
+
+
+def _forward_threads(problem: RowProblem, target: Target) -> int:
+    """Resident on a core. With a weight and a bias besides the modulation, sm_100's code needs over 64 registers."""
+    return 768 if target.arch == "sm_100" and problem.vectors >= 4 else 1024
 
 
 def _backward_programs(problem: RowProblem, tile: _Tile, target: Target) -> int:
@@ -104,5 +108,5 @@ def config_for(problem: RowProblem, target: Target) -> RowConfig:
     if problem.is_backward:
         return _backward(config, problem, tile, target)
     if config.tile_elements * problem.itemsize <= 48 * tile.threads:  # more than three vectors each would spill
-        config = dataclasses.replace(config, max_registers=registers_for(_FORWARD_THREADS))
+        config = dataclasses.replace(config, max_registers=registers_for(_forward_threads(problem, target)))
     return config
