@@ -285,13 +285,20 @@ INLINE vi8 narrow_i8(vi32 words) {
 
 /* 16-bit floats. Every conversion rounds to nearest even, and keeps subnormals, infinities and NaN. */
 
+/* Widening straight from memory saves a shuffle. But given the choice, clang would go through the stack. */
+#ifdef __clang__
+#define REGISTER_OR_MEMORY "v"
+#else
+#define REGISTER_OR_MEMORY "vm"
+#endif
+
 /* Each as the upper half of a 32-bit lane, whose lower half is zero. */
 INLINE vi32 as_upper_halves(vi16 halves) {
   vi32 words;
 #if defined(__AVX512BW__)
   __asm__("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(words) : "v"(halves), "v"(LANE_NUMBERS << 16), "Yk"(0xAAAAAAAAu));
 #elif defined(__AVX2__)
-  __asm__("vpmovzxwd %1, %0" : "=v"(words) : "v"(halves));
+  __asm__("vpmovzxwd %1, %0" : "=v"(words) : REGISTER_OR_MEMORY(halves));
   words <<= 16;
 #elif defined(__aarch64__)
   __asm__("shll %0.4s, %1.4h, #16" : "=w"(words) : "w"(halves));
@@ -305,6 +312,10 @@ INLINE vi16 upper_halves(vi32 words) {
 #if defined(__AVX512BW__)
   vi16 halves;
   __asm__("vpermw %1, %2, %g0" : "=v"(halves) : "v"(words), "v"(LANE_NUMBERS * 0x40004 + 0x30001));
+  return halves;
+#elif defined(__AVX2__)
+  vi16 halves;
+  __asm__("vextracti128 $1, %1, %0\n\tvpackssdw %0, %x1, %0" : "=&x"(halves) : "x"(words >> 16));
   return halves;
 #else
   return CONVERT(words >> 16, vi16);
@@ -331,7 +342,7 @@ INLINE vbf16 narrow_bf16(vf32 value) {
 INLINE vf32 widen_f16(vf16 stored) {
   vf32 value;
 #if defined(__F16C__)
-  __asm__("vcvtph2ps %1, %0" : "=v"(value) : "v"(stored));
+  __asm__("vcvtph2ps %1, %0" : "=v"(value) : REGISTER_OR_MEMORY(stored));
 #elif defined(__aarch64__)
   __asm__("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(stored));
 #else
