@@ -65,6 +65,7 @@ def _problem(roles: Sequence[Role], bucket: Bucket, walk: Walk) -> ListProblem:
         ),
         entries=len(bucket.entries),
         total_elements=max(1, int(bucket.numels.sum())),
+        lists=len(streams),
         narrow_lists=sum(dtype.itemsize == 2 for _, dtype in streams),
         has_unread_output=any(not role.read for role, _ in streams),
     )

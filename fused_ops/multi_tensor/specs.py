@@ -33,6 +33,7 @@ class ListConfig(Config):
 class ListProblem(Problem):
     entries: int
     total_elements: int
+    lists: int = 1  # that have a value for each element
     narrow_lists: int = 0  # of 16 bits, each of which is widened on chip
     has_unread_output: bool = False
 
@@ -67,12 +68,13 @@ def _ascend(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _cpu(problem: ListProblem, target: Target) -> ListConfig:
-    if problem.has_unread_output and problem.per_element.written * problem.elements >= _OUTGROWS_CPU_CACHE:
-        return ListConfig(block=4096, blocks_per_program=16, prefetch=False, stream_stores=True)
-    if problem.has_unread_output:  # which the hardware is slow to fetch for its stores
+    streams = problem.has_unread_output and problem.per_element.written * problem.elements >= _OUTGROWS_CPU_CACHE
+    if problem.has_unread_output and not streams:  # the hardware is slow to fetch such an output for its stores
         return ListConfig(block=1024, blocks_per_program=64, prefetch=True)
     # One pass over long runs of memory, which the hardware's own prefetching follows.
-    return ListConfig(block=4096, blocks_per_program=16, prefetch=False)
+    if problem.lists <= 2:  # too few runs to keep memory busy, but a block this wide is covered in two
+        return ListConfig(block=2**16, blocks_per_program=1, prefetch=False, stream_stores=streams)
+    return ListConfig(block=4096, blocks_per_program=16, prefetch=False, stream_stores=streams)
 
 
 def _interpreter(problem: ListProblem, target: Target) -> ListConfig:
@@ -106,7 +108,7 @@ def _ascend_space(problem: ListProblem, target: Target, default: ListConfig) -> 
 def _cpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
     stream_stores = [False, True] if default.stream_stores else [False]  # a timing omits the cost to the next reader
     caching = grid(prefetch=[False, True], stream_stores=stream_stores)
-    return [grid(block=around(default.block)), grid(blocks_per_program=[4, 16, 64]), caching]
+    return [grid(block=around(default.block)), grid(blocks_per_program=[1, 4, 16, 64]), caching]
 
 
 def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:

@@ -64,6 +64,18 @@ def test_streaming_stores_write_exactly_their_tensors(launcher, dtype, monkeypat
     assert torch.equal(memory, expected)
 
 
+def test_a_block_that_is_covered_in_halves_changes_each_element_once(launcher, monkeypatch):
+    monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
+    lengths = [2047, 2048, 2049, 4095, 4127, 2**16 - 1, 2**16, 2**16 + 2050]
+    memory = torch.arange(len(lengths) * 70_000, dtype=torch.int32).view(len(lengths), -1)
+    expected = memory.clone()
+    for row, length in zip(expected, lengths, strict=True):
+        row[1 : 1 + length] *= 3
+    with fused_ops.use_config("foreach_mul", block=2**16):
+        fused_ops.foreach_mul_([row[1 : 1 + length] for row, length in zip(memory, lengths, strict=True)], 3)
+    assert torch.equal(memory, expected)
+
+
 def stepped(case):
     trial = build(case, CPU)
     for _ in range(3):

@@ -1,7 +1,8 @@
 """Writes one loop over lanes as vector code.
 
 Each row is covered in strips, by three loops: over the strips in which every mask holds, then those in which some lane
-is live, and then the padding. Only the second tests any mask.
+is live, and then the padding. Only the second tests any mask. A very wide row with no sum or array begins with a
+fourth, which covers its two halves together.
 """
 
 import enum
@@ -14,6 +15,7 @@ from fused_ops.backends.cpu.parse import MAXIMUM, SUM, Operation, UnsupportedKer
 from fused_ops.backends.cpu.plan import Loop
 
 STRIP = 32  # as in vectors.h
+_HALVED_WIDTH = 2**15  # narrower rows gain nothing from `_both_halves`
 LOOP_MARK = "fused_ops lanes"  # a comment in the assembly, by which the audit finds the loop
 _PREFETCHES = {"tt.load": "PREFETCH", "tt.store": "PREFETCH_OUTPUT"}
 
@@ -193,6 +195,19 @@ def _strips(condition: str, body: _Body, unrolling: str, before: Sequence[str] =
     ]
 
 
+def _both_halves(lanes: str, body: _Body, mark: str) -> list[str]:
+    """The hardware fetches only so far ahead of each run of addresses, so two runs keep memory busier than one."""
+    return [
+        f"const i64 half = staggered_half({lanes});",
+        "ROLLED for (; strip < half; strip += STRIP) {",
+        mark,
+        *["UNROLLED FOR_LANES_OF(strip) {", *body.lines, "}"],
+        *["UNROLLED FOR_LANES_OF(half + strip) {", *body.lines, "}"],
+        "}",
+        "strip += half;",
+    ]
+
+
 def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     whole, partial, padding = (_Body(loop, arrays, live) for live in _Live)
     rows, width = loop.shape if len(loop.shape) == 2 else (1, *loop.shape)
@@ -214,10 +229,13 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     prefetches = [f"{_PREFETCHES[access.name]}({name}_row + fetched, {share});" for name, access in streams.items()]
     prefetches.append(f"fetched += {share};")
     mark = f'MARK("{LOOP_MARK} {width}");'
+    only_accesses = all(effect.name in ("tt.load", "tt.store") for effect in loop.effects)
+    if only_accesses and width >= _HALVED_WIDTH:
+        lines += _both_halves(least([width, *counts]), whole, mark)
     lines += _strips(f"strip + STRIP <= {least([width, *counts])}", whole, "UNROLLED", [mark, *prefetches])
     if counts:
         lines += _strips(" || ".join(f"strip < {count}" for count in counts), partial, "ROLLED")
-    if not all(effect.name in ("tt.load", "tt.store") for effect in loop.effects):  # arrays and sums have no masks
+    if not only_accesses:  # arrays and sums have no masks
         lines += _strips(f"strip < {width}", padding, "UNROLLED")
     for total, how in totals.items():
         lines.append(f"{_cell(total, ('row',)) if total.shape else total.name} = {how.finish}({total.name}_so_far);")
