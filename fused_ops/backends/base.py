@@ -39,6 +39,7 @@ class Backend:
     list_paths = 2  # see `kernels.lists.walk.span`
     rereads_broadcast_rows = False  # in a forward whose tile has several rows
     tiles_suit_nearby_widths = True  # so a tuned entry may serve another H
+    has_streaming_stores = False  # which suit only large outputs, so a tuned entry may not serve every size
 
     def obstacle(self) -> str | None:
         """Why it cannot run on this machine, and what to do about that."""

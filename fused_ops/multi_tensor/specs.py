@@ -1,9 +1,10 @@
 """What the kernels that walk a manifest share: their config, heuristics and search spaces."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Traffic
+from fused_ops.backends.base import Backend, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.backends.gpu import registers_for, warp_size
@@ -45,6 +46,14 @@ class ListProblem(Problem):
     def elements(self) -> int:
         return self.total_elements
 
+    def output_outgrows_cpu_cache(self, elements: int) -> bool:
+        return self.has_unread_output and self.per_element.written * elements >= _OUTGROWS_CPU_CACHE
+
+    def can_borrow(self, config: ListConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
+        if not backend.has_streaming_stores:
+            return True
+        return self.output_outgrows_cpu_cache(tuned_shape[-1]) == self.output_outgrows_cpu_cache(self.elements)
+
 
 ListKernel = KernelSpec[ListProblem, ListConfig]
 
@@ -68,7 +77,7 @@ def _ascend(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _cpu(problem: ListProblem, target: Target) -> ListConfig:
-    streams = problem.has_unread_output and problem.per_element.written * problem.elements >= _OUTGROWS_CPU_CACHE
+    streams = problem.output_outgrows_cpu_cache(problem.elements)
     if problem.has_unread_output and not streams:  # the hardware is slow to fetch such an output for its stores
         return ListConfig(block=1024, blocks_per_program=64, prefetch=True)
     # One pass over long runs of memory, which the hardware's own prefetching follows.

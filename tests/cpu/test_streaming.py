@@ -10,6 +10,7 @@ import fused_ops
 from fused_ops.backends.cpu.compiled import translate
 from fused_ops.backends.cpu.toolchain import Options
 from fused_ops.backends.cpu.trace import variant_of
+from fused_ops.runtime import scope, tuned_tables
 
 LARGE = [(2**22,), (2**22 + 5,)]  # just over 32 MiB of float32
 
@@ -28,6 +29,22 @@ def test_only_large_unread_outputs_stream(op, shapes, streams):
     with fused_ops.use_backend("cpu"), fused_ops.record_launches() as launches:
         assert all(verdict.passed for verdict in trial.verdicts())
     assert [launch.config["stream_stores"] for launch in launches] == [streams]
+
+
+def configured_for(elements):
+    plans = []
+    with fused_ops.use_backend("cpu"), scope.changed(dry_run=True, observer=lambda plan, _: plans.append(plan)):
+        fused_ops.foreach_mul([torch.empty(elements)], 2.0)
+    return plans[0].configured
+
+
+@pytest.mark.parametrize(("tuned", "alike", "unlike"), [(2**23, 2**24, 2**22), (2**22, 1024, 2**23)])
+def test_a_tuned_entry_serves_only_its_side_of_the_limit(tmp_path, tuned, alike, unlike):
+    configured = configured_for(tuned)
+    target, entry = configured.site.target, tuned_tables.new_entry(configured, configured.config.values("cpu"), "timed")
+    assert tuned_tables.merge(tuned_tables.path_in(tmp_path / "configs", target), target, [entry])
+    scope.forget_plans()
+    assert [configured_for(size).source for size in (alike, unlike)] == ["user", "heuristic"]
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -44,6 +44,7 @@ class Cpu(Backend):
     name = "cpu"
     device_type = "cpu"
     list_paths = 1
+    has_streaming_stores = True
 
     def obstacle(self) -> str | None:
         if obstacle := triton_obstacle(compiles=True):
