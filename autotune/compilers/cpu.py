@@ -46,7 +46,7 @@ _DIALECTS = {
         single_lane=r"^(bl\s|(f(?!mov)|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
         branch=r"^(?:b|b\.?[a-z]{2}|[ct]bn?z)\s.*?(\.L\w+)$",
         no_fall_through=r"^(b|ret)\b(?!\.)",
-        plain_copy=r"^((ldp|stp|ldu?r|stu?r)\s+[xws]|(mov|add|sub|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
+        plain_copy=r"^((ldp|stp|ldu?r|stu?r)\s+[xws]|(mov|add|sub|lsl|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
     ),
 }
 
