@@ -77,13 +77,13 @@ def _ascend(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _cpu(problem: ListProblem, target: Target) -> ListConfig:
-    streams = problem.output_outgrows_cpu_cache(problem.elements)
-    if problem.has_unread_output and not streams:  # the hardware is slow to fetch such an output for its stores
+    large_output = problem.output_outgrows_cpu_cache(problem.elements)
+    if problem.has_unread_output and not large_output:  # the hardware is slow to fetch it for its stores
         return ListConfig(block=1024, blocks_per_program=64, prefetch=True)
     # One pass over long runs of memory, which the hardware's own prefetching follows.
     if problem.lists <= 2:  # too few runs to keep memory busy, but a block this wide is covered in two
-        return ListConfig(block=2**16, blocks_per_program=1, prefetch=False, stream_stores=streams)
-    return ListConfig(block=4096, blocks_per_program=16, prefetch=False, stream_stores=streams)
+        return ListConfig(block=2**16, blocks_per_program=1, prefetch=False, stream_stores=large_output)
+    return ListConfig(block=4096, blocks_per_program=16, prefetch=False, stream_stores=large_output)
 
 
 def _interpreter(problem: ListProblem, target: Target) -> ListConfig:

@@ -212,6 +212,7 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     whole, partial, padding = (_Body(loop, arrays, live) for live in _Live)
     rows, width = loop.shape if len(loop.shape) == 2 else (1, *loop.shape)
     counts, streams = list(whole.counts.values()), streams_of(loop)
+    unmasked = least([width, *counts])  # the lanes of a row for which every mask holds
     totals = {effect.result: _REDUCTIONS[effect.literal] for effect in loop.effects if _reduces_lanes(effect)}
 
     lines = [f"f32 {total.name};" for total in totals if not total.shape]
@@ -223,7 +224,7 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     for name, access in streams.items():
         lines.append(f"const __auto_type {name}_row = AHEAD_OF({name}, {_row_start(access)});")
     lines += [how.start.format(f"{total.name}_so_far") for total, how in totals.items()]
-    lines.append(f"i64 strip = 0, fetched = {loop.pass_number} * {least([width, *counts])} / {loop.passes};")
+    lines.append(f"i64 strip = 0, fetched = {loop.pass_number} * {unmasked} / {loop.passes};")
 
     share = -(-STRIP // loop.passes)
     prefetches = [f"{_PREFETCHES[access.name]}({name}_row + fetched, {share});" for name, access in streams.items()]
@@ -231,8 +232,8 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     mark = f'MARK("{LOOP_MARK} {width}");'
     only_accesses = all(effect.name in ("tt.load", "tt.store") for effect in loop.effects)
     if only_accesses and width >= _HALVED_WIDTH:
-        lines += _both_halves(least([width, *counts]), whole, mark)
-    lines += _strips(f"strip + STRIP <= {least([width, *counts])}", whole, "UNROLLED", [mark, *prefetches])
+        lines += _both_halves(unmasked, whole, mark)
+    lines += _strips(f"strip + STRIP <= {unmasked}", whole, "UNROLLED", [mark, *prefetches])
     if counts:
         lines += _strips(" || ".join(f"strip < {count}" for count in counts), partial, "ROLLED")
     if not only_accesses:  # arrays and sums have no masks
