@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """The imports leave many objects, and each later `gc.collect()` or `gc.get_objects()` would visit them all."""
+    """The imports leave many objects, and each later `gc.collect()` would visit them all."""
     gc.collect()
     gc.freeze()
 

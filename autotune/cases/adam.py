@@ -90,9 +90,10 @@ class AdamTrial(Trial):
 
     def _ours(self) -> Optimizer:
         options, params = self.case.options, self.lists["params"]
+        rounding = "auto" if "stochastic" in options else "nearest"
         optimizer: Optimizer
         if "eps_in_root" in options:
-            optimizer = fused_ops.optim.AccumulatingAdam(params, _LR, _BETAS, _EPS)
+            optimizer = fused_ops.optim.AccumulatingAdam(params, _LR, _BETAS, _EPS, rounding=rounding)
             optimizer.param_groups[0]["step"] += _STEP
             return self._adopt(optimizer, self.lists, _STATE, self.steps)
         optimizer = (fused_ops.optim.Adam if "l2" in options else fused_ops.optim.AdamW)(
@@ -100,7 +101,7 @@ class AdamTrial(Trial):
             **self._settings(),
             max_grad_norm=_MAX_NORM if "clip" in options else None,
             ema_decay=_EMA_DECAY if "emas" in self.lists else None,
-            rounding="kahan" if "compensations" in self.lists else "auto" if "stochastic" in options else "nearest",
+            rounding="kahan" if "compensations" in self.lists else rounding,
         )
         if "scaled" in options:  # as a GradScaler sets them
             vars(optimizer)["grad_scale"] = torch.full((), _LOSS_SCALE, device=self.device)
@@ -124,7 +125,7 @@ class AdamTrial(Trial):
         )
         adam_step_(
             Lists(**self.lists, steps=self.steps),
-            Entries(groups=zeros, numbers=everyone, offsets=zeros, owners=owners),
+            Entries(groups=zeros, offsets=zeros, owners=owners),
             [group],
             Control(eps_in_root="eps_in_root" in options),
             Report(),

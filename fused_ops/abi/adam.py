@@ -45,8 +45,7 @@ SCALE_LISTS = tuple(role.name for role in ROLES if role.is_blockwise)
 
 class Tag(enum.IntEnum):
     GROUP = 0
-    NUMBER = 1  # the parameter's place in the optimizer
-    OFFSET = 2  # of its first element in the unsharded parameter
+    OFFSET = 1  # of the entry's first element in the unsharded parameter
 
 
 class Setting(enum.IntEnum):

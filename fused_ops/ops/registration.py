@@ -1,10 +1,12 @@
 """Registration with torch.library, and the test for when an eager call may go round the dispatcher."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from fused_ops.errors import ArgumentError
 
@@ -16,14 +18,32 @@ _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _DISPATCH_KEYS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 
 
+def _refusing_cuda_graphs(fake: Callable[..., object]) -> Callable[..., object]:
+    """Inductor traces an op with the settings of its mode in force, and before anything runs."""
+
+    def checked(*arguments: object) -> object:
+        from torch._inductor import config
+
+        if config.triton.cudagraphs and any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(arguments)):
+            raise ArgumentError(
+                f"on torch {torch.__version__}, a step or a list operator cannot be compiled with CUDA graphs, as in "
+                'the mode "reduce-overhead". Use another mode, or a torch that has torch.Tag.cudagraph_unsafe'
+            )
+        return fake(*arguments)
+
+    return checked
+
+
 def register(
     schema: str, implementation: Callable[..., object], fake: Callable[..., object], uploads: bool = False
 ) -> Op:
     """Define an op, and return its overload. `uploads` says that it keeps uploads on the device between calls."""
     tags = [torch.Tag.pt2_compliant_tag]
+    # Inductor's CUDA graphs allow no cached tensor in their memory pool.
     if uploads and hasattr(torch.Tag, "cudagraph_unsafe"):
-        # Inductor's graph trees allow no cached tensor in their memory pool.
         tags.append(torch.Tag.cudagraph_unsafe)
+    elif uploads:
+        fake = _refusing_cuda_graphs(fake)
     name = _LIBRARY.define(schema, tags=tags)
     qualified = f"fused_ops::{name}"
     torch.library.register_kernel(qualified, _DISPATCH_KEYS, implementation, lib=_LIBRARY)
@@ -33,6 +53,15 @@ def register(
 
 def register_autograd(op: Op, backward: Callable[..., object], setup: Callable[..., None] | None = None) -> None:
     torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
+
+
+def constant(number: float) -> float:
+    """Returns the number, for an op's `float` argument. torch.compile then guards on it, and writes it into the graph.
+
+    A symbolic float would be fixed only after Inductor's cache has been searched, and so a graph for one value could
+    serve another.
+    """
+    return math.ldexp(number, 0)
 
 
 def is_unobserved(tensors: Iterable[object]) -> bool:

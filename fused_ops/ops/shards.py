@@ -1,13 +1,14 @@
 """DTensor parameters, as FSDP2 and tensor parallelism make them. The kernels see only the local shards."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_ops.errors import ArgumentError
 from fused_ops.ops.registration import is_unobserved
-from fused_ops.runtime.strides import contiguous_strides
 
 # Importing DTensor would take longer than importing this library, so it is known by its attributes.
 _MaybeDTensor = Any
@@ -16,6 +17,18 @@ _MaybeDTensor = Any
 class Sharding(NamedTuple):
     mesh: Any  # None for a plain tensor
     mesh_dims: tuple[int, ...]  # along which ranks hold different values
+
+
+def world_size() -> int:
+    """Returns the number of ranks, or 0 without a process group."""
+    is_initialized = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_initialized else 0
+
+
+def refuse_fsdp1(params: Iterable[Tensor], feature: str, reason: str) -> None:
+    """FSDP1's parameters are plain tensors that hold one rank's part, with an attribute that says so."""
+    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+        raise ArgumentError(f"{feature} cannot be used with FSDP1 (FullyShardedDataParallel). {reason}. FSDP2 works")
 
 
 def is_distributed(tensor: _MaybeDTensor) -> bool:
@@ -52,18 +65,47 @@ def replicated(value: Tensor, like: _MaybeDTensor) -> Tensor:
     return DTensor.from_local(value, like.device_mesh)
 
 
-def keeps_rows_whole(tensor: _MaybeDTensor) -> bool:
-    return all(placement.is_replicate() or getattr(placement, "dim", None) == 0 for placement in tensor.placements)
+def pieces_along(tensor: _MaybeDTensor, dim: int) -> int:
+    """Returns the number of shards into which that dimension is cut."""
+    if not is_distributed(tensor):
+        return 1
+    mesh_dims = [mesh_dim for mesh_dim in _sharded_dims(tensor) if tensor.placements[mesh_dim].dim == dim]
+    return math.prod([tensor.device_mesh.size(mesh_dim) for mesh_dim in mesh_dims])
 
 
-def spread_like(shard: Tensor, shape: Sequence[int], like: _MaybeDTensor) -> Tensor:
-    """This rank's part of a contiguous tensor of that shape, placed as `like` is. Beside a plain tensor, itself."""
+def zeros(shape: Sequence[int], dtype: torch.dtype, like: _MaybeDTensor, by_rows: bool = False) -> Tensor:
+    """Returns contiguous zeros, spread over the ranks as `like` is. `by_rows` shards them along dimension 0 instead."""
     if not is_distributed(like):
-        return shard
-    from torch.distributed.tensor import DTensor
+        return torch.zeros(shape, dtype=dtype, device=like.device)
+    from torch.distributed.tensor import Shard, distribute_tensor
 
-    strides = tuple(contiguous_strides(shape))
-    return DTensor.from_local(shard, like.device_mesh, like.placements, shape=torch.Size(shape), stride=strides)
+    placements = list(like.placements)
+    for mesh_dim in _sharded_dims(like):
+        if by_rows or placements[mesh_dim].dim >= len(shape):
+            placements[mesh_dim] = Shard(0)
+    # From the meta device, since torch would move any other shard to the mesh's device, even an offloaded one.
+    outline = distribute_tensor(torch.empty(shape, device="meta"), like.device_mesh, placements, src_data_rank=None)
+    return torch.zeros_like(outline, dtype=dtype, device=local(like).device)
+
+
+def gathered(tensor: _MaybeDTensor) -> Tensor:
+    """Returns the whole tensor, on the device of this rank's shard."""
+    if not is_distributed(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().to(local(tensor).device).contiguous()
+
+
+def copy_own_part(tensor: _MaybeDTensor, whole: Tensor) -> None:
+    from torch.distributed.tensor import distribute_tensor
+
+    local(tensor).copy_(local(distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)))
+
+
+def wait_for_offloading(params: Sequence[_MaybeDTensor]) -> None:
+    """Up to torch 2.11, FSDP2 runs a parameter's hooks while its gradient is still being copied to the host."""
+    offloaded = [param for param in params if is_distributed(param) and local(param).is_cpu]
+    for device_type in {param.device_mesh.device_type for param in offloaded} - {"cpu"}:
+        torch.get_device_module(device_type).synchronize()
 
 
 def reshard_modules() -> None:
@@ -101,4 +143,11 @@ def summed_over(sharding: Sharding, value: Tensor) -> Tensor:
     for mesh_dim in sharding.mesh_dims:
         value = value.to(sharding.mesh.device_type)  # offloaded shards are on the CPU
         torch.distributed.all_reduce(value, group=sharding.mesh.get_group(mesh_dim))
+    return value
+
+
+def summed_over_group(group: Any, value: Tensor) -> Tensor:
+    if value.is_cpu and "cpu" not in torch.distributed.get_backend_config(group):  # offloaded shards
+        value = value.to(torch.accelerator.current_accelerator())
+    torch.distributed.all_reduce(value, group=group)
     return value

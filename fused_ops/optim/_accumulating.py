@@ -25,6 +25,8 @@ from fused_ops.runtime.scope import is_dry_run
 
 _ROWS = ("all", "upper", "lower")
 _ROUNDINGS = ("nearest", "stochastic", "auto")
+# A checkpoint with held sums says so in `rows`: a distributed load brings only the keys that a fresh optimizer has.
+_WITH_SUMS = ", with held sums"
 _HOST = torch.device("cpu")
 
 
@@ -37,7 +39,7 @@ def _trained(tensor: Tensor, group: ParamGroup) -> Tensor:
 
 
 def _settings(group: ParamGroup) -> Group:
-    rounding = group.get("rounding", "nearest")
+    rounding = group.get("rounding", "auto")
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f"rounding is {rounding!r}; expected one of {', '.join(_ROUNDINGS)}")
     beta1, beta2 = _options.split_betas(group)
@@ -66,9 +68,10 @@ class AccumulatingAdam(FusedOptimizer):
         lr: The learning rate: a number, or a tensor of one element.
         betas: The decays of the two moments.
         eps: Added to the second moment, inside the root.
-        rounding: `"nearest"`; or `"stochastic"` or `"auto"`, which keep bfloat16 parameters from losing small updates.
+        rows: The default of that group option.
+        rounding: How bfloat16 is stored: `"auto"` or `"stochastic"`; or `"nearest"`, which loses small updates.
         seed: The seed of the stochastic rounding.
-        fused_unscale: If false, a GradScaler unscales and skips, and `accumulate` is refused.
+        fused_unscale: Unscale, and skip on overflow, inside the step. If false, a GradScaler does both.
 
     Raises:
         ArgumentError: If an option is out of range, or a parameter is complex or float64.
@@ -81,16 +84,37 @@ class AccumulatingAdam(FusedOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float | Tensor = 1e-7,
         *,
-        rounding: str = "nearest",
+        rows: str = "all",
+        rounding: str = "auto",
         seed: int = 0,
-        fused_unscale: bool = True,
+        fused_unscale: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "rows": "all"}
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "rows": rows}
         # Only where they are set: a distributed checkpoint loads only if it has every key that the groups have.
-        if (rounding, seed) != ("nearest", 0):
+        if (rounding, seed) != ("auto", 0):
             defaults |= {"rounding": rounding, "seed": seed}
         super().__init__(params, defaults, fused_unscale)
         self.full_reset()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A scaler cannot see held sums. Told to leave its work to the step, it shows itself, and is refused."""
+        return self._fused_unscale or self._holds_sums()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        del self.defaults["differentiable"]  # torch adds it, and the constructor does not take it
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the moments, any held sums and the options. The result loads under `weights_only=True`."""
+        checkpoint = super().state_dict()
+        if self._holds_sums():
+            checkpoint["param_groups"][0]["rows"] += _WITH_SUMS
+        return checkpoint
+
+    def _loaded_options(self, own: ParamGroup, saved: ParamGroup) -> ParamGroup:
+        options = own | saved
+        return options | {"rows": str(options["rows"]).removesuffix(_WITH_SUMS)}
 
     def _check_group(self, group: ParamGroup) -> None:
         _settings(group)
@@ -109,6 +133,12 @@ class AccumulatingAdam(FusedOptimizer):
         """The one count goes with all the moments, so neither may come without the other."""
         saved_groups, name = checkpoint["param_groups"], "the checkpoint's param_groups[0]"
         keys = [key for group in saved_groups for key in group["params"] if checkpoint["state"].get(key)]
+        had_sums = str(saved_groups[0].get("rows")).endswith(_WITH_SUMS)
+        if had_sums and not any("grad_sum" in checkpoint["state"][key] for key in keys):
+            raise ArgumentError(
+                "the checkpoint was saved with held sums, but they were not loaded. Load a distributed checkpoint with "
+                "planner=fused_ops.optim.load_planner()"
+            )
         if keys:
             _checkpoints.check_keys(name, saved_groups[0], ("step",))
         count = _checkpoints.step_count(f"in {name}, step", saved_groups[0].get("step", 0), torch.int64, _HOST)
@@ -145,16 +175,11 @@ class AccumulatingAdam(FusedOptimizer):
 
     @torch.no_grad()
     def accumulate(self) -> None:
-        """Add each `.grad` to its held sum, and set it to None.
+        """Adds each `.grad` to its held sum, and sets it to None.
 
         Raises:
-            ArgumentError: With `fused_unscale=False`, or if a gradient does not suit its parameter.
+            ArgumentError: If a gradient does not suit its parameter.
         """
-        if not self._step_supports_amp_scaling:
-            raise ArgumentError("with fused_unscale=False, no GradScaler could see held sums; let .grad add up instead")
-        self._take_gradients()
-
-    def _take_gradients(self) -> None:
         self._init_group()
         taken = [(group, param) for _, group, param in self._members() if param.grad is not None]
         held = ["grad_sum" in self.state[param] for _, param in taken]
@@ -172,15 +197,14 @@ class AccumulatingAdam(FusedOptimizer):
 
     def _gather(self) -> tuple[Lists, Entries]:
         """Of the parameters that have a sum or a gradient. The steps are left out."""
-        params, grads, states, groups, numbers, offsets = [], [], [], [], [], []
-        for number, (index, group, param) in enumerate(self._members()):
+        params, grads, states, groups, offsets = [], [], [], [], []
+        for index, group, param in self._members():
             state = self.state.get(param, {})
             if "grad_sum" in state or param.grad is not None:
                 params.append(shards.local(_trained(param, group)))
                 grads.append(shards.local(state["grad_sum"]) if "grad_sum" in state else self._pending(group, param))
                 states.append(state)
                 groups.append(index)
-                numbers.append(number)
                 offsets.append(shards.element_offset(param))
         lists = Lists(
             params=params,
@@ -189,7 +213,7 @@ class AccumulatingAdam(FusedOptimizer):
             exp_avg_sqs=[shards.local(state["exp_avg_sq"]) for state in states],
             steps=[],
         )
-        return lists, Entries(groups=groups, numbers=numbers, offsets=offsets, owners={})
+        return lists, Entries(groups=groups, offsets=offsets, owners={})
 
     def _update(self, scaling: LossScaling) -> None:
         """Takes any pending `.grad` too, and drops the sums."""
@@ -198,7 +222,7 @@ class AccumulatingAdam(FusedOptimizer):
         if self._holds_sums():
             if found_inf is not None:
                 raise ArgumentError("a GradScaler cannot check or unscale held sums; let gradients add up in .grad")
-            self._take_gradients()
+            self.accumulate()
         lists, entries = self._gather()
         if found_inf is not None:
             memory.check_copyable("found_inf", found_inf)

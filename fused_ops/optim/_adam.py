@@ -1,6 +1,9 @@
 """Adam, AdamW and AdamW8bit."""
 
 import contextlib
+import dataclasses
+import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -16,10 +19,17 @@ from fused_ops.ops.adam.dispatch import adam_step_
 from fused_ops.ops.adam.groups import Group, snapshot
 from fused_ops.ops.adam.records import Control, Entries, Report
 from fused_ops.ops.list_norms.squares import global_sum_of_squares, sum_of_squares
-from fused_ops.optim import _adam_lists, _adam_state, _coded_state, _ema_start, _in_backward, _options
-from fused_ops.optim._backward_checks import BackwardChecks, Searches
+from fused_ops.optim import (
+    _adam_lists,
+    _adam_state,
+    _backward_checks,
+    _blank_state,
+    _coded_state,
+    _in_backward,
+    _options,
+    _sharded_step,
+)
 from fused_ops.optim._base import FusedOptimizer
-from fused_ops.optim._blank_moments import BlankMoments
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup
@@ -27,8 +37,18 @@ from fused_ops.optim._options import ParamGroup
 _Betas = tuple[float | Tensor, float | Tensor]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Ranks:
+    """A process group cannot be copied, so a copy of the optimizer shares it."""
+
+    group: "torch.distributed.ProcessGroup"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Ranks":
+        return self
+
+
 class Adam(FusedOptimizer, EmaAccess):
-    """`torch.optim.Adam` in two launches a step, with its arguments and state layout, and six more options.
+    """`torch.optim.Adam` in two launches a step, with its arguments and state layout, and more options.
 
     Args:
         params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
@@ -43,7 +63,7 @@ class Adam(FusedOptimizer, EmaAccess):
         differentiable: Must be false.
         fused: Accepted, and changes nothing.
         decoupled_weight_decay: Decay the weights as AdamW does.
-        max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite.
+        max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite. None or 0 is off.
         ema_decay: Keep a float32 moving average of the parameters, with this decay.
         rounding: How bfloat16 is stored: `"auto"` or `"stochastic"`, `"kahan"`, or `"nearest"` as in torch.
         state_dtype: The moments' dtype: float32, bfloat16, or int8 for about 2.1 bytes a parameter. By default it is
@@ -51,12 +71,15 @@ class Adam(FusedOptimizer, EmaAccess):
         seed: The seed of the stochastic rounding.
         fused_unscale: Unscale, and skip on overflow, inside the step. If false, a GradScaler does both, as for torch's
             default optimizer.
+        process_group: Sum the squares for `max_grad_norm` over these ranks, whose shards look like plain tensors.
 
     Raises:
         ArgumentError: If an option is out of range or unsupported, or a parameter is complex or float64.
     """
 
     _is_in_backward = False
+    _has_stepped_in_backward = False
+    _ranks: _Ranks | None = None
 
     def __init__(
         self,
@@ -78,7 +101,8 @@ class Adam(FusedOptimizer, EmaAccess):
         rounding: str = "auto",
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
-        fused_unscale: bool = True,
+        fused_unscale: bool = False,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -97,13 +121,14 @@ class Adam(FusedOptimizer, EmaAccess):
             "rounding": rounding,
             "state_dtype": state_dtype,
             "seed": seed,
-            "ema_started": True,
         }
         _adam_state.checked_settings(_options.plain(defaults))
+        if process_group is not None:
+            if not isinstance(process_group, torch.distributed.ProcessGroup):
+                raise ArgumentError(f"process_group is {process_group!r}; expected a ProcessGroup that has this rank")
+            self._ranks = _Ranks(process_group)
         super().__init__(params, defaults, fused_unscale)
-        self._placeholders = _ema_start.Placeholders()
-        self._blank_moments = BlankMoments()
-        self._searches = Searches()
+        self._maybe_blank = []
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
 
@@ -119,26 +144,39 @@ class Adam(FusedOptimizer, EmaAccess):
 
     def _check_group(self, group: ParamGroup) -> None:
         _adam_state.checked_settings(group)
+        _adam_state.refuse_fsdp1_codes(group["params"], group)
+        self._refuse_unseen_shards(group)
+
+    def _refuse_unseen_shards(self, group: ParamGroup) -> None:
+        if group["max_grad_norm"] and self._ranks is None and shards.world_size() > 1:
+            reason = "The norm would be that of one rank's shards, unless you pass the process_group that holds them"
+            shards.refuse_fsdp1(group["params"], "max_grad_norm", reason)
 
     def _loaded_options(self, own: ParamGroup, saved: ParamGroup) -> ParamGroup:
         return _adam_state.loaded_options(own, saved)
 
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
-        state = _adam_state.loaded_state(name, saved, param, group)
-        if not group["ema_started"] or self._placeholders.is_one(param, state):
-            state.pop("ema", None)
-        return state
+        return _adam_state.loaded_state(name, saved, param, group)
 
     def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
         _adam_state.refuse_foreign_state(checkpoint)
-        self._blank_moments.refuse_if_kept(self.param_groups, groups, checkpoint["state"])
         return groups
 
+    def _take_loaded_state(self, state: dict[Tensor, dict[str, Any]]) -> None:
+        super()._take_loaded_state(state)
+        self._maybe_blank = [param for param, own in state.items() if _blank_state.has_blank_average(own)]
+
     def state_dict(self) -> dict[str, Any]:
-        """Returns the state and the options, as torch does. The result loads under `weights_only=True`."""
-        self._warn_if_swapped()
-        self._placeholders.note(self.param_groups, self.state)
-        self._blank_moments.note(self.param_groups, self.state)
+        """Returns the state and the options, as torch does. The result loads under `weights_only=True`.
+
+        Raises:
+            RuntimeError: Inside `swap_ema()`, where the rest of a checkpoint would hold the averages for weights.
+        """
+        self._refuse_if_swapped("state_dict()")
+        for group in self.param_groups:
+            for param in group["params"]:
+                if _coded_state.has_assigned_floats(self.state.get(param, {})):
+                    _coded_state.take_assigned_floats(self.state[param], param, group["eps"])
         checkpoint = super().state_dict()
         for group in checkpoint["param_groups"]:
             group["state_dtype"] = _adam_state.STATE_DTYPE_NAMES.get(group["state_dtype"], group["state_dtype"])
@@ -159,21 +197,20 @@ class Adam(FusedOptimizer, EmaAccess):
         return checkpoint
 
     def __getstate__(self) -> dict[str, Any]:
-        self._warn_if_swapped()
-        return super().__getstate__()
+        self._refuse_if_swapped("pickle or deepcopy")
+        return super().__getstate__() | {"_maybe_blank": list(self._maybe_blank), "_ranks": self._ranks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._maybe_blank = []
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
-        self._placeholders = _ema_start.Placeholders()
-        self._blank_moments = BlankMoments()
-        self._searches = Searches()
+        for options in (self.defaults, *self.param_groups):
+            options.pop("ema_started", None)  # release 0.2 saved it
         # A group added after loading must share the loaded limit.
         self.defaults["max_grad_norm"] = self.param_groups[0]["max_grad_norm"]
 
     def _init_group(self) -> None:
         """Fills in missing state. torch.compile runs a method of this name eagerly, so one graph serves all steps."""
-        self._placeholders.settle(self.state)
         for group in self.param_groups:
             for index, param in enumerate(group["params"]):
                 if param.grad is not None:
@@ -193,24 +230,27 @@ class Adam(FusedOptimizer, EmaAccess):
             return _adam_lists.of_any_kind(active, _adam_lists.states_of(active.params, self.state))
 
     def _max_grad_norm(self) -> float | None:
-        limits = [group["max_grad_norm"] for group in self.param_groups]
+        limits = [group["max_grad_norm"] or None for group in self.param_groups]
         if any(limit != limits[0] for limit in limits):
             raise ArgumentError(f"the groups have max_grad_norm {limits}; expected one value, as it covers them all")
         return limits[0]
 
     @contextlib.contextmanager
-    def step_in_backward(self, bucket_bytes: int = 2**28) -> Iterator[None]:
+    def step_in_backward(self, bucket_bytes: int = 2**28, *, gradients_are_final: bool = False) -> Iterator[None]:
         """Makes a `backward()` inside the `with` block also do the work of `step()` and `zero_grad()`.
 
-        After an exception in backward, the buckets that were full have been stepped, and the rest have not.
+        A bucket with a gradient that is not finite is skipped, and `step_skipped` is then true. After an exception in
+        backward, the buckets that were full have been stepped, and the rest have not.
 
         Args:
             bucket_bytes: Whenever this many bytes of gradients have arrived, their parameters are stepped and they are
-                freed.
+                freed. A sharded gradient counts whole.
+            gradients_are_final: In a job of several ranks, says that nothing reduces the plain parameters' gradients.
 
         Raises:
-            ArgumentError: With `max_grad_norm`, a GradScaler, DDP or FSDP1, before anything is written.
-            RuntimeError: If a parameter gets a second gradient, or `step()` is called inside the block.
+            ArgumentError: With `max_grad_norm`, FSDP1, or what may be DDP, before anything is written.
+            RuntimeError: If a parameter gets a second gradient or is read after its step, or `step()` is called inside
+                the block.
         """
         check_number("bucket_bytes", bucket_bytes)
         self._refuse_in_backward("step_in_backward()")
@@ -219,79 +259,86 @@ class Adam(FusedOptimizer, EmaAccess):
                 "step_in_backward() cannot be used with max_grad_norm: clipping needs every gradient before any update"
             )
         params = [param for group in self.param_groups for param in group["params"]]
-        checks = BackwardChecks(params, self._searches)
-        with _in_backward.as_one_step(self):
+        _backward_checks.refuse_unreduced_gradients(params, gradients_are_final)
+        with _in_backward.as_one_step(self), contextlib.ExitStack() as stack:
             # Copies, so that every bucket has the same settings even if a scheduler runs inside the block.
             groups = [snapshot(group) for group in self._begin_step()]
-
-            def step(numbers: Collection[int]) -> None:
-                checks.before_update()
-                self._step(groups, LossScaling(grad_scale=None, found_inf=None), numbers)
-
-            buckets = _in_backward.Buckets(params, step, bucket_bytes)
             self._last_step.update(dict.fromkeys(Report._fields))
+            stack.callback(setattr, self, "_is_in_backward", False)
             self._is_in_backward = True
-            try:
-                with buckets.collecting(), checks:
-                    yield
-            finally:
-                self._is_in_backward = False
-            buckets.finish()
+            step = functools.partial(self._step_bucket, groups)
+            stack.enter_context(_in_backward.Buckets(params, step, bucket_bytes).collecting())
+            if not self._has_stepped_in_backward:
+                self._has_stepped_in_backward = True
+                stack.enter_context(_backward_checks.WarnIfCompiledWhole(params))
+            yield
+
+    def _step_bucket(self, groups: Sequence[Group], numbers: Collection[int]) -> None:
+        """A limit of infinity clips nothing, and keeps an overflow from reaching the weights."""
+        skipped = self._step(groups, Control(max_norm=math.inf), only=numbers).skipped
+        earlier = self._last_step["skipped"]
+        if earlier is not None and skipped is not None:
+            skipped = earlier | skipped.to(earlier.device)
+        self._last_step["skipped"] = skipped
 
     def _refuse_in_backward(self, call: str) -> None:
         if self._is_in_backward:
             raise RuntimeError(f"{call} was called inside step_in_backward(), which takes the step itself")
 
     def _begin_step(self) -> list[Group]:
-        if self._swapped:
-            raise RuntimeError("step() was called inside swap_ema(), while the model holds the averages")
+        self._refuse_if_swapped("step()")
         groups = [_adam_state.checked_settings(group) for group in self.param_groups]
-        self._max_grad_norm()
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager:
-            self._placeholders.settle(self.state)
         for group in self.param_groups:
-            _ema_start.mark_start(group, is_eager and not self.state)
+            self._refuse_unseen_shards(group)
+        if self._maybe_blank:
+            _blank_state.start([(param, self.state.get(param, {})) for param in self._maybe_blank])
+            self._maybe_blank.clear()
         return groups
 
     def _update(self, scaling: LossScaling) -> None:
         """The gradients are left as they are."""
         self._refuse_in_backward("step()")
-        self._step(self._begin_step(), scaling)
+        groups, is_first = self._begin_step(), not torch.compiler.is_compiling() and not self.state
+        control = Control(
+            max_norm=float(self._max_grad_norm() or 0), grad_scale=scaling.grad_scale, found_inf=scaling.found_inf
+        )
+        report = self._step(groups, control, ranks=self._ranks)
+        self._last_step["skipped"], self._last_step["grad_norm"] = report.skipped, report.grad_norm
+        if is_first and _blank_state.step_learns_nothing(self.param_groups):
+            _blank_state.make_blank(self.state.values())
+            self._maybe_blank.extend(self.state)
 
-    def _step(self, groups: Sequence[Group], scaling: LossScaling, only: Collection[int] | None = None) -> None:
+    def _step(
+        self,
+        groups: Sequence[Group],
+        control: Control,
+        only: Collection[int] | None = None,
+        ranks: _Ranks | None = None,
+    ) -> Report:
         """`only` has the numbers of the parameters to step."""
-        max_norm = self.param_groups[0]["max_grad_norm"]
         lists, entries = self._gather(only)
+        is_sharded = shards.any_distributed(lists.params)
+        if is_sharded:
+            lists = lists._replace(grads=list(map(shards.placed_like, lists.grads, lists.params)))
+        squares = None
+        if control.max_norm and lists.params:
+            squares = (global_sum_of_squares if is_sharded else sum_of_squares)(lists.grads, control.grad_scale)
+        if control.max_norm and ranks is not None:  # a rank that has no gradients takes part too
+            own = torch.zeros((), dtype=torch.float32, device="cpu") if squares is None else squares
+            squares = shards.summed_over_group(ranks.group, own)
         if not lists.params:
-            self._last_step.update(dict.fromkeys(Report._fields))
-            return
-        grad_scale, found_inf = scaling
-        squares, wrappers = None, []
-        if shards.any_distributed(lists.params):
-            grads = list(map(shards.placed_like, lists.grads, lists.params))
-            if max_norm is not None:
-                squares = global_sum_of_squares(grads, grad_scale)
-            wrappers = list(lists.params)
-            entries = entries._replace(offsets=list(map(shards.element_offset, lists.params)))
-            lists = Lists(*[list(map(shards.local, tensors)) for tensors in lists._replace(grads=grads)])
-        elif max_norm is not None:
-            squares = sum_of_squares(lists.grads, grad_scale)
+            return Report(grad_norm=None if squares is None else squares.sqrt())
 
-        skipped = torch.empty((), dtype=torch.bool, device=lists.params[0].device)
+        skipped = torch.empty((), dtype=torch.bool, device=shards.local(lists.params[0]).device)
         grad_norm = None if squares is None else torch.empty_like(skipped, dtype=torch.float32)
         report = Report(skipped=skipped, grad_norm=grad_norm)
-        control = Control(
-            count_steps=True, max_norm=float(max_norm or 0), squares=squares, grad_scale=grad_scale, found_inf=found_inf
-        )
-        adam_step_(lists, entries, groups, control, report)
-        if wrappers and not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(wrappers)
-        self._last_step["skipped"], self._last_step["grad_norm"] = skipped, grad_norm
+        control = control._replace(count_steps=True, squares=squares)
+        (_sharded_step.run if is_sharded else adam_step_)(lists, entries, groups, control, report)
+        return report
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` in two launches a step, with its arguments and state layout, and six more options.
+    """`torch.optim.AdamW` in two launches a step, with its arguments and state layout, and more options.
 
     Its methods are those of `Adam`.
 
@@ -307,12 +354,14 @@ class AdamW(Adam):
         capturable: Accepted, and changes nothing.
         differentiable: Must be false.
         fused: Accepted, and changes nothing.
-        max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite.
+        max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite. None or 0 is off.
         ema_decay: Keep a float32 moving average of the parameters, with this decay.
         rounding: How bfloat16 is stored: `"auto"` or `"stochastic"`, `"kahan"`, or `"nearest"` as in torch.
         state_dtype: The moments' dtype, as for `Adam`.
         seed: The seed of the stochastic rounding.
         fused_unscale: Unscale, and skip on overflow, inside the step. If false, a GradScaler does both.
+        process_group: Sum the squares for `max_grad_norm` over these ranks, whose shards look like plain tensors.
+        decoupled_weight_decay: Must be true. It is accepted so that `defaults` can be passed back in.
 
     Raises:
         ArgumentError: If an option is out of range or unsupported, or a parameter is complex or float64.
@@ -337,8 +386,12 @@ class AdamW(Adam):
         rounding: str = "auto",
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
-        fused_unscale: bool = True,
+        fused_unscale: bool = False,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        decoupled_weight_decay: bool = True,
     ) -> None:
+        if not decoupled_weight_decay:
+            raise ArgumentError("decoupled_weight_decay is False; expected True. For an L2 penalty, use Adam")
         super().__init__(
             params,
             lr,
@@ -358,6 +411,7 @@ class AdamW(Adam):
             state_dtype=state_dtype,
             seed=seed,
             fused_unscale=fused_unscale,
+            process_group=process_group,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

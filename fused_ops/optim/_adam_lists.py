@@ -30,32 +30,29 @@ def active(param_groups: Sequence[ParamGroup], only: Container[int] | None = Non
     params: list[Tensor] = []
     grads: list[Tensor] = []
     groups: list[int] = []
-    numbers: list[int] = []
     owners: dict[str, list[int]] = {name: [] for name in OPTIONAL_LISTS}
     first = 0  # the number of the group's first parameter
     for index, group in enumerate(param_groups):
         members = group["params"]
-        own_numbers: Sequence[int] = range(first, first + len(members))
-        first += len(members)
         if only is None:
             own_grads = [param.grad for param in members]
         else:
-            own_grads = [p.grad if number in only else None for number, p in zip(own_numbers, members, strict=True)]
+            own_grads = [param.grad if number in only else None for number, param in enumerate(members, first)]
+        first += len(members)
         if not all([grad is not None for grad in own_grads]):  # noqa: C419 (a list is faster)
             kept = [place for place, grad in enumerate(own_grads) if grad is not None]
-            members, own_grads, own_numbers = ([one[k] for k in kept] for one in (members, own_grads, own_numbers))
+            members, own_grads = [members[place] for place in kept], [own_grads[place] for place in kept]
         places = range(len(params), len(params) + len(members))
         params.extend(members)
         grads.extend(own_grads)
         groups.extend([index] * len(members))
-        numbers.extend(own_numbers)
         if group["amsgrad"]:
             owners["max_exp_avg_sqs"].extend(places)
         if group["ema_decay"] is not None:
             owners["emas"].extend(places)
         if group["rounding"] == "kahan":
             owners["compensations"].extend([k for k in places if _adam_state.is_compensated(params[k], group)])
-    entries = Entries(groups=groups, numbers=numbers, offsets=[0] * len(params), owners=owners)
+    entries = Entries(groups=groups, offsets=[0] * len(params), owners=owners)
     return Active(params=params, grads=grads, entries=entries)
 
 
@@ -100,7 +97,9 @@ def _in_block_order(chosen: Active, states: list[State], coded: list[int]) -> tu
 
 
 def of_any_kind(chosen: Active, states: list[State]) -> tuple[Lists, Entries]:
-    """Raises KeyError if any state is missing."""
+    """Raises KeyError if any state is missing, or has floats that are yet to be coded."""
+    if any(map(_coded_state.has_assigned_floats, states)):
+        raise KeyError("exp_avg")
     are_coded = [_coded_state.is_coded(state) for state in states]
     coded = [place for place, is_coded in enumerate(are_coded) if is_coded]
     chosen, states = _in_block_order(chosen, states, coded)

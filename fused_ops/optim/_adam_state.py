@@ -1,5 +1,6 @@
 """The options of an Adam parameter group, and the state that they call for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from fused_ops.checks import check_number
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import shards
 from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
-from fused_ops.optim import _checkpoints, _coded_state, _options
+from fused_ops.optim import _blank_state, _checkpoints, _coded_state, _options
 from fused_ops.optim._base import check_parameter
 from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
@@ -59,7 +61,13 @@ def moment_dtype(param: Tensor, group: ParamGroup) -> torch.dtype:
     return group["state_dtype"] or (torch.float32 if param.dtype == torch.float16 else param.dtype)
 
 
+def refuse_fsdp1_codes(params: Sequence[Tensor], group: ParamGroup) -> None:
+    if group["state_dtype"] == torch.int8:
+        shards.refuse_fsdp1(params, "8-bit moments", "Its checkpoints take only state with a value for each element")
+
+
 def _gets_codes(param: Tensor, group: ParamGroup) -> bool:
+    refuse_fsdp1_codes([param], group)
     return group["state_dtype"] == torch.int8 and _coded_state.suits(param)
 
 
@@ -71,10 +79,12 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
     """Create whatever the state lacks."""
     check_parameter("a parameter", param)
     memory.check_copyable("a parameter", param, written=True)
-    if "step" not in state:
-        state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
     if _gets_codes(param, group) and not _coded_state.is_coded(state) and not state.keys() & set(_MOMENTS):
         state.update(_coded_state.zeros(param))
+    if _coded_state.has_assigned_floats(state):
+        _coded_state.take_assigned_floats(state, param, group["eps"])
+    if "step" not in state:
+        state["step"] = torch.zeros((), dtype=torch.float32, device=shards.local(param).device)
     floats = [] if _coded_state.is_coded(state) else list(_checkpoints.MOMENTS)
     if group["amsgrad"]:
         floats.append("max_exp_avg_sq")
@@ -89,8 +99,11 @@ def fill_state(param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
 
 
 def loaded_options(own: ParamGroup, saved: ParamGroup) -> ParamGroup:
-    """Saved options replace the constructor's. But an 8-bit optimizer stays one, or its memory would grow fourfold."""
-    options = own | saved
+    """Saved options replace the constructor's, unless they were off. An 8-bit optimizer stays one, to fit in memory."""
+    were_off = {name for name, value in saved.items() if value is None}
+    if saved.get("max_grad_norm") == 0:
+        were_off.add("max_grad_norm")
+    options = own | saved | {name: own[name] for name in were_off if own.get(name) is not None}
     if own["state_dtype"] == torch.int8:
         options["state_dtype"] = torch.int8
     elif options["state_dtype"] in STATE_DTYPE_NAMES.values():  # release 0.1 saved the dtype itself
@@ -109,6 +122,8 @@ def refuse_foreign_state(checkpoint: dict[str, Any]) -> None:
 def loaded_state(name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
     """State that only an option needs may be missing, since the option may be new. The next step makes it."""
     extras = {"ema": torch.float32, "compensation": torch.bfloat16}
+    if not group.get("ema_started", True):  # how release 0.2 marked a blank average
+        saved.pop("ema", None)
     coded: dict[str, Any] = {}
     if saved.keys() & set(_coded_state.KEYS):
         _checkpoints.check_keys(name, saved, ("step", *_coded_state.KEYS))
@@ -118,9 +133,6 @@ def loaded_state(name: str, saved: dict[str, Any], param: Tensor, group: ParamGr
     elif saved.keys() & set(_REQUIRED):
         # Zero moments under a late step count would give updates of many times the learning rate.
         _checkpoints.check_keys(name, saved, _REQUIRED)
-        if _gets_codes(param, group):
-            coded = _coded_state.from_floats(name, saved, param, group["eps"])
-            saved = {key: value for key, value in saved.items() if key not in _MOMENTS}
     state = saved | coded
     for key, value in saved.items():
         label = f"in {name}, the saved {key}"
@@ -128,9 +140,15 @@ def loaded_state(name: str, saved: dict[str, Any], param: Tensor, group: ParamGr
             state[key] = _checkpoints.step_count(label, value, torch.float32, param.device)
         elif key in extras:
             state[key] = _checkpoints.state_like(label, value, param, extras[key])
+        elif key in _MOMENTS and _gets_codes(param, group):
+            _checkpoints.check_saved(label, value, param.shape, param.device)
         elif key in _MOMENTS:
             # Moments saved in float32 stay so unless the group says otherwise.
             wide = getattr(value, "dtype", None) == torch.float32 and group["state_dtype"] is None
             dtype = torch.float32 if wide else moment_dtype(param, group)
             state[key] = _checkpoints.state_like(label, value, param, dtype)
+    _blank_state.refuse_blank_moments(name, state)
+    if "exp_avg" in state and _gets_codes(param, group):
+        coded = _coded_state.from_floats(name, state, param, group["eps"])
+        return {key: value for key, value in state.items() if key not in _MOMENTS} | coded
     return state

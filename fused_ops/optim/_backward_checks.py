@@ -1,112 +1,110 @@
-"""Refuses a backward whose gradients are not final when they arrive, before any update.
+"""The ways in which stepping in backward could differ from `step()`, or save no memory."""
 
-Neither a GradScaler nor DDP leaves a mark that an optimizer can read, so they are looked for among Python's objects.
-That takes a good part of a second, so an optimizer makes each search once, when it first has a reason to.
-"""
-
-import dataclasses
-import gc
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from fused_ops.errors import ArgumentError
+from fused_ops.ops import shards
 
-# The autograd nodes through which a scaled loss may still pass before backward()
-_LOSS_ARITHMETIC = ("Mul", "Div", "Add", "Sub", "Neg", "Mean", "Sum", "ToCopy")
-_MOST_LOSS_NODES = 64
-
-
-@dataclasses.dataclass
-class Searches:
-    """What one optimizer has found."""
-
-    scalers: weakref.WeakSet[torch.amp.GradScaler] | None = None
-    has_no_reducer: bool = False
+_GIVE_NUMBERS = ("item", "tolist", "numpy", "__float__", "__int__", "__bool__")
+_COPY_A_DTYPE = ("to", "type_as")
 
 
-def _instances(kinds: type | tuple[type, ...]) -> list[Any]:
-    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
-
-
-def _factors_of(losses: Sequence[Any]) -> Iterator[Tensor]:
-    """The constant float32 scalars by which the losses were multiplied, as `GradScaler.scale` does."""
-    nodes: list[Any] = [loss.grad_fn for loss in losses if isinstance(loss, Tensor)]
-    for node in nodes:
-        if node is None or not node.name().startswith(_LOSS_ARITHMETIC) or len(nodes) > _MOST_LOSS_NODES:
-            continue
-        nodes += [before for before, _ in node.next_functions]
-        if node.name() == "MulBackward0" and node.next_functions[1][0] is None:
-            # Reading a saved tensor inside a checkpointed region would run that region again.
-            factor = node._raw_saved_other.data if _is_packed(node) else node._saved_other
-            if isinstance(factor, Tensor) and factor.numel() == 1 and factor.dtype == torch.float32:
-                yield factor
-
-
-def _is_packed(node: Any) -> bool:
-    return getattr(node._raw_saved_other, "unpack_hook", None) is not None
-
-
-def _refuse_scaler(scalers: Iterable[torch.amp.GradScaler], factors: Sequence[Tensor] | None) -> None:
-    """Without the loss's `factors`, any scaler that has been used may have scaled it."""
-    scales = [scale for scaler in scalers if (scale := getattr(scaler, "_scale", None)) is not None]
-    if factors is not None:  # by value, since a list of losses is scaled by a copy
-        scales = [scale for scale in scales if any(scale.item() == factor.item() for factor in factors)]
-    if scales:
+def refuse_unreduced_gradients(params: Sequence[Tensor], gradients_are_final: bool) -> None:
+    """DDP leaves no mark on a parameter, so with several ranks any plain one may be under it."""
+    shards.refuse_fsdp1(params, "step_in_backward()", "A gradient arrives before it has been reduced across the ranks")
+    if shards.world_size() <= 1 or gradients_are_final:
+        return
+    if any(param.requires_grad and not shards.is_distributed(param) for param in params):
         raise ArgumentError(
-            "step_in_backward() cannot be used with a GradScaler: an overflow must skip the whole step, and it may "
-            "show only after some parameters have been updated. bfloat16 needs no scaler."
+            "step_in_backward() was given plain parameters in a job of several ranks. Under DDP, a gradient arrives "
+            "before it has been reduced across the ranks, so the replicas would drift apart. Use FSDP2. If nothing "
+            "reduces these gradients, pass gradients_are_final=True."
         )
 
 
-def _refuse_reducer(params: Sequence[Tensor]) -> None:
-    from torch.distributed.fsdp import FullyShardedDataParallel
+class _Unreadable:
+    """Mixed into a tensor's class, it refuses any call that reads the values."""
 
-    own = set(map(id, params))
-    for wrapper in _instances((torch.nn.parallel.DistributedDataParallel, FullyShardedDataParallel)):
-        if "_modules" in vars(wrapper) and not own.isdisjoint(map(id, wrapper.parameters())):
-            raise ArgumentError(
-                f"step_in_backward() cannot be used with {type(wrapper).__name__} (DDP or FSDP1): a gradient arrives "
-                "before it has been reduced across the ranks, so the replicas would drift apart. FSDP2 works."
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        copies_metadata = name.startswith("new_") or (name in _COPY_A_DTYPE and not isinstance(args[0], cls))
+        if copies_metadata or func == Tensor.grad.__get__:  # type: ignore[union-attr]
+            return result
+        if name in _GIVE_NUMBERS or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            raise RuntimeError(
+                "step_in_backward(): backward read a weight that has already been stepped. A checkpointed region may "
+                "not read a detached weight, and one that shares a weight needs use_reentrant=False."
             )
+        return result
 
 
-class BackwardChecks(TorchFunctionMode):
-    def __init__(self, params: Sequence[Tensor], searches: Searches) -> None:
+@functools.cache
+def _unreadable(kind: type) -> type:
+    return type(kind.__name__, (_Unreadable, kind), {})
+
+
+class SteppedWeights:
+    """Autograd notices a change to a tensor that it saved, but not to one that a checkpointed region reads afresh."""
+
+    def __init__(self) -> None:
+        self._classes: list[tuple[Tensor, type[Tensor]]] = []
+
+    def refuse_reads(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            if not shards.is_distributed(param):  # FSDP2 itself reads those, and gives the model copies
+                self._classes.append((param, type(param)))
+                param.__class__ = _unreadable(type(param))
+
+    def allow_reads(self) -> None:
+        while self._classes:
+            param, kind = self._classes.pop()
+            param.__class__ = kind
+
+
+def _nodes_before(losses: Any) -> Iterator[Any]:
+    waiting = [loss.grad_fn for loss in tree_leaves(losses) if isinstance(loss, Tensor)]
+    seen = {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [before for before, _ in node.next_functions]
+            yield node
+
+
+class WarnIfCompiledWhole(TorchFunctionMode):
+    """A compiled graph's backward is one node, which gives all its gradients at once."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
         super().__init__()
-        self._params, self._searches = params, searches
-        self._has_checked_loss = False
+        self._sizes = {id(param): param.numel() for param in params if param.requires_grad}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is Tensor.backward:
-            self._check(args[:1])
-        elif func is torch.autograd.backward:
-            self._check(args[0])
+        if func in (Tensor.backward, torch.autograd.backward) and any(map(self._gives_most, _nodes_before(args[0]))):
+            warnings.warn(
+                "fused_ops: step_in_backward() saves little memory here, since one compiled graph gives most of the "
+                "gradients at once. Use regional compilation: compile each block, as compile_repeated_blocks() does.",
+                stacklevel=3,
+            )
         return func(*args, **(kwargs or {}))
 
-    def before_update(self) -> None:
-        # A mode is not shown a backward on another thread, nor `torch.autograd.backward` on older releases.
-        if not self._has_checked_loss:
-            _refuse_scaler(self._scalers(), factors=None)
-            self._has_checked_loss = True
-        # No sooner, since `replicate` makes its DDP in the first forward.
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if is_distributed and not self._searches.has_no_reducer:
-            _refuse_reducer(self._params)
-            self._searches.has_no_reducer = True
-
-    def _scalers(self) -> Iterable[torch.amp.GradScaler]:
-        if self._searches.scalers is None:
-            self._searches.scalers = weakref.WeakSet(_instances(torch.amp.GradScaler))
-        return self._searches.scalers
-
-    def _check(self, losses: Sequence[Any]) -> None:
-        if factors := list(_factors_of(losses)):
-            _refuse_scaler(self._scalers(), factors)
-        self._has_checked_loss = True
+    def _gives_most(self, node: Any) -> bool:
+        if node.name() != "CompiledFunctionBackward":
+            return False
+        leaves = {id(getattr(before, "variable", None)) for before, _ in node.next_functions}
+        return 2 * sum(self._sizes.get(leaf, 0) for leaf in leaves) > sum(self._sizes.values())

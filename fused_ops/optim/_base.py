@@ -12,6 +12,7 @@ from fused_ops.errors import ArgumentError
 from fused_ops.optim import _checkpoints, _loss_scaling, _options
 from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup
+from fused_ops.runtime import memory
 
 
 def check_parameter(name: str, tensor: Tensor) -> None:
@@ -19,18 +20,33 @@ def check_parameter(name: str, tensor: Tensor) -> None:
     check_dtype(name, tensor.dtype, FLOATS)
 
 
+def _is_frozen(param: Tensor) -> bool:
+    """A plain tensor that requires no gradient may still be given one by hand, if its dtype allows."""
+    could_be_stepped = (param.is_floating_point() or param.is_complex()) and param.element_size() > 1
+    return not param.requires_grad and (isinstance(param, torch.nn.Parameter) or not could_be_stepped)
+
+
 class FusedOptimizer(torch.optim.Optimizer):
-    # Scalers and trainers read this. It suits the trainer in use, so it is no group option and is not in a state dict.
-    _step_supports_amp_scaling = True
+    # It suits the trainer in use, so it is no group option and is not in a state dict.
+    _fused_unscale = False
 
     def __init__(self, params: ParamsT, defaults: ParamGroup, fused_unscale: bool) -> None:
         if fused_unscale not in (True, False):
             raise ArgumentError(f"fused_unscale is {fused_unscale!r}; expected True or False")
-        self._step_supports_amp_scaling = bool(fused_unscale)
+        self._fused_unscale = bool(fused_unscale)
         super().__init__(params, _options.plain(defaults))
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Scalers and trainers read this."""
+        return self._fused_unscale
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_step_supports_amp_scaling": self._step_supports_amp_scaling}
+        return super().__getstate__() | {"_step_supports_amp_scaling": self._fused_unscale}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._fused_unscale = state.pop("_step_supports_amp_scaling", self._fused_unscale)
+        super().__setstate__(state)
 
     def _check_group(self, group: ParamGroup) -> None:
         raise NotImplementedError
@@ -43,6 +59,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _take_loaded_state(self, state: dict[Tensor, dict[str, Any]]) -> None:
+        self.state.update(state)
 
     def _update(self, scaling: LossScaling) -> None:
         raise NotImplementedError
@@ -88,12 +107,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             param_group.update(_options.plain(param_group))
-            if param_group.get("fused_unscale", self._step_supports_amp_scaling) != self._step_supports_amp_scaling:
+            if param_group.get("fused_unscale", self._fused_unscale) != self._fused_unscale:
                 raise ArgumentError("fused_unscale is set in a group; expected it as an argument of the optimizer")
+            if "process_group" in param_group:
+                raise ArgumentError("process_group is set in a group; expected it as an argument of the optimizer")
             self._check_group(param_group)
             for index, param in enumerate(param_group["params"]):
-                # A quantised model has frozen integer parameters, which no step will touch.
-                if param.is_floating_point() or param.is_complex():
+                if not _is_frozen(param):  # a quantised model has such weights, in any dtype
                     check_parameter(f"params[{index}]", param)
             if len(set(param_group["params"])) != len(param_group["params"]):
                 raise ArgumentError("a parameter appears twice in one group; expected each once")
@@ -105,6 +125,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As torch's. It loads under `weights_only=True`, even if a scheduler has written numpy's numbers."""
         for group in self.param_groups:
             group.update(_options.plain(group))
+            for param in group["params"]:
+                for key, value in self.state.get(param, {}).items():
+                    if isinstance(value, Tensor) and value.layout == torch.strided:
+                        memory.check_copyable(f"a parameter's {key}", value)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -138,7 +162,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # As hooks, so that the user's own pre-hooks come before, and post-hooks after.
         with (
             self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
+            self.register_load_state_dict_post_hook(lambda _: self._take_loaded_state(state), prepend=True),
             torch.no_grad(),
         ):
             super().load_state_dict(state_dict)

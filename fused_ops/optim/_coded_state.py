@@ -2,7 +2,8 @@
 
 The keys differ from those of float moments, so that nothing can take one kind for the other. `block_order` lists the
 parameter's dimensions from slowest to fastest in memory, as they were when the state was made. The codes are
-contiguous, and are those of the parameter permuted so. So blocks mean the same wherever they are loaded.
+contiguous, and are those of the parameter permuted so. Nothing depends on the sharding, so blocks mean the same
+wherever they are loaded. A rank whose shard would cut a block works on the gathered tensor.
 """
 
 import math
@@ -36,15 +37,18 @@ def _has_whole_blocks_in_a_row(shape: Sequence[int]) -> bool:
     return math.prod(shape[1:]) % SHARED == 0
 
 
-def _can_hold_codes(param: Tensor) -> bool:
-    """A sharded parameter can only if no number of ranks would cut a block, so that a checkpoint suits any number."""
-    if not shards.is_distributed(param):
-        return True
-    return shards.keeps_rows_whole(param) and _has_whole_blocks_in_a_row(param.shape)
+def shards_cut_blocks(param: Tensor) -> bool:
+    """Returns False only if every rank's shard is whole blocks, in order, with the matching shard of the scales."""
+    # The scales' last dimension counts blocks along this one of the parameter, and those after it.
+    blocks_dim = 1 if _has_whole_blocks_in_a_row(param.shape) else 0
+    pieces = shards.pieces_along(param, blocks_dim)
+    is_even = param.shape[blocks_dim] % pieces == 0 and math.prod(param.shape[blocks_dim:]) % (pieces * SHARED) == 0
+    cuts_later_dim = any(shards.pieces_along(param, dim) > 1 for dim in range(blocks_dim + 1, param.dim()))
+    return cuts_later_dim or (pieces > 1 and not is_even)
 
 
 def suits(param: Tensor) -> bool:
-    return param.numel() >= FEWEST_ELEMENTS and param.dim() <= block_order.MOST_DIMENSIONS and _can_hold_codes(param)
+    return param.numel() >= FEWEST_ELEMENTS and param.dim() <= block_order.MOST_DIMENSIONS
 
 
 def _memory_order(param: Tensor) -> tuple[int, ...]:
@@ -60,26 +64,33 @@ def _scales_shape(shape: Sequence[int]) -> list[int]:
     return [-(-math.prod(shape) // SHARED)]
 
 
-def _zeros_in_order(param: Tensor, order: tuple[int, ...]) -> State:
-    own = shards.local(param).permute(order).shape
-    whole = [param.shape[dim] for dim in order]
+def zeros(param: Tensor) -> State:
+    order = _memory_order(param)
+    shape = [param.shape[dim] for dim in order]
+    by_rows = shards_cut_blocks(param)
     state: State = {"block_order": block_order.from_dims(order)}
     for key in STATE_KEYS.values():
         if key.endswith("codes"):
-            shard = torch.zeros(own, dtype=torch.int8, device=param.device)
-            state[key] = shards.spread_like(shard, whole, param)
+            state[key] = shards.zeros(shape, torch.int8, like=param)
         else:
-            shard = torch.zeros(_scales_shape(own), dtype=torch.float32, device=param.device)
-            state[key] = shards.spread_like(shard, _scales_shape(whole), param)
+            state[key] = shards.zeros(_scales_shape(shape), torch.float32, like=param, by_rows=by_rows)
     return state
 
 
-def zeros(param: Tensor) -> State:
-    return _zeros_in_order(param, _memory_order(param))
+def codes_as_parameter(state: State) -> Tensor:
+    """Returns a view of the codes with the parameter's shape, layout and sharding."""
+    order = block_order.to_dims(state["block_order"])
+    return state["exp_avg_codes"].permute([order.index(dim) for dim in range(len(order))])
 
 
-def _local(state: State) -> Coded:
-    return Coded(*[shards.local(state[key]).contiguous() for key in STATE_KEYS.values()])
+def _workable(tensor: Tensor, param: Tensor) -> Tensor:
+    """Returns the part of a state tensor that this rank can code by itself."""
+    return shards.gathered(tensor) if shards_cut_blocks(param) else shards.local(tensor)
+
+
+def _write_back(tensor: Tensor, workable: Tensor, param: Tensor) -> None:
+    if shards_cut_blocks(param):
+        shards.copy_own_part(tensor, workable)
 
 
 def _pieces(count: int) -> Iterator[tuple[int, int]]:
@@ -104,8 +115,8 @@ def loaded(name: str, saved: State, param: Tensor) -> State:
     order = block_order.to_dims(number) if type(number) is int and 1 <= number < 10**block_order.MOST_DIMENSIONS else []
     if not order or sorted(order) != list(range(param.dim())):
         raise ArgumentError(f"in {name}, block_order is {number!r:.80}; expected an order of {param.dim()} dimensions")
-    if not _can_hold_codes(param) or (shards.is_distributed(param) and order[0] != 0):
-        raise ArgumentError(f"{name} has 8-bit moments, whose blocks these shards would cut; load a float_state_dict()")
+    if shards.is_distributed(param) and number not in block_order.CONTIGUOUS:
+        raise ArgumentError(f"{name} has 8-bit moments of a weight in another layout; load a float_state_dict()")
     shape = [param.shape[dim] for dim in order]
     state: State = {"block_order": number}
     for key in STATE_KEYS.values():
@@ -125,8 +136,9 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
         _checkpoints.check_saved(f"in {name}, the saved {key}", saved[key], param.shape, param.device)
         _check_sharded_alike(f"in {name}, the saved {key}", saved[key], param)
     state = zeros(param)
-    coded, order = _local(state), block_order.to_dims(state["block_order"])
-    moments = [shards.local(saved[key]).permute(order) for key in _checkpoints.MOMENTS]
+    coded = Coded(*[_workable(state[key], param) for key in STATE_KEYS.values()])
+    order = block_order.to_dims(state["block_order"])
+    moments = [_workable(saved[key], param).permute(order) for key in _checkpoints.MOMENTS]
     eps = eps.to(param.device, torch.float32).reshape(()) if isinstance(eps, Tensor) else eps
     for start, stop in _pieces(coded.m_codes.numel()):
         m, v = (_elements(moment, start, stop).to(param.device, torch.float32) for moment in moments)
@@ -134,18 +146,36 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
         halves = torch.full_like(m, 2**15, dtype=torch.int32)
         for target, values in zip(coded.part(start, stop), moment_codes.encode(m, v, halves, halves, eps), strict=True):
             target.copy_(values)
+    for key, workable in zip(STATE_KEYS.values(), coded, strict=True):
+        _write_back(state[key], workable, param)
     return state
 
 
 def with_floats(state: State, param: Tensor) -> State:
-    """A copy with float32 moments in place of the codes. They are on the CPU, unless they are sharded."""
-    coded, order = _local(state), block_order.to_dims(state["block_order"])
-    device = param.device if shards.is_distributed(param) else "cpu"
-    moments = [torch.empty(coded.m_codes.shape, dtype=torch.float32, device=device) for _ in _checkpoints.MOMENTS]
+    """Returns a copy with float32 moments in place of the codes. They are on the CPU, unless they are sharded."""
+    coded = Coded(*[_workable(state[key], param).contiguous() for key in STATE_KEYS.values()])
+    order = block_order.to_dims(state["block_order"])
+    device = shards.local(param).device if shards.is_distributed(param) else "cpu"
+    floats = {
+        key: torch.empty_like(codes_as_parameter(state), dtype=torch.float32, device=device)
+        for key in _checkpoints.MOMENTS
+    }
+    moments = [_workable(moment, param).permute(order) for moment in floats.values()]
     for start, stop in _pieces(coded.m_codes.numel()):
         for moment, values in zip(moments, moment_codes.decode(coded.part(start, stop)), strict=True):
             moment.view(-1)[start:stop] = values
-    back = [order.index(dim) for dim in range(len(order))]
-    floats = [shards.spread_like(moment.permute(back), param.shape, param) for moment in moments]
-    others = {key: value for key, value in state.items() if key not in KEYS}
-    return others | dict(zip(_checkpoints.MOMENTS, floats, strict=True))
+    for moment, workable in zip(floats.values(), moments, strict=True):
+        _write_back(moment, workable, param)
+    return {key: value for key, value in state.items() if key not in KEYS} | floats
+
+
+def has_assigned_floats(state: State) -> bool:
+    return is_coded(state) and ("exp_avg" in state or "exp_avg_sq" in state)
+
+
+def take_assigned_floats(state: State, param: Tensor, eps: Scheduled) -> None:
+    """Codes the moments that a user has assigned to an 8-bit state, as one resets torch's optimizer."""
+    assigned = {key: state[key] for key in _checkpoints.MOMENTS if key in state}
+    state.update(from_floats("the assigned state", with_floats(state, param) | assigned, param, eps))
+    for key in assigned:
+        del state[key]

@@ -1,15 +1,15 @@
 """Using the moving average that the Adam kernel keeps in `state[p]["ema"]`."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
-from fused_ops.optim._ema_start import Placeholders
+from fused_ops.optim import _blank_state
 from fused_ops.runtime import memory
 
 
@@ -28,26 +28,34 @@ def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
 class EmaAccess:
     state: Any
     param_groups: list[dict[str, Any]]
-    _placeholders: Placeholders
+    _maybe_blank: list[Tensor]  # the parameters whose state `_blank_state` may describe
     _swapped = False
 
-    def _averages(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        self._placeholders.follow_weights(self.state)
-        for group in self.param_groups:
-            for param in group["params"]:
-                yield param, self.state.get(param, {}).get("ema")
+    def _averages(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Returns each parameter with its average, or with None if it has none yet."""
+        params = [param for group in self.param_groups for param in group["params"]]
+        averages = {param: self.state.get(param, {}).get("ema") for param in params}
+        has_decay = any(group["ema_decay"] is not None for group in self.param_groups)
+        if not has_decay and all(ema is None for ema in averages.values()):
+            raise ArgumentError("the optimizer keeps no averages; expected one that was given ema_decay")
+        for param in self._maybe_blank:
+            if (ema := averages[param]) is not None:
+                averages[param] = _blank_state.filled_average(param, ema)
+        return list(averages.items())
 
-    def _warn_if_swapped(self) -> None:
+    def _refuse_if_swapped(self, call: str) -> None:
         if self._swapped:
-            warnings.warn(
-                "fused_ops: the optimizer is being saved inside swap_ema(), while the model holds the averages. "
-                "A checkpoint of the model made now would resume training from them; save outside the block.",
-                stacklevel=3,
+            raise RuntimeError(
+                f"{call} was called inside swap_ema(), while the model holds the averages in place of its weights"
             )
 
     def ema_parameters(self) -> Iterator[Tensor]:
-        """Returns the float32 averages, in parameter order. Where there is no average yet, it gives the parameter."""
-        return (param if ema is None else ema for param, ema in self._averages())
+        """Returns the float32 averages, in parameter order. Where there is no average yet, it gives the parameter.
+
+        Raises:
+            ArgumentError: If no group has `ema_decay`.
+        """
+        return iter([param if ema is None else ema for param, ema in self._averages()])
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """Returns the model's state dict, with the averages in place of the parameters.
@@ -57,12 +65,27 @@ class EmaAccess:
 
         Returns:
             A dict that `model.load_state_dict` accepts. Like any state dict, it holds no copies.
+
+        Raises:
+            ArgumentError: If no group has `ema_decay`, or the model's state dict does not hold these very parameters.
         """
-        averages = {id(param): ema for param, ema in self._averages() if ema is not None}
+        averages = {id(param): ema for param, ema in self._averages()}
+        shards.refuse_fsdp1(model.parameters(), "ema_state_dict()", "Its state dict holds gathered copies")
         state_dict = model.state_dict(keep_vars=True)
+        found = averages.keys() & map(id, state_dict.values())
+        copied = (averages.keys() & map(id, model.parameters())) - found
+        lacks_every_average = all(averages[key] is None for key in found) and any(
+            ema is not None for ema in averages.values()
+        )
+        if not found or copied or lacks_every_average:
+            raise ArgumentError(
+                "the model's state dict does not hold the parameters that this optimizer averages; expected the model "
+                "that it steps, and not a copy"
+            )
         for name, value in state_dict.items():
             if isinstance(value, Tensor):
-                state_dict[name] = averages.get(id(value), value).detach()
+                ema = averages.get(id(value))
+                state_dict[name] = (value if ema is None else ema).detach()
         return state_dict
 
     @contextlib.contextmanager
@@ -72,11 +95,13 @@ class EmaAccess:
         It holds a copy of the weights meanwhile.
 
         Raises:
-            RuntimeError: If it is already in force, or `step()` is called inside the block.
+            ArgumentError: If no group has `ema_decay`, or under FSDP1.
+            RuntimeError: If it is already in force, or `step()` or `state_dict()` is called inside the block.
         """
         if self._swapped:
             raise RuntimeError("swap_ema() is already in force")
         averages = [(param, ema) for param, ema in self._averages() if ema is not None]
+        shards.refuse_fsdp1([param for param, _ in averages], "swap_ema()", "It keeps gathered copies of the weights")
         for param, ema in averages:
             memory.check_copyable("a parameter", param, written=True)
             memory.check_copyable("an average", ema)

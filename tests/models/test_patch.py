@@ -14,7 +14,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
-from support import DEVICE, python
+from support import DEVICE, ROOT, python
 from tiny_models import FAMILIES, assert_same, make, outcome, patched_copy, sites_fused
 from torch._dynamo.testing import CompileCounter
 from torch.distributed.fsdp import fully_shard
@@ -303,3 +303,17 @@ def test_a_model_that_the_first_release_pickled_loads(family):
     assert not fused_ops.patch(loaded).skipped
     assert sites_fused(loaded, inputs) == FAMILIES[family].sites
     assert not any("forward" in vars(module) for module in [*loaded.modules(), *one.modules()])
+
+
+def test_a_model_that_release_0_2_pickled_loads():
+    script = """
+import sys, torch, fused_ops
+saved = torch.load(sys.argv[1], weights_only=False)
+model, inputs = saved["model"], saved["inputs"]
+with torch.no_grad(), fused_ops.record_launches() as launches:
+    outputs = {name: model[name](**inputs) for name in ("joint", "single")}
+    outputs |= {name: model[name](inputs["hidden_states"], inputs["temb"], inputs["temb"]) for name in ("norm", "rms")}
+torch.testing.assert_close(outputs, saved["outputs"])
+assert sum(launch.kernel.startswith(("ada_", "gated_residual")) for launch in launches) == 10
+"""
+    python("-c", script, ROOT / "tests/fixtures/pickled-model-0.2.pt")

@@ -14,7 +14,7 @@ from fused_ops.optim import AccumulatingAdam
 @pytest.mark.parametrize(("rows", "part"), [("all", slice(5)), ("upper", slice(2)), ("lower", slice(2, 5))])
 def test_follows_the_formula(rows, part, dtype):
     param = randn(5, 300, dtype=dtype).requires_grad_()
-    optimizer, m, v = AccumulatingAdam([{"params": [param], "rows": rows}], lr=0.1, eps=0.01), 0, 0
+    optimizer, m, v = AccumulatingAdam([{"params": [param], "rows": rows}], 0.1, eps=0.01, rounding="nearest"), 0, 0
     for t in (1, 2):
         expected, grads = exact(param), [randn(5, 300, dtype=dtype) for _ in range(3)]
         for grad in grads[:2]:
@@ -76,13 +76,15 @@ def test_resumes_in_the_middle_of_accumulating():
     torch.testing.assert_close(first.state_dict()["state"], second.state_dict()["state"], rtol=0, atol=0)
 
 
-def test_grad_scaler_works_until_sums_are_held():
+@pytest.mark.parametrize("fused_unscale", [False, True])
+def test_grad_scaler_works_until_sums_are_held(fused_unscale):
     param = tensor([0.0]).requires_grad_()
-    optimizer, scaler = AccumulatingAdam([param]), torch.amp.GradScaler(DEVICE.type)
+    optimizer, scaler = AccumulatingAdam([param], fused_unscale=fused_unscale), torch.amp.GradScaler(DEVICE.type)
     for factor in (float("inf"), 2.0):
         scaler.scale(factor * param.sum()).backward()
         scaler.step(optimizer)
         scaler.update()
+        optimizer.zero_grad()
     assert_near(optimizer.state[param]["exp_avg"], [0.2])
     scaler.scale(param.sum()).backward()
     optimizer.accumulate()

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from unusual_tensors import freed, negated
 
 from fused_ops import ArgumentError
-from fused_ops.optim import AccumulatingAdam, Adam, AdamW
+from fused_ops.optim import AccumulatingAdam, Adam, AdamW, load_planner
 
 KINDS = [Adam, AdamW, AccumulatingAdam]
 
@@ -121,11 +121,24 @@ def test_numpy_options_train_and_load_under_weights_only(kind):
     assert saved_and_loaded(ours.state_dict())["param_groups"][0]["betas"] == (0.25, 0.75)
 
 
-def test_saving_inside_swap_ema_warns():
+def test_saving_inside_swap_ema_is_refused():
     optimizer = stepped(AdamW, ema_decay=0.5)
-    for save in (optimizer.state_dict, lambda: pickle.dumps(optimizer)):
-        with optimizer.swap_ema(), pytest.warns(UserWarning, match="inside swap_ema"):
+    for save in (optimizer.state_dict, optimizer.float_state_dict, lambda: pickle.dumps(optimizer)):
+        with optimizer.swap_ema(), pytest.raises(RuntimeError, match="inside swap_ema"):
             save()
+
+
+@pytest.mark.parametrize("off", [None, 0])
+def test_a_checkpoint_made_without_an_option_does_not_switch_it_off(off):
+    options = {"ema_decay": 0.5, "max_grad_norm": 1.0, "state_dtype": torch.bfloat16}
+    optimizer = AdamW([param := randn(3), randn(2, 2)], **options)
+    optimizer.load_state_dict(stepped(AdamW, lr=0.25, max_grad_norm=off).state_dict())
+    before = param.clone()
+    group = step(optimizer).param_groups[0]
+    assert {name: group[name] for name in options} == options
+    assert group["lr"] == 0.25
+    assert_near(optimizer.grad_norm, 7**0.5)
+    assert_near(optimizer.state[param]["ema"], (before + param) / 2)
 
 
 def linears(value):
@@ -156,7 +169,7 @@ def test_a_partial_distributed_load_leaves_no_average_of_the_fresh_weights(kind,
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_placeholder_follows_the_weights_until_something_is_loaded_into_it(compiled):
+def test_a_blank_average_follows_the_weights_until_something_is_loaded_into_it(compiled):
     model = linears(-1.0)
     optimizer = AdamW(model.parameters(), lr=1.0, betas=(0.0, 0.0), weight_decay=0, ema_decay=0.75)
     _, handed_out = get_state_dict(model, optimizer)
@@ -181,4 +194,34 @@ def test_groups_have_no_key_that_the_first_release_lacked(name):
     """A distributed checkpoint loads only if it has every key of the live groups."""
     released = torch.load(ROOT / "tests/fixtures/optimizers-0.1.pt", weights_only=True)[name]["optimizer"]
     optimizer = {"AdamW": AdamW, "AccumulatingAdam": AccumulatingAdam}[name]([randn(2)], fused_unscale=False)
-    assert optimizer.state_dict()["param_groups"][0].keys() <= {*released["param_groups"][0], "ema_started"}
+    assert optimizer.state_dict()["param_groups"][0].keys() <= released["param_groups"][0].keys()
+
+
+def test_a_real_first_step_at_a_rate_of_zero_is_not_taken_for_blank():
+    optimizer = stepped(AdamW, lr=0.0, ema_decay=0.5)
+    for param, saved in zip(optimizer.param_groups[0]["params"], optimizer.state_dict()["state"].values(), strict=True):
+        assert torch.equal(saved["ema"], param)
+        assert_near(saved["exp_avg"], torch.full_like(param, 0.1))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_held_sums_are_kept_by_our_planner_and_never_dropped(tmp_path):
+    model = linears(1.0)
+    optimizer = step(AccumulatingAdam(model.parameters()))
+    model[1].weight.grad = torch.full_like(model[1].weight, 3)
+    optimizer.accumulate()
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+
+    def resumed(planner):
+        fresh = linears(0.0)
+        new = AccumulatingAdam(fresh.parameters())
+        state = dict(zip("mo", get_state_dict(fresh, new), strict=True))
+        dcp.load(state, checkpoint_id=tmp_path, planner=planner)
+        set_state_dict(fresh, new, model_state_dict=state["m"], optim_state_dict=state["o"])
+        new.step()
+        return fresh
+
+    with pytest.raises(ArgumentError, match="held sums"):
+        resumed(planner=None)
+    optimizer.step()
+    torch.testing.assert_close(resumed(load_planner()).state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import distributed_run as run
+import guards_run
 import low_memory_run
 import pytest
 import torch
@@ -47,16 +48,33 @@ def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_8_bit_moments_and_stepping_in_backward_under_fsdp(tmp_path):
     first, _ = launch(tmp_path, 2, low_memory_run, "cpu")
-    weights = first["saved"][::2]
-    assert ["exp_avg_codes" in state for state in weights] == [True, False, True, True]
-    torch.testing.assert_close(first["floats"], moments(weights[0] | {"block_order": 12})[0].float())
+    model = low_memory_run.make_model()
+    optimizer = fused_ops.optim.AdamW8bit(model.parameters(), lr=0.01, seed=7)
+    low_memory_run.train(model, optimizer, range(3))
+    torch.testing.assert_close(first["saved"], low_memory_run.summary(model, optimizer), rtol=0, atol=0)
+    assert first["bytes"] < 2.2
+    for place in range(0, len(first["saved"]), 2):
+        saved, again = (moments(first[key][place] | {"block_order": 12}) for key in ("saved", "coded again"))
+        torch.testing.assert_close(first["floats"][place], saved[0].float())
+        torch.testing.assert_close(again[1], saved[1], rtol=0.05, atol=0)
     torch.testing.assert_close(first["fused"], first["plain"], rtol=0, atol=0)
-    message, states = first["ddp"]
-    assert "before it has been reduced" in message
-    assert states == 0
 
+    expected = {key: first[key] for key in ("saved", "later")}
+    torch.testing.assert_close(low_memory_run.resumed(low_memory_run.make_model(), tmp_path), expected, rtol=0, atol=0)
     for ranks in (1, 3):
-        resumed = launch(tmp_path, ranks, low_memory_run, "cpu")[0]
-        torch.testing.assert_close(resumed, {key: first[key] for key in ("saved", "later")}, rtol=0, atol=0)
+        torch.testing.assert_close(launch(tmp_path, ranks, low_memory_run, "cpu")[0], expected, rtol=0, atol=0)
+    # A shard of columns has other random bits, so its codes may round the other way.
+    torch.testing.assert_close(first["by columns"]["saved"], first["saved"], rtol=0, atol=0)
+    for got, later in zip(first["by columns"]["later"], first["later"], strict=True):
+        assert (got["param"] - later["param"]).abs().mean() < 0.02 * 0.01
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_guards_and_collectives(ranks, tmp_path):
+    """Each rank makes its own assertions, and reports the checks that it ran."""
+    checks = [check.__name__ for check in guards_run.CHECKS[ranks]]
+    assert launch(tmp_path, ranks, guards_run, "cpu") == [checks] * ranks

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, ROOT, assert_near, randn, saved_and_loaded, tensor
+from support import DEVICE, assert_near, randn, saved_and_loaded, tensor
 
 import fused_ops
 from fused_ops import ArgumentError
@@ -166,19 +166,6 @@ def test_resuming_is_bit_identical(way, options):
     assert_same_run(unbroken, resumed, 0)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "AccumulatingAdam"])
-def test_released_checkpoint_still_loads_and_goes_on_the_same(name):
-    saved = torch.load(ROOT / "tests/fixtures/optimizers-0.1.pt", weights_only=True, map_location=DEVICE)[name]
-    params = [value.requires_grad_() for value in saved["params"]]
-    optimizer = getattr(fused_ops.optim, name)([{"params": params[:1]}, {"params": params[1:]}])
-    optimizer.load_state_dict(saved["optimizer"])
-    for index, param in enumerate(params):
-        torch.testing.assert_close(optimizer.state[param], saved["optimizer"]["state"][index], rtol=0, atol=0)
-        param.grad = saved["grads"][index]
-    optimizer.step()
-    torch.testing.assert_close(params, saved["params_after_step"], rtol=1e-6, atol=1e-6)
-
-
 @pytest.mark.ptx
 @pytest.mark.usefixtures("every_backend")
 @both
@@ -236,7 +223,8 @@ def test_tables_follow_replaced_tensors():
 @pytest.mark.parametrize("clip", [None, 0.5])
 def test_grad_scaler(unscale, clip):
     mine, other = twins((9,), (4,))
-    ours, theirs = AdamW(mine, lr=0.1, max_grad_norm=clip, ema_decay=0.5), torch.optim.AdamW(other, lr=0.1)
+    ours = AdamW(mine, lr=0.1, max_grad_norm=clip, ema_decay=0.5, fused_unscale=True)
+    theirs = torch.optim.AdamW(other, lr=0.1)
     scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)
     for factor in (1.0, float("inf"), 1.0):
         before = copy.deepcopy((mine, list(ours.state.values())))
@@ -332,3 +320,54 @@ def test_frozen_integer_parameters_are_passed_over():
     AdamW([quantised, *mine]).step()
     torch.optim.AdamW(other).step()
     assert_near(mine[0], other[0])
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "AdamW8bit", "AccumulatingAdam"])
+def test_defaults_can_be_passed_back_in(name):
+    optimizer = getattr(fused_ops.optim, name)([randn(2)], lr=0.25, seed=3)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert type(optimizer)([randn(2)], **optimizer.defaults).defaults == optimizer.defaults
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float64, torch.int8], ids=str)
+def test_a_frozen_parameter_may_have_any_dtype(dtype):
+    frozen, trained = torch.nn.Parameter(randn(2).to(dtype), requires_grad=False), tensor([1.0])
+    optimizer, trained.grad = AdamW([frozen, trained], lr=0.25, weight_decay=0), tensor([1.0])
+    optimizer.step()
+    assert_near(trained, [0.75])
+
+
+def _moved_by_the_optimizer(rate):
+    optimizer = AdamW([param := tensor([0.0])], betas=(0.0, 0.0), weight_decay=0)
+    param.grad = tensor([-1.0])
+
+    def step(number):
+        optimizer.param_groups[0]["lr"] = rate(number)
+        param.zero_()
+        optimizer.step()
+        return param.clone()
+
+    return step
+
+
+def _moved_by_the_function(rate):
+    def step(number):
+        param, m, v = (torch.zeros(1, device=DEVICE) for _ in range(3))
+        fused_ops.adamw_step_([param], [param - 1], [m], [v], [torch.ones(())], lr=rate(number))
+        return param
+
+    return step
+
+
+def _found_from_a_norm(eps):
+    x = tensor([[1.0]])
+    return lambda number: fused_ops.ada_rms_norm(x, None, None, eps=eps(number))[0] ** -2 - 1
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("measure", [_moved_by_the_optimizer, _moved_by_the_function, _found_from_a_norm])
+def test_a_number_computed_in_compiled_code_does_not_go_stale(measure):
+    torch.compiler.reset()
+    measured, one = measure(lambda number: 0.5 * number), tensor([1.0])
+    compiled = torch.compile(lambda number: (measured(number), one * number))
+    assert_near(torch.cat([compiled(number)[0] for number in (0.2, 0.4, 0.6, 0.8)]), [0.1, 0.2, 0.3, 0.4], 1e-5)

@@ -11,7 +11,7 @@ from support import DEVICE, exact, randn, saved_and_loaded
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 from fused_ops import ArgumentError
-from fused_ops.optim import Adam, AdamW, AdamW8bit
+from fused_ops.optim import Adam, AdamW, AdamW8bit, load_planner
 
 
 def weights(dtype=torch.float32):
@@ -117,13 +117,13 @@ def test_the_first_releases_state_dtype_loads():
     assert_same_state(stepped(resumed(AdamW, source, checkpoint), 1), stepped(source, 1))
 
 
-def partly_loaded(source_kind, kind, folder):
+def partly_loaded(source_kind, kind, folder, planner=dcp.DefaultLoadPlanner):
     model = layer()
     dcp.save(get_optimizer_state_dict(model, stepped(source_kind(model.parameters()), 3)), checkpoint_id=folder)
     model.zero_grad()
     optimizer = kind(model.parameters())
     state = get_optimizer_state_dict(model, optimizer)
-    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    dcp.load(state, checkpoint_id=folder, planner=planner(allow_partial_load=True))
     set_optimizer_state_dict(model, optimizer, state)
     return optimizer
 
@@ -138,13 +138,35 @@ def test_a_distributed_checkpoint_of_the_other_kind_is_refused(source, kind, tmp
         partly_loaded(source, kind, tmp_path)
 
 
-@pytest.mark.parametrize(("source", "kind"), [(torch.optim.AdamW, AdamW), (AdamW8bit, AdamW8bit)])
-def test_a_distributed_checkpoint_loads_through_an_optimizer_of_its_kind(source, kind, tmp_path):
-    between = partly_loaded(source, kind, tmp_path)
-    optimizer = AdamW8bit(parameters(between))
-    optimizer.load_state_dict(between.float_state_dict())
+@pytest.mark.parametrize(
+    ("source", "kind"), [(torch.optim.AdamW, AdamW8bit), (AdamW8bit, AdamW), (AdamW8bit, AdamW8bit)]
+)
+def test_our_planner_loads_either_kind(source, kind, tmp_path):
+    optimizer = partly_loaded(source, kind, tmp_path, load_planner)
     expected = stepped(torch.optim.AdamW(layer().parameters()), 3).state_dict()["state"][0]["exp_avg_sq"]
-    torch.testing.assert_close(moments(optimizer.state[parameters(between)[0]])[1], exact(expected), rtol=0.15, atol=0)
+    torch.testing.assert_close(
+        moments(optimizer.state[parameters(optimizer)[0]])[1], exact(expected), rtol=0.15, atol=0
+    )
+
+
+def test_moments_that_only_ever_had_zero_gradients_load():
+    optimizer = AdamW8bit([param := randn(64, 64)], lr=0.0)
+    param.grad = torch.zeros_like(param)
+    for _ in range(3):
+        optimizer.step()
+    assert_same_state(resumed(AdamW8bit, optimizer, optimizer.state_dict()), optimizer)
+
+
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_moments_assigned_by_hand_take_effect(saves_first):
+    optimizer = stepped(AdamW8bit([param := randn(64, 64)]), 5)
+    optimizer.state[param].update(exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
+    if saves_first:
+        optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    m, v = moments(optimizer.state[param])
+    torch.testing.assert_close((m, v), (torch.full_like(m, 0.1), torch.full_like(v, 0.001)), rtol=0.02, atol=0)
 
 
 DAMAGE = {

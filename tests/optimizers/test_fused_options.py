@@ -160,9 +160,9 @@ def test_rounding_is_unbiased(share, sign):
 
 
 @pytest.mark.ptx
-def test_random_bits_depend_on_seed_step_parameter_and_element_alone():
+def test_random_bits_depend_on_seed_step_gradient_and_element_alone():
     def stepped(seed=0, step=0, shift=0):
-        params = [with_gradient(ones(5000 + shift)[shift:], 1.0) for _ in range(2)]
+        params = [with_gradient(ones(5000 + shift)[shift:], gradient) for gradient in (1.0, 2.0)]
         optimizer = AdamW(params, lr=1 / 512, betas=(0.0, 0.0), weight_decay=0, seed=seed)
         for param in params:
             optimizer.state[param]["step"] = tensor(float(step))
@@ -239,12 +239,54 @@ def test_rounding_noise_goes_on_changing_where_float32_cannot_count(start):
     assert 2**24 - 2**20 < optimizer.state[param]["step"] < 2**24
 
 
-def test_accumulating_adam_can_round_stochastically():
+def test_accumulating_adam_rounds_stochastically_by_default():
     params = [ones(8192) for _ in range(3)]
     groups = [{"params": params[:2]}, {"params": params[2:], "rounding": "nearest"}]
-    optimizer = fused_ops.optim.AccumulatingAdam(groups, rounding="stochastic")
+    optimizer = fused_ops.optim.AccumulatingAdam(groups)
     for _ in range(30):
-        list(map(with_gradient, params, [1.0] * 3))
+        list(map(with_gradient, params, [1.0, 2.0, 1.0]))
         optimizer.step()
     assert_near(torch.stack(params).float().mean(1), [0.97, 0.97, 1.0], 1e-3)
     assert not torch.equal(params[0], params[1])
+
+
+def test_the_noise_does_not_depend_on_a_parameters_place():
+    grads = [randn(4096, dtype=torch.bfloat16) for _ in range(3)]
+
+    def stepped(*lists):
+        params = [ones(4096) for _ in grads]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.abs() + 1
+        for places in lists:
+            AdamW([params[place] for place in places], lr=1 / 512, weight_decay=0).step()
+        return torch.stack(params)
+
+    together = stepped([0, 1, 2])
+    assert torch.equal(stepped([2, 0, 1]), together)
+    assert torch.equal(stepped([0], [1], [2]), together)
+    assert 0.43 < (together[0] == together[1]).double().mean() < 0.57
+
+
+def test_a_limit_of_zero_clips_nothing():
+    optimizer = AdamW([param := with_gradient(tensor([1.0]), 8.0)], lr=0.25, weight_decay=0, max_grad_norm=0)
+    optimizer.step()
+    assert_near(optimizer.state[param]["exp_avg"], [0.8])
+    assert optimizer.grad_norm is None
+    with optimizer.step_in_backward():
+        pass
+    assert_near(param, [0.5])
+
+
+def test_raw_weights_never_pass_for_averages():
+    model = torch.nn.Linear(2, 2, device=DEVICE)
+    without, optimizer = AdamW(model.parameters()), AdamW(model.parameters(), ema_decay=0.5)
+    model(randn(2)).sum().backward()
+    optimizer.step()
+    for call in (without.ema_parameters, without.swap_ema().__enter__, lambda: without.ema_state_dict(model)):
+        with pytest.raises(fused_ops.ArgumentError, match="ema_decay"):
+            call()
+    with pytest.raises(fused_ops.ArgumentError, match="not a copy"):
+        optimizer.ema_state_dict(copy.deepcopy(model))
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"].clone()))
+    with pytest.raises(fused_ops.ArgumentError, match="not a copy"):
+        optimizer.ema_state_dict(model)

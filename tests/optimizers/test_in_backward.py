@@ -154,33 +154,93 @@ def test_clipping_is_refused():
     assert_refused(AdamW(model.parameters(), max_grad_norm=1.0), "every gradient before any update", model(0).backward)
 
 
-SCALED_BACKWARDS = {
-    "method": lambda scaled: scaled.backward(),
-    "function": torch.autograd.backward,
-    "on another thread": lambda scaled: ThreadPoolExecutor(1).submit(scaled.backward).result(),
-    "divided": lambda scaled: (scaled / 4).backward(),
-}
-
-
-@pytest.mark.parametrize("name", SCALED_BACKWARDS)
-@pytest.mark.parametrize("after_other_factors", [False, True])
-def test_a_grad_scaler_is_refused(name, after_other_factors):
-    model, scaler = Model(), torch.amp.GradScaler(DEVICE.type)
+@pytest.mark.parametrize("bucket_bytes", [0, 2**28])
+def test_an_overflow_never_reaches_the_weights(bucket_bytes):
+    model = Model()
     optimizer = AdamW(model.parameters())
-    if after_other_factors:
-        fused_step(optimizer, model(0) * torch.tensor(0.5, device=DEVICE))
-    scaled = scaler.scale(model(0))
-    assert_refused(optimizer, "GradScaler", lambda: SCALED_BACKWARDS[name](scaled))
+    fused_step(optimizer, model(0))
+    before, scaler = copy.deepcopy(optimizer), torch.amp.GradScaler(DEVICE.type, init_scale=2.0**127)
+    fused_step(optimizer, scaler.scale(model(1) * 2**20), bucket_bytes)
+    assert optimizer.step_skipped
+    assert_same_state(optimizer, before)
+    with pytest.raises(AssertionError, match="No inf checks"):
+        scaler.update()
 
 
-def test_a_scaled_list_of_losses_is_refused():
-    model, scaler = Model(), torch.amp.GradScaler(DEVICE.type)
-    first, second = scaler.scale([model(0), model(1)])
-    assert_refused(AdamW(model.parameters()), "GradScaler", (first + second).backward)
+def test_one_skipped_bucket_is_reported():
+    finite, overflowing = randn(3).requires_grad_(), randn(3).requires_grad_()
+    optimizer = AdamW([finite, overflowing])
+    fused_step(optimizer, finite.sum() + (overflowing * float("inf")).sum())
+    assert optimizer.step_skipped
+    assert [optimizer.state[param]["step"] for param in (finite, overflowing)] == [1, 0]
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("in_another_thread", [False, True])
+def test_the_step_is_whole_when_backward_returns(reentrant, in_another_thread):
+    plain, fused = Model(reentrant=reentrant), Model(reentrant=reentrant)
+    expected, optimizer = AdamW(plain.parameters()), AdamW(fused.parameters())
+    for model in (plain, fused):  # one layer's gradient is all from before, and another's is partly
+        model.layers[3].requires_grad_(False)  # reentrant checkpoints may not share it
+        model(0, indices=(0, 5)).backward()
+
+    def backward(model):
+        loss = model(1, indices=(0, 1))
+        return ThreadPoolExecutor(1).submit(loss.backward).result() if in_another_thread else loss.backward()
+
+    backward(plain)
+    expected.step()
+    with optimizer.step_in_backward():
+        backward(fused)
+        fused.zero_grad()
+        assert_same_state(optimizer, expected)
+    assert_same_state(optimizer, expected)
+
+
+def test_our_clipping_is_refused_inside_the_block():
+    model, other = Model(), torch.nn.Linear(2, 2)
+    other(torch.ones(2)).sum().backward()
+    with AdamW(model.parameters()).step_in_backward():
+        model(0).backward()
+        assert fused_ops.clip_grad_norm_(other.parameters(), 100.0) == 6**0.5
+        with pytest.raises(ArgumentError, match="inside step_in_backward"):
+            fused_ops.clip_grad_norm_(model.parameters(), 1.0)
+    assert fused_ops.clip_grad_norm_(list(model.parameters()), 1.0) == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("read", [torch.Tensor.detach, lambda weight: weight.data, torch.no_grad()(torch.sin)])
+def test_a_checkpointed_region_cannot_read_a_stepped_weight(read, reentrant):
+    weight, early = torch.nn.Parameter(randn(8)), torch.nn.Parameter(randn(8))
+    optimizer, before = AdamW([weight, early]), early.detach().clone()
+
+    def loss():
+        region = checkpoint(lambda x: (x.to(weight) * read(weight)).exp(), early, use_reentrant=reentrant)
+        return (region * weight).sum()
+
+    with pytest.raises(RuntimeError, match="already been stepped"):
+        fused_step(optimizer, loss())
+    assert torch.equal(early, before)
+    assert type(weight) is torch.nn.Parameter
+    fused_step(optimizer, loss(), bucket_bytes=2**28)
+    assert not torch.equal(early, before)
+
+
+@pytest.mark.integration
+def test_a_model_that_is_compiled_whole_gets_a_warning():
+    torch.compiler.reset()
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, device=DEVICE) for _ in range(4)))
+    with pytest.warns(UserWarning, match="regional compilation"):
+        fused_step(AdamW(model.parameters()), torch.compile(model, backend="aot_eager")(randn(4)).sum())
+    regional = torch.nn.Sequential(*(torch.compile(layer, backend="aot_eager") for layer in model))
+    loss = regional(randn(4)).sum()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fused_step(AdamW(model.parameters()), loss)
 
 
 def test_a_gradient_that_is_put_back_is_not_used_again():
-    """As by a reducer that the search for DDP cannot find."""
+    """As by a reducer, when the caller has said that the gradients are final."""
     weight = randn(3).requires_grad_()
     optimizer = AdamW([weight])
 
@@ -192,14 +252,6 @@ def test_a_gradient_that_is_put_back_is_not_used_again():
     with pytest.raises(RuntimeError, match="after its step"):
         backward_and_reduce()
     assert optimizer.state[weight]["step"] == 1
-
-
-def test_a_scaler_that_is_off_or_another_models_is_no_obstacle():
-    model, off, other = Model(), torch.amp.GradScaler(DEVICE.type, enabled=False), torch.amp.GradScaler(DEVICE.type)
-    other.scale(randn(1))
-    optimizer = AdamW(model.parameters())
-    fused_step(optimizer, off.scale(model(0) * torch.tensor(0.5, device=DEVICE)))
-    assert optimizer.state[model.layers[0].weight]["step"] == 1
 
 
 @pytest.mark.parametrize("bucket_bytes", [0, 2**28])

@@ -1,4 +1,4 @@
-"""torch_npu's scaler protocol, and `fused_unscale=False`."""
+"""torch_npu's scaler protocol, and `fused_unscale`."""
 
 import copy
 import inspect
@@ -71,9 +71,17 @@ def test_the_choice_survives_copies_and_is_not_loaded(kind, fused_unscale):
 
 def test_the_choice_is_no_group_option():
     with pytest.raises(ArgumentError, match="set in a group"):
-        AdamW([{"params": [tensor([1.0])], "fused_unscale": False}])
+        AdamW([{"params": [tensor([1.0])], "fused_unscale": True}])
 
 
-def test_sums_cannot_be_held_where_a_scaler_would_miss_them():
-    with pytest.raises(ArgumentError, match="fused_unscale=False"):
-        AccumulatingAdam([tensor([1.0])], fused_unscale=False).accumulate()
+@every_kind
+def test_by_default_a_scaler_unscales_the_gradients_themselves(kind):
+    param, scaler, seen = tensor([1.0]).requires_grad_(), torch.amp.GradScaler(DEVICE.type, init_scale=1024), []
+    optimizer = kind([param])
+    optimizer.register_step_pre_hook(lambda *_: seen.append(param.grad.item()))
+    for factor in (3.0, float("inf")):
+        optimizer.zero_grad()
+        scaler.scale(factor * param.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert seen == [3.0]

@@ -6,9 +6,9 @@ from accelerate import Accelerator
 from fused_ops.optim import AdamW
 
 CLIPPERS = {
-    "accelerate clips": {"fused_unscale": False},
-    "the optimizer clips": {"fused_unscale": False, "max_grad_norm": toy.CLIP},
-    "the default": {},
+    "accelerate clips": {},
+    "the optimizer clips": {"max_grad_norm": toy.CLIP},
+    "the optimizer unscales": {"fused_unscale": True},
 }
 
 
@@ -46,7 +46,7 @@ def test_clipping_overflow_accumulation_and_resuming(options, tmp_path):
     first.accelerator.save_state(tmp_path)
     unbroken = first.train(toy.batches()[6:]).results()
     # accelerate sees an overflow only if the scaler skips the step itself.
-    torch.testing.assert_close(unbroken, toy.by_hand(schedule_skips_overflow="fused_unscale" in options))
+    torch.testing.assert_close(unbroken, toy.by_hand(schedule_skips_overflow="fused_unscale" not in options))
 
     resumed = Run(options)
     resumed.accelerator.load_state(tmp_path)

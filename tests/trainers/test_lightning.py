@@ -45,7 +45,7 @@ def results(trainer):
 
 @pytest.mark.parametrize(
     ("options", "clip"),
-    [({"fused_unscale": False}, toy.CLIP), ({"max_grad_norm": toy.CLIP}, None)],
+    [({}, toy.CLIP), ({"max_grad_norm": toy.CLIP, "fused_unscale": True}, None)],
     ids=["Lightning clips", "the optimizer clips"],
 )
 def test_clipping_overflow_accumulation_and_resuming(options, clip, tmp_path):

@@ -20,7 +20,6 @@ _TOPS_AT = tl.constexpr(COLUMNS["tops"])
 _SPACINGS_AT = tl.constexpr(COLUMNS["spacings"])
 _SHARED = moment_codes.SHARED
 _GROUP = tl.constexpr(Tag.GROUP.value)
-_NUMBER = tl.constexpr(Tag.NUMBER.value)
 _OFFSET = tl.constexpr(Tag.OFFSET.value)
 _SETTINGS = tl.constexpr(len(Setting))
 _LR = tl.constexpr(Setting.LR.value)
@@ -122,7 +121,7 @@ def update(
             ema_rate = _scheduled(floats, integers, _EMA_RATE)
         if STOCHASTIC:
             stochastic = 1 if ALL_STOCHASTIC else tl.load(integers + _STOCHASTIC).to(tl.int32)
-            key = scramble(scramble(tl.load(integers + _SEED).to(tl.int32)) + walk.tag(entry, _NUMBER).to(tl.int32))
+            key = scramble(tl.load(integers + _SEED).to(tl.int32))
             key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, _OFFSET) + start).to(tl.int32)
 
         for path in tl.static_range(PATHS):
@@ -145,7 +144,8 @@ def update(
             for offset in range(begin, end, block.shape[0]):
                 lanes = offset + block
                 p = walk.load(params, lanes, end, EVICT)
-                g = walk.load(grads, lanes, end, EVICT) * signed_factor
+                given_grad = walk.load(grads, lanes, end, EVICT)
+                g = given_grad * signed_factor
                 m = walk.load(exp_avgs, lanes, end, EVICT)
                 v = walk.load(exp_avg_sqs, lanes, end, EVICT)
                 if MAX_EXP_AVG_SQS is not None:
@@ -172,7 +172,8 @@ def update(
                 p = p * kept - step_size * _quotient(m, denominator, APPROXIMATE)
 
                 if STOCHASTIC:
-                    bits = scramble(key + lanes)
+                    # The gradient sets one tensor's noise apart from another's, and is the same on every replica.
+                    bits = scramble(key + lanes + given_grad.to(tl.int32, bitcast=True))
                     p_noise = (bits >> 16) & 0xFFFF
                     m_noise = ((bits * 0x2C1B3C6D) >> 16) & 0xFFFF
                     v_noise = bits & 0xFFFF

@@ -8,10 +8,10 @@ from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
 from fused_ops.ops.adam import step
 from fused_ops.ops.adam.groups import FlatGroups, Group, flatten, unflatten
 from fused_ops.ops.adam.records import Control, Entries, Report
-from fused_ops.ops.registration import Op, is_unobserved, register
+from fused_ops.ops.registration import Op, constant, is_unobserved, register
 
 # Name -> type in the schema
-_ENTRIES = dict.fromkeys(("groups", "numbers", "offsets"), "int[]")
+_ENTRIES = dict.fromkeys(("groups", "offsets"), "int[]")
 _GROUPS = {"group_floats": "float[]", "group_tensors": "Tensor?[]", "group_integers": "int[]"}
 _CONTROL = {"eps_in_root": "bool", "max_norm": "float"} | dict.fromkeys(Control().tensors(), "Tensor?")
 _REPORT = {name: f"Tensor({name}!)?" for name in Report._fields}
@@ -52,7 +52,7 @@ def adam_step_(lists: Lists, entries: Entries, groups: Sequence[Group], control:
     if is_unobserved(itertools.chain(*lists, [tensor for _, tensor in step.scalars_of(groups, control)])):
         step.run(lists, entries, groups, control, report)
         return
-    flat = flatten(groups)
+    flat, control = flatten(groups), control._replace(max_norm=constant(control.max_norm))
     (_COUNTS_STEPS if control.count_steps else _READS_STEPS)(
         **{name: list(getattr(lists, name)) for name in Lists._fields},
         **{f"{name}_owners": list(entries.owners.get(name, ())) for name in OPTIONAL_LISTS},

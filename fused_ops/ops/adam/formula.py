@@ -19,10 +19,9 @@ class Verdict(NamedTuple):
 
 
 class NoiseKey(NamedTuple):
-    """What a parameter's stochastic rounding depends on, beside the step."""
+    """What a parameter's stochastic rounding depends on, beside the step and the gradient."""
 
     seed: int
-    number: int
     offset: int
 
 
@@ -46,12 +45,12 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 16) & 0xFFFF)
 
 
-def _random_bits(param: Tensor, t: Tensor, noise: NoiseKey) -> Tensor:
+def _random_bits(param: Tensor, grad: Tensor, t: Tensor, noise: NoiseKey) -> Tensor:
     """The kernel's bits, for a dense parameter."""
     key = _scramble(torch.full((), noise.seed, dtype=torch.int32, device=param.device))
-    key = _scramble(_scramble(key + noise.number) + t.int())
+    key = _scramble(key + t.int())
     elements = torch.arange(noise.offset, noise.offset + param.numel(), device=param.device).int()
-    return _scramble(key + elements).as_strided(param.shape, param.stride())
+    return _scramble((key + elements).as_strided(param.shape, param.stride()) + grad.float().view(torch.int32))
 
 
 def _remixed(bits: Tensor) -> Tensor:
@@ -104,7 +103,7 @@ def step_(tensors: Mapping[str, Tensor], group: Group, control: Control, verdict
     p_noise = m_noise = v_noise = None
     rounded_tensors = (param, exp_avg, exp_avg_sq, max_exp_avg_sq, compensation)
     if group.stochastic and any(tensor is not None and tensor.dtype == torch.bfloat16 for tensor in rounded_tensors):
-        v_noise = _random_bits(param, t, key)
+        v_noise = _random_bits(param, grad, t, key)
         p_noise, m_noise = v_noise >> 16, _remixed(v_noise)
     if compensation is None:
         store(param, p, p_noise)
@@ -115,7 +114,7 @@ def step_(tensors: Mapping[str, Tensor], group: Group, control: Control, verdict
         store(exp_avg, m, m_noise)
         store(exp_avg_sq, v, v_noise)
     else:
-        bits = _random_bits(param, t, key)
+        bits = _random_bits(param, grad, t, key)
         for tensor, value in zip(coded, moment_codes.encode(m, v, _remixed(bits), bits, group.eps), strict=True):
             store(tensor, value.view(tensor.shape))
     if max_exp_avg_sq is not None:

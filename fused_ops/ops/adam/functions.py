@@ -14,7 +14,7 @@ from fused_ops.ops.adam.counts import check_steps
 from fused_ops.ops.adam.dispatch import adam_step_
 from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
 from fused_ops.ops.adam.records import Control, Entries, Report
-from fused_ops.ops.registration import is_unobserved, register
+from fused_ops.ops.registration import constant, is_unobserved, register
 
 Tensors = Sequence[Tensor]
 
@@ -22,9 +22,7 @@ Tensors = Sequence[Tensor]
 def step_one_group(lists: Lists, group: Group, amsgrad: bool) -> None:
     everyone = list(range(len(lists.params)))
     zeros = [0] * len(everyone)
-    entries = Entries(
-        groups=zeros, numbers=everyone, offsets=zeros, owners={"max_exp_avg_sqs": everyone} if amsgrad else {}
-    )
+    entries = Entries(groups=zeros, offsets=zeros, owners={"max_exp_avg_sqs": everyone} if amsgrad else {})
     adam_step_(lists, entries, [group], Control(), Report())
 
 
@@ -131,12 +129,12 @@ def adamw_step_(
             exp_avg_sqs,
             steps,
             lists.max_exp_avg_sqs,
-            lr=0.0 if isinstance(group.lr, Tensor) else group.lr,
+            lr=0.0 if isinstance(group.lr, Tensor) else constant(group.lr),
             lr_tensor=group.lr if isinstance(group.lr, Tensor) else None,
-            beta1=beta1,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
+            beta1=constant(beta1),
+            beta2=constant(beta2),
+            eps=constant(eps),
+            weight_decay=constant(weight_decay),
             amsgrad=amsgrad,
             maximize=maximize,
         )

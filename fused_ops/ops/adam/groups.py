@@ -12,6 +12,7 @@ from fused_ops.abi.adam import Setting
 from fused_ops.checks import check_number, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.upload import refuse_capture, upload
+from fused_ops.ops.registration import constant
 from fused_ops.runtime import memory
 
 Scheduled = float | Tensor
@@ -91,7 +92,7 @@ def check_ranges(group: Group) -> None:
 def flatten(groups: Sequence[Group]) -> FlatGroups:
     scheduled = [getattr(group, name) for group in groups for name in _SCHEDULED]
     return FlatGroups(
-        group_floats=[0.0 if isinstance(value, Tensor) else float(value) for value in scheduled],
+        group_floats=[0.0 if isinstance(value, Tensor) else constant(value) for value in scheduled],
         group_tensors=[value if isinstance(value, Tensor) else None for value in scheduled],
         group_integers=[int(getattr(group, name)) for group in groups for name in _INTEGERS],
     )

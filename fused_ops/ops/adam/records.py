@@ -8,8 +8,7 @@ from torch import Tensor
 
 class Entries(NamedTuple):
     groups: Sequence[int]  # each parameter's group
-    numbers: Sequence[int]  # its place in the optimizer, and ...
-    offsets: Sequence[int]  # ... its first element's place in the unsharded parameter: these seed the rounding
+    offsets: Sequence[int]  # its first element's place in the unsharded parameter, which seeds the rounding
     owners: Mapping[str, Sequence[int]]  # for each optional list that is given, the parameters that its tensors serve
 
 

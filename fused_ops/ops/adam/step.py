@@ -48,9 +48,9 @@ def scalars_of(groups: Sequence[Group], control: Control) -> list[tuple[str, Ten
 
 def _check_entries(entries: Entries, params: int, groups: int) -> None:
     """These integers become offsets on the device."""
-    has_all = len(entries.groups) == len(entries.numbers) == len(entries.offsets) == params
+    has_all = len(entries.groups) == len(entries.offsets) == params
     if not has_all or not set(entries.groups) <= set(range(groups)):
-        raise ArgumentError(f"expected a group below {groups}, a number and an offset for each of {params} params")
+        raise ArgumentError(f"expected a group below {groups} and an offset for each of {params} params")
 
 
 def _check_report(report: Report, device: torch.device) -> None:
@@ -123,11 +123,7 @@ def _plan_advance(entries: int, dtype: torch.dtype, site: Site) -> Plan:
 
 def _run_kernels(work: _Work, entries: Entries, report: Report) -> None:
     batch, control = work.batch, work.control
-    tags: dict[int, tuple[int, ...]] = {
-        Tag.GROUP: tuple(entries.groups),
-        Tag.NUMBER: tuple(entries.numbers),
-        Tag.OFFSET: tuple(entries.offsets),
-    }
+    tags: dict[int, tuple[int, ...]] = {Tag.GROUP: tuple(entries.groups), Tag.OFFSET: tuple(entries.offsets)}
     settings = on_device(work.groups, batch.site.device)
     manifest = batch.run(work.walk, tags, *settings, control.squares, control.grad_scale, control.found_inf)
     if control.count_steps:
@@ -140,9 +136,7 @@ def _run_torch(work: _Work, entries: Entries, report: Report) -> None:
     verdict = formula.verdict_on(work.batch.site.device, work.control)
     for entry, tensors in work.batch.entries():
         group = work.groups[entries.groups[entry]]
-        key = formula.NoiseKey(
-            seed=folded_seed(group.seed), number=entries.numbers[entry], offset=entries.offsets[entry]
-        )
+        key = formula.NoiseKey(seed=folded_seed(group.seed), offset=entries.offsets[entry])
         formula.step_(tensors, group, work.control, verdict, key)
     if report.skipped is not None:
         report.skipped.copy_(verdict.skipped)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.ops.registration import Op, is_unobserved, refuse_forward_mode, register, register_autograd
+from fused_ops.ops.registration import Op, constant, is_unobserved, refuse_forward_mode, register, register_autograd
 from fused_ops.ops.rows import autograd
 from fused_ops.ops.rows.forward import allocate, forward
 from fused_ops.ops.rows.operators import OPERATORS, RowOperator, check_metas, check_types
@@ -102,5 +102,5 @@ def call(
         return present(forward(operator, operands, eps, with_stats))
     check_types(operator, operands)
     tensors = [getattr(operands, name) for name in operator.arguments]
-    results = _OPS[operator.name](*tensors, eps) if operator.norm else _OPS[operator.name](*tensors)
+    results = _OPS[operator.name](*tensors, constant(eps)) if operator.norm else _OPS[operator.name](*tensors)
     return results if len(operator.results) > 1 else (results,)
