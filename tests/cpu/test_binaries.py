@@ -1,10 +1,12 @@
 """The cache on disk, and machines with no usable compiler."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import os
 import shlex
+import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,3 +139,92 @@ def test_huge_pages_are_asked_for_inside_large_outputs_only(monkeypatch, setting
     fused_ops.modulate(torch.ones(4, 1024))
     out = fused_ops.modulate(torch.ones(1500, 1024))
     assert [out.data_ptr() <= start < end <= out.data_ptr() + out.nbytes for start, end in ranges] == [True] * advised
+
+
+def test_the_cache_is_private_whatever_the_umask(cache, monkeypatch):
+    monkeypatch.setenv("FUSED_OPS_CACHE_DIR", str(cache / "inner"))
+    before = os.umask(0)
+    try:
+        compiles()
+    finally:
+        os.umask(before)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (cache, *sorted(cache.rglob("*")))] == [0o700, 0o700, 0o600]
+
+
+def replace_by_link(path, monkeypatch):
+    path.symlink_to(path.rename(path.with_name("elsewhere")))
+
+
+def replace_by_pipe(path, monkeypatch):
+    path.unlink()
+    os.mkfifo(path, 0o600)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path, _: path.chmod(0o606),
+        lambda path, _: path.chmod(0o660),
+        lambda path, monkeypatch: monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1),
+        replace_by_link,
+        replace_by_pipe,
+    ],
+    ids=["anyone writes it", "the group writes it", "another owns it", "a link", "a pipe"],
+)
+def test_a_file_that_others_may_have_written_is_not_loaded(cache, monkeypatch, change):
+    compiles(666, identity="same")
+    (path,) = cache.glob("answer-*")
+    change(path, monkeypatch)
+    assert compiles(42, identity="same")
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_temporary_folder_that_runs_nothing(cache, monkeypatch, is_private):
+    load = ctypes.CDLL
+
+    def load_from_the_cache_only(path):
+        if not path.startswith(str(cache)):
+            raise OSError("failed to map segment")
+        return load(path)
+
+    cache.mkdir()
+    cache.chmod(0o700 if is_private else 0o777)
+    monkeypatch.setattr(ctypes, "CDLL", load_from_the_cache_only)
+    with contextlib.nullcontext() if is_private else pytest.raises(CompilerError, match="failed to map"):
+        assert [compiles(), compiles()] == [True, False]
+
+
+UNUSUAL_VALUES = """
+import torch, fused_ops
+torch.manual_seed(0)
+weights = torch.randn(300).bfloat16().requires_grad_()
+weights.grad = torch.randn(300).bfloat16() * (torch.arange(300) % 2)
+x = torch.randn(3, 70)
+x[1, 5] = torch.inf
+with fused_ops.use_backend("cpu"):
+    fused_ops.optim.AdamW([weights], lr=0.1, max_grad_norm=1, seed=0).step()
+    normed = fused_ops.ada_layer_norm(x, x[0], x[2])
+print(weights.tolist(), normed.tolist(), torch.tensor(1e-40).mul(2).item())
+"""
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_flags_in_cc_change_no_result(cache, compiler):
+    """The last number is subnormal: a library that is linked with fast math flushes those in the whole process."""
+    expected = python("-c", UNUSUAL_VALUES, CC=compiler).stdout
+    assert "nan" in expected
+    for flags in (
+        "-std=c99 -ffast-math -fvisibility=hidden -funsigned-char -fpack-struct",
+        "-ansi -Ofast -march=native -funsafe-math-optimizations -ffinite-math-only -ffp-contract=fast",
+    ):
+        assert python("-c", UNUSUAL_VALUES, CC=f"{compiler} {flags}").stdout == expected
+
+
+@pytest.mark.parametrize(("flag", "cause"), [("-ffast-math", "fast math"), ("-fpack-struct", "packed")])
+def test_a_wrapper_that_has_the_last_word_is_refused(cache, tmp_path, flag, cause):
+    toolchain, wrapper = working_launcher().toolchain, tmp_path / "cc"
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(toolchain.command)} "$@" {flag}\n')
+    wrapper.chmod(0o755)
+    with pytest.raises(CompilerError, match=cause):
+        launcher.Launcher(dataclasses.replace(toolchain, command=(str(wrapper),)))

@@ -18,16 +18,27 @@ import torch
 FOLDER = Path(__file__).parent
 INSTALL_HELP = "Install gcc or clang, version 10 or later (on Debian: `apt install gcc`), or name one in CC"
 
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_X86 = ("-march=x86-64", "-mfpmath=sse")
+_AVX2 = (*_X86, "-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512")
 # The flags name every feature that a binary may use, so one that is cached by its flags is safe on any such machine.
 _FLAGS_BY_INSTRUCTION_SET = {
     "avx512-bf16": (*_AVX512, "-mavx512bf16"),
     "avx512": _AVX512,
     "avx2": _AVX2,
-    "x86_64": ("-march=x86-64",),
+    "x86_64": _X86,
 }
-_FLAGS = ("-O2", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fno-tree-vectorize", "-w")
+# Ours come after any that CC brings, and so they win. These restate the defaults that the code relies on. `vectors.h`
+# refuses to compile if something has changed them all the same.
+_DEFAULTS = (
+    *("-std=gnu11", "-fvisibility=default", "-fno-short-enums", "-fno-pack-struct"),
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
+    *("-fno-associative-math", "-fno-reciprocal-math", "-fsigned-zeros"),
+)
+_FLAGS = (
+    *_DEFAULTS,
+    *("-O2", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fno-tree-vectorize", "-w"),
+)
 
 
 class CompilerError(RuntimeError):

@@ -3,6 +3,11 @@
  * It includes nothing, and uses assembly in place of intrinsics: their headers take longer to compile than a kernel.
  */
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
+#error "fast math is forced on, and would change the results"
+#endif
+_Static_assert(sizeof(struct { int narrow; long long wide; }) == 16, "structs are packed, and arguments would be misread");
+
 #if defined(__AVX512BW__)
 #define LANES 16
 #define LANE_NUMBERS ((vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
