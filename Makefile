@@ -29,7 +29,8 @@ LAUNCH_TESTS := tests/ptx/test_launch.py
 # For the oldest and newest stacks: what leans hardest on private parts of torch and Triton.
 VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.py tests/operators/test_memory.py \
   tests/optimizers/test_fresh_gradients.py tests/optimizers/test_in_backward.py tests/optimizers/test_loss_scaling.py \
-  tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py
+  tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py \
+  tests/models/test_graph_autograd.py tests/optimizers/test_releases.py
 PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
 
 .PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-oldest test-newest \

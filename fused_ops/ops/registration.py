@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from fused_ops.errors import ArgumentError
+from fused_ops.ops.saved_views import recompute_views_of_inputs
 
 Op = torch._ops.OpOverload
 
@@ -52,7 +53,12 @@ def register(
 
 
 def register_autograd(op: Op, backward: Callable[..., object], setup: Callable[..., None] | None = None) -> None:
-    torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
+        if setup is not None:
+            setup(ctx, inputs, output)
+            recompute_views_of_inputs()
+
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
 
 def constant(number: float) -> float:

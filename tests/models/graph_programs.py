@@ -3,15 +3,20 @@
 A program is source text, so that a failure shows it.
 """
 
+import copy
 import random
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from support import randn
+from torch.utils.checkpoint import checkpoint
 
 SIZE = 8  # of every dimension, so that an operand on the wrong one gives wrong values rather than an error
 STREAMS = ("x", "y")
 SMALL = {"sample": (SIZE, 1, SIZE), "token": (SIZE,) * 3, "matrix": (SIZE, SIZE), "row": (SIZE,), "column": (SIZE, 1)}
+_PACKED = {"pair": (SIZE, 2, SIZE)}  # two operands in one tensor, as a block's modulation comes
+_VIEWS = ("{x}.flatten(0, 1).unflatten(0, (SIZE, SIZE))", "{x}[None][0]", "{x}.unsqueeze(1).flatten(1, 2).float()")
 _NORMS = (
     "F.layer_norm({x}, (SIZE,), eps=0.5)",
     "F.layer_norm({x}.float(), (SIZE,), row.float(), row.float(), 0.5)",
@@ -36,6 +41,8 @@ class _Writer:
         self.streams = list(STREAMS)
         self.values = []  # every one, so that any may be used a second time
         self.outputs = []
+        self.packed = list(_PACKED)
+        self.hidden = set()  # the values inside checkpointed regions
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -62,9 +69,14 @@ class _Writer:
         return self.fresh(self.random.choice(_SPELLINGS[name]).format(*self.random.sample(operands, 2)))
 
     def stream(self):
-        return self.streams[-1] if self.chance(0.7) else self.random.choice(self.streams)
+        name = self.streams[-1] if self.chance(0.7) else self.random.choice(self.streams)
+        return self.let(self.random.choice(_VIEWS).format(x=name)) if self.chance(0.15) else name
 
     def small(self):
+        if self.chance(0.1):
+            self.packed.append(self.let("pair.tanh()"))
+        if self.chance(0.3):
+            return self.let(f"{self.packed[-1]}.chunk(2, 1)[{self.random.randrange(2)}]")
         name = self.random.choices(list(SMALL), weights=(6, 2, 2, 2, 1))[0]
         return self.let(f"{name}.float()") if self.chance(0.1) else name
 
@@ -94,23 +106,65 @@ class _Writer:
         choices = ("F.linear({x}, matrix.type_as({x}))", "{x}.transpose(0, 1)", "{x}.to(x.dtype)", "{x}.detach()")
         return self.let(self.random.choice(choices).format(x=x))
 
-    def source(self, steps):
-        for step in self.random.choices((self.norm, self.gate, self.modulation, self.other), (4, 4, 1, 2), k=steps):
-            self.streams.append(step(self.stream()))
-        outputs = dict.fromkeys([*self.outputs, self.streams[-1], self.stream()])
-        body = [*self.lines, f"return {', '.join(outputs)}"]
-        return "\n    ".join([f"def program({', '.join((*STREAMS, *SMALL))}):", *body])
+    def step(self):
+        (step,) = self.random.choices((self.norm, self.gate, self.modulation, self.other), (4, 4, 1, 2))
+        self.streams.append(step(self.stream()))
+
+    def checkpointed_steps(self):
+        outer = copy.copy(self)
+        self.lines, self.outputs, self.streams, self.packed = [], [], self.streams[-2:], self.packed[-1:]
+        arguments = ", ".join(dict.fromkeys([*self.streams, *self.packed, *SMALL, "x", "pair"]))
+        known_values = len(self.values)
+        self.step()
+        self.step()
+        result, region = self.streams[-1], f"region{known_values}"
+        body = [f"    {line}" for line in (*self.lines, f"return {result}")]
+        call = f"{result} = checkpoint({region}, {arguments}, use_reentrant=False)"
+        self.lines = [*outer.lines, f"def {region}({arguments}):", *body, call]
+        self.outputs, self.streams, self.packed = outer.outputs, [*outer.streams, result], outer.packed
+        self.hidden.update(self.values[known_values:])
+
+    def leave_the_graph(self):
+        """Code that the compiler does not see gets hold of a value."""
+        if self.chance(0.5):
+            recent = [name for name in self.values if name not in self.hidden][-8:]
+            self.lines.append(f"watch({self.random.choice([*recent, *self.streams[-2:] * 4])})")
+        else:
+            written = self.random.choice([self.packed[-1], *self.streams[-3:]])
+            self.lines += ["torch._dynamo.graph_break()", "if WRITES:", f"    {written} += 1"]
+
+    def source(self, steps, breaks_the_graph):
+        for _ in range(steps):
+            if self.chance(0.1):
+                self.checkpointed_steps()
+            else:
+                self.step()
+            if breaks_the_graph and self.chance(0.25):
+                self.leave_the_graph()
+        outputs = dict.fromkeys([*self.outputs, self.streams[-1], self.stream(), *self.packed[1:][-1:]])
+        body = [*self.lines, f"return {', '.join(outputs)},"]
+        return "\n    ".join([f"def program({', '.join((*STREAMS, *SMALL, *_PACKED))}):", *body])
 
 
-def make_program(seed, coarsest, steps=6):
-    """The source, the function and its inputs, each of which is float32 or `coarsest`."""
+class Program(NamedTuple):
+    source: str
+    inputs: dict
+
+    def function(self, watch=None, writes=False):
+        """`watch` is called, uncompiled, with some values. `writes` turns on the writes that follow a graph break."""
+        variables = {"torch": torch, "F": F, "checkpoint": checkpoint, "SIZE": SIZE, "WRITES": writes}
+        variables["watch"] = watch and torch.compiler.disable(watch)
+        exec(self.source, variables)
+        return variables["program"]
+
+
+def make_program(seed, coarsest, steps=6, breaks_the_graph=False):
+    """Each input is float32 or `coarsest`."""
     writer = _Writer(seed)
-    source, variables = writer.source(steps), {"torch": torch, "F": F, "SIZE": SIZE}
-    exec(source, variables)
-    inputs = {}
-    for name, shape in (dict.fromkeys(STREAMS, (SIZE,) * 3) | SMALL).items():
-        value = randn(*shape, dtype=coarsest if writer.chance(0.7) else torch.float32) * (0.4 if name in SMALL else 1)
+    source, inputs = writer.source(steps, breaks_the_graph), {}
+    for name, shape in (dict.fromkeys(STREAMS, (SIZE,) * 3) | SMALL | _PACKED).items():
+        value = randn(*shape, dtype=coarsest if writer.chance(0.7) else torch.float32) * (1 if name in STREAMS else 0.4)
         if name in STREAMS and writer.chance(0.15):
             value = value.mT
         inputs[name] = value.requires_grad_(writer.chance(0.8))
-    return source, variables["program"], inputs
+    return Program(source, inputs)

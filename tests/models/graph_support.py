@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from support import DEVICE, exact
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
 import fused_ops
@@ -35,10 +37,22 @@ def quick_kernels(monkeypatch):
         monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
 
 
+def _run_as_inductor_would(graph, _):
+    """Inductor makes each view from raw memory, so that it does not share its base's version counter."""
+
+    def run(*inputs):
+        return [value.data if torch.is_tensor(value) and value._is_view() else value for value in graph(*inputs)]
+
+    return make_boxed_func(run)
+
+
+split_for_inductor = aot_autograd(fw_compiler=_run_as_inductor_would, partition_fn=min_cut_rematerialization_partition)
+
+
 def without_code_generation(module, inputs):
     """The backend "fused_ops" as far as the split into forward and backward, which saves seconds for each graph."""
     expressions = rewrite(module, with_inductor=True)
-    compiled = torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+    compiled = split_for_inductor(module, inputs)
     publish(expressions)
     return compiled
 
@@ -74,6 +88,10 @@ def assert_same(got, expected, precision=torch.float32):
         assert torch._prims_common.check_significant_strides(ours, eager, only_cuda=False)[0]
     for ours, eager in zip(tree_leaves(got), tree_leaves(expected), strict=True):
         assert_close(ours, eager, TOLERANCES[precision])
+
+
+def is_a_refused_write(error):
+    return any(words in str(error) for words in ("modified by an inplace operation", "modified inplace", "in-place"))
 
 
 class Comparison(NamedTuple):

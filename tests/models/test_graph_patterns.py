@@ -72,7 +72,7 @@ def embedding_between(x, y, gate, matrix):
 def residual_then(norm):
     def function(x, y, gate, scale, shift):
         x = x + gate * y
-        return norm(x) * (1 + scale) + shift, x
+        return (norm(x) * (1 + scale) + shift) * x
 
     return function
 
@@ -125,7 +125,7 @@ def test_recognised(function, expected):
 
 def wan_block(x, y, gate, scale, shift):
     x = (x.float() + y * gate).type_as(x)
-    return (ln(x.float()) * (1 + scale) + shift).type_as(x), x
+    return (ln(x.float()) * (1 + scale) + shift).type_as(x) * x
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -154,7 +154,7 @@ def test_autocast(stream, inside):
     def function(x, scale, gate, matrix):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=inside or torch.is_autocast_enabled(DEVICE.type)):
             x = x + gate * F.linear(ln(x) * (1 + scale), matrix / 3)
-            return x, ln(x) * (1 + F.linear(scale, matrix / 3))
+            return x * (ln(x) * (1 + F.linear(scale, matrix / 3))).tanh()
 
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=not inside):
         launched = compare(function, inputs_of(function, x=stream), precision=torch.bfloat16).launched
@@ -235,6 +235,7 @@ def updated_in_place(x, y, gate):
     strides=(lambda x, y, gate: (x.mT + gate * y).mT.view(-1), "strides"),
     dropout_mask=(lambda x, y, gate: F.dropout(x.mT + gate * y), "strides"),
     product_used=(lambda x, y, gate: (x + (update := gate * y), update), "used elsewhere"),
+    factor_returned=(lambda x, scale: (ln(x) * (factor := 1 + scale), factor[0]), "lose part of its gradient"),
     factor_written=(factor_written, "setitem comes in the middle"),
     scale_overwritten=(scale_overwritten, "overwritten later"),
     transposed_in_place=(transposed_in_place, "reshaped"),
@@ -285,6 +286,7 @@ def sum_as_scale(x, y, gate):
     norm_without_grad=(norm_without_grad, ["modulate"]),
     sum_used_first=(sum_used_first, ["gated_residual", LAYER]),
     frozen_sum=(frozen_sum, ["gated_residual", LAYER]),
+    sum_returned=(lambda x, y, gate, scale: (ln(z := x + gate * y) * (1 + scale), z), ["gated_residual", LAYER]),
     sum_written=(sum_written, ["gated_residual", LAYER]),
     sum_as_scale=(sum_as_scale, ["gated_residual", LAYER]),
 )

@@ -1,9 +1,27 @@
 """Seeded random programs give eager's values, dtypes, strides and gradients."""
 
+import random
+from typing import NamedTuple
+
 import pytest
 import torch
 from graph_programs import make_program
-from graph_support import compare, formulas, fresh_compiler, quick_kernels, without_code_generation  # noqa: F401
+from graph_support import (  # noqa: F401
+    TOLERANCES,
+    assert_close,
+    compare,
+    formulas,
+    fresh_compiler,
+    is_a_refused_write,
+    quick_kernels,
+    split_for_inductor,
+    without_code_generation,
+)
+
+from fused_ops.integrations.graph.regions import call_regions_directly
+from fused_ops.integrations.graph.rewriting import rewrite
+
+BACKENDS = ["eager", "for_inductor"]
 
 
 def run_programs(seeds, coarsest, **options):
@@ -11,9 +29,9 @@ def run_programs(seeds, coarsest, **options):
     reports = []
     for seed in seeds:
         torch.compiler.reset()
-        source, program, inputs = make_program(seed, coarsest)
-        print(f"# seed {seed}\n{source}")
-        reports.append(compare(program, inputs, precision=coarsest, **options).report)
+        program = make_program(seed, coarsest)
+        print(f"# seed {seed}\n{program.source}")
+        reports.append(compare(program.function(), program.inputs, precision=coarsest, **options).report)
     return reports
 
 
@@ -36,3 +54,107 @@ def test_the_eager_backend(seeds, coarsest):
 @pytest.mark.usefixtures("quick_kernels")
 def test_the_rewrite_for_inductor():
     assert_both_outcomes(run_programs(range(100, 115), torch.float32, backend=without_code_generation))
+
+
+@pytest.mark.usefixtures("quick_kernels")
+@pytest.mark.parametrize(("with_inductor", "seeds"), [(False, range(200, 220)), (True, range(220, 226))], ids=BACKENDS)
+def test_marked_sizes_gain_no_guard(with_inductor, seeds):
+    expressions = []
+
+    def backend(module, inputs):
+        shapes = torch._guards.TracingContext.get().fake_mode.shape_env
+        before = list(shapes.guards)
+        expressions.extend(rewrite(module, with_inductor))
+        assert shapes.guards == before
+        if with_inductor:
+            return split_for_inductor(module, inputs)
+        call_regions_directly(module)
+        return module.forward
+
+    def run_marked(**inputs):
+        for value in inputs.values():
+            torch._dynamo.maybe_mark_dynamic(value, list(range(value.dim())))
+        return torch.compile(program.function(), backend=backend, fullgraph=True)(**inputs)
+
+    for seed in seeds:
+        torch.compiler.reset()
+        program = make_program(seed, torch.float32, steps=4)
+        print(f"# seed {seed}\n{program.source}")
+        compare(program.function(), program.inputs, compiled=run_marked)
+    assert any(expression.reason is None for expression in expressions)
+
+
+class Observed(NamedTuple):
+    """Gradients, with None where there is none."""
+
+    of_inputs: list
+    given_to_hooks: list  # a list of calls for each watched value
+    retained: list
+
+
+def observe(program, seed, writes, backend=None):
+    """Runs the program as a trainer might: it watches values, overwrites some, and leaves some results unused."""
+    choices, watched, given_to_hooks = random.Random(seed), [], []
+
+    def watch(value):
+        if value.grad_fn is not None:
+            given_to_hooks.append(calls := [])
+            value.register_hook(calls.append)
+            value.retain_grad()
+            watched.append(value)
+
+    function = program.function(watch, writes)
+    leaves = {name: value.detach().requires_grad_(value.requires_grad) for name, value in program.inputs.items()}
+    inputs = {name: leaf.clone() for name, leaf in leaves.items()}
+    outputs = (function if backend is None else torch.compile(function, backend=backend))(**inputs)
+    for output in outputs:
+        watch(output)
+    used = [output for output in outputs if choices.random() < 0.6] or outputs[:1]
+    loss = sum((output * output.detach().cos()).sum() for output in used)
+    if writes:
+        with torch.no_grad():
+            choices.choice([inputs["x"], inputs["y"], inputs["pair"], outputs[-1]]).mul_(3)
+    if loss.requires_grad:
+        loss.backward()
+    return Observed([leaf.grad for leaf in leaves.values()], given_to_hooks, [value.grad for value in watched])
+
+
+def assert_same_gradients(ours, theirs, may_be_zero_for_none=False):
+    assert len(ours) == len(theirs)
+    for got, expected in zip(ours, theirs, strict=True):
+        if expected is None:
+            assert got is None or (may_be_zero_for_none and not got.any())
+        else:
+            assert_close(got, expected, TOLERANCES[torch.float32])
+
+
+@pytest.mark.usefixtures("quick_kernels")
+@pytest.mark.parametrize(
+    ("backend", "seeds"),
+    [("fused_ops_eager", range(300, 360)), (without_code_generation, range(360, 390))],
+    ids=BACKENDS,
+)
+def test_code_outside_the_graph_sees_eagers_gradients(backend, seeds):
+    """A write that eager allows may be refused, as under plain torch.compile, but it never changes a gradient."""
+    compared_with_writes = 0
+    for seed in seeds:
+        program = make_program(seed, torch.float32, steps=3, breaks_the_graph=True)
+        print(f"# seed {seed}\n{program.source}")
+        for writes in (True, False):
+            torch.compiler.reset()
+            try:
+                expected, got = observe(program, seed, writes), observe(program, seed, writes, backend)
+            except RuntimeError as error:
+                if writes and is_a_refused_write(error):
+                    continue
+                raise
+            compared_with_writes += writes
+            # Under any use of Inductor a graph is one node to autograd, which hides what flows inside it.
+            is_one_node = backend is without_code_generation
+            assert_same_gradients(got.of_inputs, expected.of_inputs, may_be_zero_for_none=is_one_node)
+            if not is_one_node:
+                assert_same_gradients(got.retained, expected.retained)
+                for ours, theirs in zip(got.given_to_hooks, expected.given_to_hooks, strict=True):
+                    assert_same_gradients(ours, theirs)
+            break
+    assert compared_with_writes

@@ -11,9 +11,12 @@ from diffusers.models import normalization
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from support import DEVICE, randn
 from tiny_models import FAMILIES, assert_same, make, outcome, patched_copy, sites_fused
-from torch.utils._pytree import tree_leaves
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_ops
+from fused_ops.integrations.diffusers import fusions
 
 families = pytest.mark.parametrize("family", FAMILIES)
 
@@ -118,13 +121,77 @@ def test_float64_and_pickled_models_are_right(family):
 def test_hooks_on_norms_fire_even_if_added_later(family):
     """The hook mixes the tokens, so a norm that saw its stream in slices would show."""
     model, inputs = make(family)
-    twin = patched_copy(model)
-    for one in (twin, model):
-        for module in one.modules():
+    twin, our_calls, their_calls = patched_copy(model), [], []
+    for one, calls in ((twin, our_calls), (model, their_calls)):
+        for name, module in one.named_modules():
             if isinstance(module, torch.nn.LayerNorm | normalization.RMSNorm):
                 module.register_forward_hook(lambda _, args, out: out.flip(1))
+                module.register_forward_hook(lambda *_, name=name, calls=calls: calls.append(name))
     assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert sorted(our_calls) == sorted(their_calls)
     assert set(fused_ops.patch(twin).skipped.values()) == {"it has hooks"}
+
+
+def as_function_of_latents(model, inputs):
+    return lambda latents: model(**inputs | {"hidden_states": latents}, return_dict=False)[0]
+
+
+def gradient_penalty(function, latents):
+    (gradient,) = torch.autograd.grad(function(latents.requires_grad_()).square().sum(), latents, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), latents)[0]
+
+
+def dual_tensors(function, latents):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(latents, latents.cos()))).tangent
+
+
+TRANSFORMS = {
+    "jvp": lambda function, latents: torch.func.jvp(function, (latents,), (latents.cos(),))[1],
+    "dual tensors": dual_tensors,
+    "grad": lambda function, latents: torch.func.grad(lambda x: function(x).square().sum())(latents),
+    "vmap": lambda function, latents: torch.vmap(function)(torch.stack([latents, latents.cos()])),
+    "jacobian": lambda function, latents: torch.autograd.functional.jacobian(
+        lambda x: function(x).flatten()[:3], latents, vectorize=True
+    ),
+    "gradient penalty": gradient_penalty,
+}
+
+
+@those_of("flux", "wan2.2", "ltx")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_whatever_differentiates_the_plain_model_works_on_a_patched_one(family, transform):
+    model, inputs = make(family)
+    with sdpa_kernel(SDPBackend.MATH):  # The other attention kernels have only a first derivative.
+        ours, theirs = (
+            {"out": TRANSFORMS[transform](as_function_of_latents(one, inputs), inputs["hidden_states"].clone())}
+            for one in (patched_copy(model), model)
+        )
+    assert_same(ours, theirs)
+
+
+@those_of("flux", "wan2.1", "ltx", "dit")
+def test_meta_tensors(family):
+    model, inputs = make(family)
+    inputs = tree_map_only(
+        torch.Tensor, lambda v: v.to("meta", torch.bfloat16 if v.is_floating_point() else None), inputs
+    )
+    ours, theirs = (one.to("meta", torch.bfloat16)(**inputs).sample for one in (patched_copy(model), model))
+    assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+
+
+def test_a_token_count_that_depends_on_data():
+    def function(x, condition):
+        x = x[:, x[0, :, 0] > 0]
+        normed, gate, *_ = module(x, emb=condition)
+        return fusions.gated_add_norm(module.norm, x, normed, gate[:, None])
+
+    torch.compiler.reset()
+    module, x, condition = normalization.AdaLayerNormZero(16).to(DEVICE), randn(2, 9, 16), randn(2, 16)
+    expected = function(x, condition)
+    fused_ops.patch(torch.nn.Sequential(module))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(x, condition), expected)
 
 
 @those_of("flux", "flux2", "qwen-image", "bria-fibo")

@@ -3,10 +3,13 @@ import pytest
 import torch
 from support import ROW_OPS, assert_near, compare_rows, randn, row_operands, tensor
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_ops
 from fused_ops import aclnn
+from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
 from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
 
 
@@ -58,6 +61,7 @@ def test_opcheck_every_other_op():
         accumulating.accumulate()
         accumulating.step()
         torch.ops.fused_ops._check_outputs(*lists(1), ["out[0]", "out[1]"])  # only a compiled graph calls it
+        PRIVATE_COPY(params[0])
     registered = {
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")
     }
@@ -167,3 +171,19 @@ def test_a_scheduled_number_is_not_compiled_in(form):
     # That is one graph, except that torch 2.7 compiles any code once more when a Python float first changes.
     with torch._dynamo.config.patch(error_on_recompile=False):
         assert graphs_of(program) == graphs_of(arithmetic) <= 2
+
+
+def test_cuda_graphs_never_hold_an_upload():
+    """torch skips an op that has the tag. One that lacks tags must be stopped while it traces."""
+    op = torch.ops.fused_ops.foreach_norm.default
+    if hasattr(torch.Tag, "cudagraph_unsafe"):
+        assert torch.Tag.cudagraph_unsafe in op.tags
+    else:
+        with FakeTensorMode():
+            tensors = [torch.empty(3, device="cuda")]
+            fused_ops.foreach_norm(tensors)
+            with (
+                inductor_config.patch({"triton.cudagraphs": True}),
+                pytest.raises(fused_ops.ArgumentError, match="CUDA graphs"),
+            ):
+                fused_ops.foreach_norm(tensors)

@@ -271,3 +271,17 @@ def test_modules_load_torch_checkpoints(ours, theirs):
     assert not list(ours(64).parameters())
     with pytest.raises(ArgumentError, match="last size of 32"):
         ours(32)(x, scale, shift)
+
+
+@pytest.mark.parametrize("op", ROW_OPS)
+def test_a_vectorized_jacobian(op):
+    given = row_operands(op, (2, 2, 4), torch.float32)
+
+    def function(*operands):
+        return getattr(fused_ops, op)(**dict(zip(given, operands, strict=True)))
+
+    together, one_by_one = (
+        torch.autograd.functional.jacobian(function, tuple(given.values()), vectorize=vectorize)
+        for vectorize in (True, False)
+    )
+    torch.testing.assert_close(together, one_by_one)

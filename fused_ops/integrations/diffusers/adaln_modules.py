@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fused_ops.integrations.diffusers import norms
 from fused_ops.integrations.diffusers.fusions import ada_norm
 from fused_ops.integrations.diffusers.rule import Rule
 
@@ -47,7 +48,9 @@ def continuous(self: Any, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
     return _norm(self, x, scale, shift)
 
 
-def dual(self: Any, hidden_states: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
+def dual(self: Any, hidden_states: Tensor, emb: Tensor | None = None) -> Any:
+    if norms.obstacle(self.norm) is not None:  # It would be called once for each modulation.
+        return NotImplemented
     shift, scale, *others, second_shift, second_scale, second_gate = _project(self, emb, 9)
     second = _norm(self, hidden_states, second_scale, second_shift)
     return _norm(self, hidden_states, scale, shift), *others, second, second_gate

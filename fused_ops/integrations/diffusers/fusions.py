@@ -1,20 +1,24 @@
 """The fusable expressions of a transformer block, as replacement forwards use them.
 
-Each gives what the eager expression gives, in its promoted dtype. Whatever the kernels cannot take (float64, a tensor
-subclass, a hooked or unknown norm module) runs as that expression. This is decided on every call, so a hook that is
-added after patching still fires.
+Each gives what the eager expression gives, in its promoted dtype. Whatever the kernels cannot take (float64, a DTensor,
+a transform such as `jvp`, a hooked or unknown norm module) runs as that expression. This is decided on every call, so
+a hook that is added after patching still fires.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Module
 
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.diffusers import norms
-from fused_ops.ops.rows import functions
+from fused_ops.ops.rows import operators
+from fused_ops.ops.rows.dispatch import call
+from fused_ops.ops.rows.operators import RowOperator
+from fused_ops.ops.rows.records import Operands
 
 
 class Modulation(NamedTuple):
@@ -25,18 +29,41 @@ class Modulation(NamedTuple):
     gate: Tensor
 
 
+def _surely(condition: bool) -> bool:
+    """Under torch.compile, this is False for a condition on a size that depends on data, where `bool` would raise."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental import symbolic_shapes
+
+    return getattr(symbolic_shapes, "guard_or_false", symbolic_shapes.statically_known_true)(condition)
+
+
+def _broadcasts(size: int, full: int) -> bool:
+    return _surely(size == 1) or (_surely(size != 1) and _surely(size == full))
+
+
 def _fit(x: Tensor, *operands: Tensor | None) -> bool:
     """Whether the kernels take these, and would broadcast them as PyTorch does."""
+    if x.dim() < 2 or x.is_meta or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
     for tensor in (x, *operands):
         if tensor is None:
             continue
         if tensor.dtype not in FLOATS or hasattr(tensor, "device_mesh") or tensor.device != x.device:
             return False
-        if tensor.dim() not in (1, x.dim()) or x.dim() < 2 or tensor.shape[-1] != x.shape[-1]:
+        if tensor.dim() not in (1, x.dim()) or tensor.shape[-1] != x.shape[-1]:
             return False
-        if tensor.dim() > 1 and not all(a == 1 or a == b for a, b in zip(tensor.shape, x.shape, strict=True)):
+        if tensor.dim() > 1 and not all(map(_broadcasts, tensor.shape, x.shape)):
             return False
     return True
+
+
+def _branch_fits(residual: Tensor, x: Tensor, gate: Tensor | None) -> bool:
+    return _fit(residual, x, gate) and x.shape == residual.shape
+
+
+def _launch(operator: RowOperator, operands: Operands[Tensor], eps: float = 0.0) -> Sequence[Tensor]:
+    return call(operator, operands, float(eps), has_second_derivative=True)
 
 
 def _promoted(x: Tensor, *operands: Tensor | None) -> Tensor:
@@ -58,9 +85,9 @@ def _promoting_weight(norm: Any) -> Tensor | None:
 
 
 def _launch_norm(norm: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-    if norms.is_rms(norm):
-        return functions.ada_rms_norm(x, scale, shift, norm.weight, norm.eps)
-    return functions.ada_layer_norm(x, scale, shift, norm.weight, norm.bias, norm.eps)
+    operator = operators.ADA_RMS_NORM if norms.is_rms(norm) else operators.ADA_LAYER_NORM
+    out, *_ = _launch(operator, Operands(x=x, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias), norm.eps)
+    return out
 
 
 def ada_norm(
@@ -91,8 +118,10 @@ def gated_add(residual: Tensor, x: Tensor, gate: Tensor | None, keep_dtype: bool
     """residual + gate * x."""
     if gate is None:
         return residual + x
-    if x.shape == residual.shape and _fit(residual, x, gate):
-        return functions.gated_residual(residual if keep_dtype else _promoted(residual, x, gate), x, gate)
+    if _branch_fits(residual, x, gate):
+        stream = residual if keep_dtype else _promoted(residual, x, gate)
+        (total,) = _launch(operators.GATED_RESIDUAL, Operands(x=stream, branch=x, gate=gate))
+        return total
     return (residual.float() + gate * x.float()).type_as(residual) if keep_dtype else residual + gate * x
 
 
@@ -106,17 +135,18 @@ def gated_add_norm(
     keep_dtype: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`gated_add`, then `ada_norm` of the sum. Returns (normalised, sum)."""
-    if x.shape == residual.shape and _fit(residual, x, gate):
+    if _branch_fits(residual, x, gate):
         stream = residual if keep_dtype and gate is not None else _promoted(residual, x, gate)
         # The kernel's two outputs share a dtype.
         if _is_fusable(norm, stream, scale, shift) and (
             keep_dtype or _promoted(stream, scale, shift, _promoting_weight(norm)).dtype == stream.dtype
         ):
-            if norms.is_rms(norm):
-                return functions.gated_residual_ada_rms_norm(stream, x, gate, scale, shift, norm.weight, norm.eps)
-            return functions.gated_residual_ada_layer_norm(
-                stream, x, gate, scale, shift, norm.weight, norm.bias, norm.eps
+            operator = operators.GATED_RMS_NORM if norms.is_rms(norm) else operators.GATED_LAYER_NORM
+            operands = Operands(
+                x=stream, branch=x, gate=gate, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias
             )
+            normed, total, *_ = _launch(operator, operands, norm.eps)
+            return normed, total
     total = gated_add(residual, x, gate, keep_dtype)
     return ada_norm(norm, total, scale, shift, keep_dtype), total
 

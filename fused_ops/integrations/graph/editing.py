@@ -7,8 +7,11 @@ import torch
 from torch.fx import Graph, Node
 
 from fused_ops.integrations.graph.consumers import wanted_dtype
+from fused_ops.integrations.graph.effects import Effects
+from fused_ops.integrations.graph.escapes import Escapes
 from fused_ops.integrations.graph.matches import Match, Operand
 from fused_ops.integrations.graph.nodes import cast_input, example, name_of
+from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
 from fused_ops.ops.rows import functions
 
 
@@ -45,15 +48,36 @@ def _call(graph: Graph, match: Match, arguments: list[Any], as_op: bool) -> dict
     return {result: graph.call_function(operator.getitem, (call, index)) for index, result in enumerate(streams)}
 
 
-def _insert(graph: Graph, match: Match, dtype: torch.dtype, as_op: bool) -> None:
+def _exposed_operands(match: Match, escapes: Escapes) -> list[str]:
+    """Returns the operands that backward needs and that later code may overwrite without autograd's noticing.
+
+    Those are results of this graph that share memory with an output, since Inductor gives each view a version counter
+    of its own. The code as written may have saved a copy, such as `1 + scale`, and then such a write is legal.
+    """
+    exposed = []
+    for name in match.saved:
+        node = getattr(match.operands, name).node
+        is_saved_as_written = any(
+            name_of(call) == "layer_norm" and call.args[:1] == (node,) and example(call).dtype == example(node).dtype
+            for call in match.inner
+        )
+        if escapes.is_returned(node) and not escapes.is_input(node) and not is_saved_as_written:
+            exposed.append(name)
+    return exposed
+
+
+def _insert(graph: Graph, match: Match, dtype: torch.dtype, to_copy: list[str], as_op: bool) -> None:
     given = {name: _argument(graph, item, match.result.dim()) for name, item in match.operands.given().items()}
+    for name in to_copy:
+        given[name] = graph.call_function(PRIVATE_COPY, (given[name],))
     # The results have x's dtype, so for any other the operator works in float32.
     stored = match.operands.x.dtype
     if stored != torch.float32 and stored != (dtype if match.summed is None else example(match.summed).dtype):
         given["x"], stored = graph.call_method("float", (given["x"],)), torch.float32
     arguments: list[Any] = [given.get(name) for name in match.operator.arguments]
     if match.norm is not None:
-        arguments.append(match.eps)
+        # An op's float is fixed only after Inductor's cache has been searched, unless it is fixed here.
+        arguments.append(float(example(match.eps)) if as_op and isinstance(match.eps, Node) else match.eps)
     results = _call(graph, match, arguments, as_op)
 
     result = results["out"] if "out" in results else results["summed"]
@@ -68,10 +92,12 @@ def _insert(graph: Graph, match: Match, dtype: torch.dtype, as_op: bool) -> None
 def replace_matches(graph: Graph, matches: list[Match], as_op: bool) -> None:
     """`matches` are in the graph's order."""
     dtypes = {match.root: wanted_dtype(match) for match in matches}
+    escapes = Escapes(graph, Effects(graph))
+    copies = {match.root: _exposed_operands(match, escapes) if as_op else [] for match in matches}
     # From the end, so that a call that reads an earlier expression is in the graph when that one is replaced.
     for match in reversed(matches):
         with graph.inserting_before(match.root):
-            _insert(graph, match, dtypes[match.root], as_op)
+            _insert(graph, match, dtypes[match.root], copies[match.root], as_op)
     # Not `eliminate_dead_code`, which takes `x[...] = y` for dead.
     replaced = {node for match in matches for node in match.nodes}
     for node in reversed(graph.nodes):

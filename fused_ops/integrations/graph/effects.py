@@ -14,8 +14,10 @@ _WRITING_OPERATORS = (
     *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
     *("iand", "ior", "ixor", "ilshift", "irshift"),
 )
-# These may write to an argument other than the first, though their names do not say so.
-_QUIET_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding_bag", "setattr")
+# These may write to any argument, though their names do not say so.
+_QUIET_WRITERS = ("embedding_bag", "setattr")
+# These update the running statistics that come after their input.
+_STATISTICS_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm")
 # These change a tensor's metadata, and Dynamo's example then shows only the last state.
 _RESHAPERS = (
     *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_"),
@@ -41,6 +43,8 @@ def _written(node: Node) -> list[Node] | None:
     name = name_of(node)
     if name is None or name.startswith("_") or name in _QUIET_WRITERS or "out" in node.kwargs:
         return node.all_input_nodes
+    if name in _STATISTICS_WRITERS:
+        return [given for given in node.all_input_nodes if given not in node.args[:1]]
     if name == "embedding" and _option(node, "max_norm") is not None:  # which rescales rows of the table
         return node.all_input_nodes
     is_operator = getattr(node.target, "__module__", None) == "_operator"  # whose `and_` and `or_` write nothing
@@ -49,7 +53,7 @@ def _written(node: Node) -> list[Node] | None:
     return None if example(node) is not None else []
 
 
-def _storages(nodes: Iterable[Node]) -> set[int]:
+def storages(nodes: Iterable[Node]) -> set[int]:
     tensors = [leaf for node in nodes for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
     return {tensor.untyped_storage()._cdata for tensor in tensors if torch._C._has_storage(tensor)}
 
@@ -57,7 +61,11 @@ def _storages(nodes: Iterable[Node]) -> set[int]:
 class Effects:
     def __init__(self, graph: Graph) -> None:
         self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self._writes = {node: _storages(inputs) for node in graph.nodes if (inputs := _written(node)) is not None}
+        self._writes = {node: storages(inputs) for node in graph.nodes if (inputs := _written(node)) is not None}
+
+    def writes(self, node: Node) -> bool:
+        """Whether the node may write to a tensor."""
+        return bool(self._writes.get(node))
 
     def first_among(self, nodes: Iterable[Node]) -> Node | None:
         """A node with an effect that comes between the first of these and the last."""
@@ -66,9 +74,9 @@ class Effects:
         return next((node for node in self._writes if first < self.position[node] < last), None)
 
     def _writers_after(self, start: Node, values: Iterable[Node]) -> list[Node]:
-        storages = _storages(values)
+        memory = storages(values)
         later = [node for node in self._writes if self.position[node] > self.position[start]]
-        return [node for node in later if self._writes[node] & storages]
+        return [node for node in later if self._writes[node] & memory]
 
     def writes_after(self, start: Node, values: Iterable[Node]) -> bool:
         return bool(self._writers_after(start, values))

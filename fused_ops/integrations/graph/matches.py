@@ -69,6 +69,12 @@ class Match:
         """All that lies between the operands and the result."""
         return {*self.inner, *(node for given in self.operands.given().values() for node in given.bypassed)}
 
+    @property
+    def saved(self) -> list[str]:
+        """The operands that the operator's backward may need. A gated norm needs `summed` too."""
+        unread = ("shift",) if self.operands.branch is None else ("shift", "x")
+        return [name for name in self.operands.given() if name not in unread] if self.result.requires_grad else []
+
     def extended(self, root: Node, *others: Node, **operands: Operand) -> "Match":
         """With more of the expression around it."""
         changed: Operands[Operand] = Operands(**(self.operands.given() | operands))

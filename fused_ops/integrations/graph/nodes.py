@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from fused_ops.checks import FLOATS
 
@@ -33,9 +33,34 @@ def depends_on_data(node: Node) -> bool:
     return bool(free_unbacked_symbols(example(node)))
 
 
+def traced_value(number: int | torch.SymInt) -> int | None:
+    """Returns what a size or a stride was in the traced call, with no guard on it. It is None if it depends on data."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def same_size(first: int, second: int) -> bool:
+    """Whether two sizes that the graph broadcasts together are equal in every call. Unlike `==`, it adds no guard.
+
+    If neither was 1 in the traced call, then the broadcast itself has guarded that they are equal.
+    """
+    if statically_known_true(first == second):
+        return True
+    return traced_value(first) == traced_value(second) and traced_value(first) not in (None, 1)
+
+
 def same_shape(first: torch.Size, second: torch.Size) -> bool:
-    """Ranks first: comparing unrelated dynamic sizes would add a guard, and so recompilations."""
-    return len(first) == len(second) and first == second
+    return len(first) == len(second) and all(map(same_size, first, second))
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    """Whether a fresh result is contiguous. Tracing has already guarded the order of its dimensions, so this need not."""
+    expected_stride = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        traced_size = traced_value(size)
+        if traced_size is None or not (statically_known_true(size == 1) or traced_value(stride) == expected_stride):
+            return False
+        expected_stride *= max(traced_size, 1)
+    return True
 
 
 def name_of(value: object) -> str | None:

@@ -2,6 +2,7 @@
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_ops.integrations.graph.matches import Match, operand
 from fused_ops.integrations.graph.nodes import (
@@ -80,10 +81,13 @@ def _keeps_rows(view: Node, source: Node) -> bool:
         return True  # one piece of a split, which is judged as a whole
     whole = example(source)
     pieces = [example(view)] if is_tensor(view) else example(view)
-    return all(
-        piece.dim() > 0 and piece.shape[-1] == whole.shape[-1] and piece.stride(-1) == whole.stride(-1) == 1
-        for piece in pieces
-    )
+    for piece in pieces:
+        if piece.dim() == 0:
+            return False
+        conditions = (piece.shape[-1] == whole.shape[-1], piece.stride(-1) == 1, whole.stride(-1) == 1)
+        if not all(map(statically_known_true, conditions)):
+            return False
+    return True
 
 
 def find_norm(node: Node, affine: tuple[str, ...] = AFFINE) -> Match | None:

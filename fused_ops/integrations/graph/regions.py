@@ -7,6 +7,9 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from fused_ops.integrations.graph.effects import Effects
+from fused_ops.integrations.graph.nodes import example, is_tensor
+
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _REPEATS = ("invoke_subgraph",)
 # Any other subgraph has rules of its own, as an attention mask's or a custom backward's does, and is not rewritten.
@@ -26,11 +29,28 @@ def regions_of(module: GraphModule) -> list[GraphModule]:
     return list(dict.fromkeys([module, *nested]))
 
 
-def _run_checkpointed(body: GraphModule, *inputs: object, **options: Any) -> object:
+def _updated_buffers(body: GraphModule) -> tuple[int, ...]:
+    """Returns the positions of the inputs that need no gradient and that the body may write to."""
+    effects = Effects(body.graph)
+    return tuple(
+        position
+        for position, node in enumerate(body.graph.find_nodes(op="placeholder"))
+        if is_tensor(node) and not example(node).requires_grad and effects.writes_after(node, [node])
+    )
+
+
+def _run_checkpointed(body: GraphModule, *inputs: object, buffers: tuple[int, ...], **options: Any) -> object:
+    """Dynamo makes an input of all that the body reads. A checkpoint refuses an input that changes, so those stay out."""
+    kept_out = {position: inputs[position] for position in buffers}
+
+    def run(*passed: object) -> object:
+        return body(*[kept_out.get(position, value) for position, value in enumerate(passed)])
+
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
     options["use_reentrant"] = False  # as under any other backend
-    return checkpoint(body, *inputs, **options)
+    passed = [None if position in kept_out else value for position, value in enumerate(inputs)]
+    return checkpoint(run, *passed, **options)
 
 
 def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> object:
@@ -47,8 +67,9 @@ def call_regions_directly(module: GraphModule) -> None:
     """
     for region in module.modules():
         if isinstance(region, GraphModule):
-            for node, _ in _calls(region, _CHECKPOINTS):
+            for node, body in _calls(region, _CHECKPOINTS):
                 node.target = _run_checkpointed
+                node.update_kwarg("buffers", _updated_buffers(body))
             for node, _ in _calls(region, _REPEATS):
                 node.target = _run_repeated
             region.recompile()

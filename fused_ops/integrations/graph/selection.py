@@ -122,7 +122,7 @@ def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
 
 def select(graph: Graph, with_inductor: bool) -> Selection:
     """In the graph's order."""
-    obstacles = Obstacles(graph)
+    obstacles = Obstacles(graph, with_inductor)
     needed: set[Node] = set()
     chosen = _choose(graph, obstacles, needed)
     while more := _still_needed(chosen.matches):

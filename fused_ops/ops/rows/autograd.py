@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.ops.registration import is_unobserved, register, register_autograd
+from fused_ops.ops.rows import formula
 from fused_ops.ops.rows.backward import Request, backward, wanted_operands
 from fused_ops.ops.rows.operators import GATED_RESIDUAL, OPERATORS, RowOperator
 from fused_ops.ops.rows.records import BackwardInputs, Gradients, Operands, Results, metas_of
@@ -65,6 +66,7 @@ def save(ctx: _Context, operator: RowOperator, operands: Operands[Tensor], resul
     ctx.mark_non_differentiable(*[statistic for statistic in (results.mean, results.rstd) if statistic is not None])
     ctx.set_materialize_grads(False)
     ctx.operator = operator
+    ctx.has_second_derivative = False
     ctx.request = Request(
         wanted=wanted,
         branch_dtype=None if operands.branch is None else operands.branch.dtype,
@@ -73,9 +75,31 @@ def save(ctx: _Context, operator: RowOperator, operands: Operands[Tensor], resul
     )
 
 
-def _compute(operator: RowOperator, inputs: BackwardInputs[Tensor], request: Request) -> Gradients:
+def _by_formula(operator: RowOperator, inputs: BackwardInputs[Tensor], request: Request) -> Gradients:
+    wanted = wanted_operands(operator, BackwardInputs._make(metas_of(inputs)), request)
+    return Gradients(**formula.backward(operator.norm, inputs, wanted))
+
+
+def _is_batched(gradient: Tensor | None) -> bool:
+    """Whether vmap has given the gradient a hidden dimension, as in `jacobian(..., vectorize=True)`."""
+    functorch = torch._C._functorch
+    return gradient is not None and (
+        functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+    )
+
+
+def _compute(ctx: _Context, operator: RowOperator, inputs: BackwardInputs[Tensor], request: Request) -> Gradients:
     if not request.wanted:
         return Gradients()
+    if torch.is_grad_enabled() and ctx.has_second_derivative:
+        if inputs.x is not None:  # The saved statistics do not lead back to x.
+            mean, rstd = formula.statistics(operator.norm, ctx.eps, inputs.x)
+            inputs = inputs._replace(mean=mean, rstd=rstd)
+        return _by_formula(operator, inputs, request)
+    if _is_batched(inputs.d_out) or _is_batched(inputs.d_summed):
+        if torch.is_grad_enabled():
+            _refuse_second_derivative()
+        return _by_formula(operator, inputs, request)
     if not torch.is_grad_enabled() and is_unobserved(inputs):
         return Gradients(**backward(operator, inputs, request))
     flags = [name in request.wanted for name in Operands._fields]
@@ -90,7 +114,7 @@ def gradients(ctx: _Context, incoming: Results) -> Gradients:
     request: Request = ctx.request
     saved: BackwardInputs[Tensor] = BackwardInputs._make(ctx.saved_tensors)
     if incoming.out is not None:
-        return _compute(ctx.operator, saved._replace(d_out=incoming.out, d_summed=incoming.summed), request)
+        return _compute(ctx, ctx.operator, saved._replace(d_out=incoming.out, d_summed=incoming.summed), request)
     if incoming.summed is None:
         return Gradients()
     # Only the sum was used. Its gradient is the residual's as it stands.
@@ -98,6 +122,6 @@ def gradients(ctx: _Context, incoming: Results) -> Gradients:
     of_the_branch = Request(
         tuple([name for name in ("branch", "gate") if name in request.wanted]), request.branch_dtype
     )
-    return _compute(GATED_RESIDUAL, inputs, of_the_branch)._replace(
+    return _compute(ctx, GATED_RESIDUAL, inputs, of_the_branch)._replace(
         x=incoming.summed if "x" in request.wanted else None
     )

@@ -12,7 +12,7 @@ from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, dty
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.rows import formula, recording, specs
 from fused_ops.ops.rows.configs import RowProblem
-from fused_ops.ops.rows.operators import RowOperator, at_rank_of, check_metas, is_per_token
+from fused_ops.ops.rows.operators import RowOperator, check_metas, is_per_token
 from fused_ops.ops.rows.partition import partition
 from fused_ops.ops.rows.records import (
     AFFINE,
@@ -206,8 +206,6 @@ def backward(operator: RowOperator, inputs: BackwardInputs[Tensor], request: Req
 
     gradients = {name: lead.new_zeros(meta.shape, dtype=meta.dtype) for name, meta in plan.wanted.items()}
     if lead.numel() and announce_torch(operator.backward_kernel):
-        terms = formula.backward(operator.norm, inputs)
-        for name, gradient in gradients.items():
-            ranked = at_rank_of(lead.shape, gradient.shape)
-            gradient.copy_(terms[name]().sum_to_size(ranked).reshape(gradient.shape))
+        for name, value in formula.backward(operator.norm, inputs, plan.wanted).items():
+            gradients[name].copy_(value)
     return gradients

@@ -26,15 +26,18 @@ class _EagerFunction(torch.autograd.Function):
     """The registered ops' autograd, without the dispatcher's cost."""
 
     @staticmethod
-    def forward(ctx: Any, operator: RowOperator, eps: float, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, operator: RowOperator, eps: float, has_second_derivative: bool, *tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
         operands: Operands[Tensor] = Operands._make(tensors)
         results = forward(operator, operands, eps, with_stats=True)
         autograd.save(ctx, operator, operands, results)
+        ctx.eps, ctx.has_second_derivative = eps, has_second_derivative
         return present(results)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *autograd.gradients(ctx, _by_name(ctx.operator, incoming))
+        return None, None, None, *autograd.gradients(ctx, _by_name(ctx.operator, incoming))
 
 
 def _schema(operator: RowOperator) -> str:
@@ -89,16 +92,23 @@ def needs_gradient(operands: Operands[Tensor]) -> bool:
 
 
 def call(
-    operator: RowOperator, operands: Operands[Tensor], eps: float = 0.0, with_stats: bool = False
+    operator: RowOperator,
+    operands: Operands[Tensor],
+    eps: float = 0.0,
+    with_stats: bool = False,
+    has_second_derivative: bool = False,
 ) -> Sequence[Tensor]:
-    """The operator's `results`. Without `with_stats`, the statistics at their end may be left out."""
+    """Returns the operator's `results`. Without `with_stats`, the statistics at their end may be left out.
+
+    With `has_second_derivative`, an eager backward that builds a graph runs the plain formula, at its cost in memory.
+    """
     refuse_forward_mode(operands)
     if is_unobserved(operands):
         for name in operator.required:
             if getattr(operands, name) is None:
                 check_types(operator, operands)
         if needs_gradient(operands):
-            return _EagerFunction.apply(operator, eps, *operands)
+            return _EagerFunction.apply(operator, eps, has_second_derivative, *operands)
         return present(forward(operator, operands, eps, with_stats))
     check_types(operator, operands)
     tensors = [getattr(operands, name) for name in operator.arguments]

@@ -1,4 +1,4 @@
-"""The row kernels' formulas in plain PyTorch, for the `torch` backend. Like them it computes in float32."""
+"""The row kernels' formulas in plain PyTorch, for what the kernels cannot serve. They compute in float32 too."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.ops.rows.operators import at_rank_of
-from fused_ops.ops.rows.records import BackwardInputs, Operands, Results
+from fused_ops.ops.rows.records import BackwardInputs, Meta, Operands, Results
 
 
 def _widened(tensor: Tensor | None, x_shape: Sequence[int], absent: float) -> Tensor | float:
@@ -14,26 +14,30 @@ def _widened(tensor: Tensor | None, x_shape: Sequence[int], absent: float) -> Te
     return absent if tensor is None else tensor.float().reshape(at_rank_of(x_shape, tensor.shape))
 
 
+def statistics(norm: str | None, eps: float, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the mean and the reciprocal standard deviation of each row, or None for one that the norm lacks."""
+    if norm is None:
+        return None, None
+    mean = x.float().mean(-1, keepdim=True) if norm == "layer" else None
+    centred = x.float() - _widened(mean, x.shape, 0)
+    return mean, torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
+
+
 def forward(norm: str | None, eps: float, operands: Operands[Tensor]) -> Results:
     x, shape = operands.x, operands.x.shape
     summed = x
     if operands.branch is not None:
         summed = (x.float() + _widened(operands.gate, shape, 1) * operands.branch.float()).to(x.dtype)
-    unit, mean, rstd = summed.float(), None, None
-    if norm == "layer":
-        mean = unit.mean(-1, keepdim=True)
-        unit = unit - mean
-    if norm:
-        rstd = torch.rsqrt(unit.square().mean(-1, keepdim=True) + eps)
-        unit = unit * rstd
+    mean, rstd = statistics(norm, eps, summed)
+    unit = (summed.float() - _widened(mean, shape, 0)) * _widened(rstd, shape, 1)
     if operands.weight is not None or operands.bias is not None:
         unit = unit * _widened(operands.weight, shape, 1) + _widened(operands.bias, shape, 0)
     out = unit * (1 + _widened(operands.scale, shape, 0)) + _widened(operands.shift, shape, 0)
     return Results(out=out, summed=summed, mean=mean, rstd=rstd)
 
 
-def backward(norm: str | None, inputs: BackwardInputs[Tensor]) -> dict[str, Callable[[], Tensor]]:
-    """For each operand, a function that gives its gradient at x's shape, before any summing."""
+def backward(norm: str | None, inputs: BackwardInputs[Tensor], wanted: dict[str, Meta]) -> dict[str, Tensor]:
+    """Returns the gradients of the wanted operands."""
     shape = inputs.incoming().shape
     dy = torch.zeros_like(inputs.incoming(), dtype=torch.float32) if inputs.d_out is None else inputs.d_out.float()
     weight = _widened(inputs.weight, shape, 1)
@@ -44,7 +48,7 @@ def backward(norm: str | None, inputs: BackwardInputs[Tensor]) -> dict[str, Call
         level = dx.mean(-1, keepdim=True) if norm == "layer" else 0
         dx = (dx - level - unit * (dx * unit).mean(-1, keepdim=True)) * _widened(inputs.rstd, shape, 1)
     dx = dx + _widened(inputs.d_summed, shape, 0)
-    return {
+    before_summing: dict[str, Callable[[], Tensor]] = {
         "x": lambda: dx,
         "branch": lambda: dx * _widened(inputs.gate, shape, 1),
         "gate": lambda: dx * _widened(inputs.branch, shape, 0),
@@ -52,4 +56,8 @@ def backward(norm: str | None, inputs: BackwardInputs[Tensor]) -> dict[str, Call
         "shift": lambda: dy,
         "weight": lambda: d_affine * unit,
         "bias": lambda: d_affine,
+    }
+    return {
+        name: before_summing[name]().sum_to_size(at_rank_of(shape, meta.shape)).reshape(meta.shape).to(meta.dtype)
+        for name, meta in wanted.items()
     }
