@@ -30,7 +30,7 @@ from fused_ops.ops.rows.functions import (
 )
 from fused_ops.runtime.scope import record_launches, use_backend, use_config
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ArgumentError",
     "aclnn",

@@ -75,8 +75,8 @@ class SteppedWeights:
 
 
 def _nodes_before(losses: Any) -> Iterator[Any]:
-    waiting = [loss.grad_fn for loss in tree_leaves(losses) if isinstance(loss, Tensor)]
-    seen = {None}
+    waiting: list[Any] = [loss.grad_fn for loss in tree_leaves(losses) if isinstance(loss, Tensor)]
+    seen: set[Any] = {None}
     while waiting:
         node = waiting.pop()
         if node not in seen:

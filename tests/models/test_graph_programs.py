@@ -92,31 +92,37 @@ class Observed(NamedTuple):
     retained: list
 
 
-def observe(program, seed, writes, backend=None):
-    """Runs the program as a trainer might: it watches values, overwrites some, and leaves some results unused."""
-    choices, watched, given_to_hooks = random.Random(seed), [], []
+class Trainer:
+    """Runs a program as a trainer might: it watches values, overwrites one, and leaves some results unused."""
 
-    def watch(value):
+    def __init__(self, program, writes_inside, backend=None):
+        function = program.function(self.watch, writes_inside)
+        self.function = function if backend is None else torch.compile(function, backend=backend)
+        self.inputs = program.inputs
+
+    def watch(self, value):
         if value.grad_fn is not None:
-            given_to_hooks.append(calls := [])
+            self.given_to_hooks.append(calls := [])
             value.register_hook(calls.append)
             value.retain_grad()
-            watched.append(value)
+            self.watched.append(value)
 
-    function = program.function(watch, writes)
-    leaves = {name: value.detach().requires_grad_(value.requires_grad) for name, value in program.inputs.items()}
-    inputs = {name: leaf.clone() for name, leaf in leaves.items()}
-    outputs = (function if backend is None else torch.compile(function, backend=backend))(**inputs)
-    for output in outputs:
-        watch(output)
-    used = [output for output in outputs if choices.random() < 0.6] or outputs[:1]
-    loss = sum((output * output.detach().cos()).sum() for output in used)
-    if writes:
-        with torch.no_grad():
-            choices.choice([inputs["x"], inputs["y"], inputs["pair"], outputs[-1]]).mul_(3)
-    if loss.requires_grad:
-        loss.backward()
-    return Observed([leaf.grad for leaf in leaves.values()], given_to_hooks, [value.grad for value in watched])
+    def run(self, seed, overwritten):
+        """`overwritten` names an input, or is the position of an output."""
+        choices, self.watched, self.given_to_hooks = random.Random(seed), [], []
+        leaves = {name: value.detach().requires_grad_(value.requires_grad) for name, value in self.inputs.items()}
+        inputs = {name: leaf.clone() for name, leaf in leaves.items()}
+        outputs = self.function(**inputs)
+        for output in outputs:
+            self.watch(output)
+        used = [output for output in outputs if choices.random() < 0.7] or outputs[:1]
+        loss = sum((output * output.detach().cos()).sum() for output in used)
+        if overwritten is not None:
+            (inputs[overwritten] if overwritten in inputs else outputs[overwritten]).detach().mul_(3)
+        if loss.requires_grad:
+            loss.backward()
+        retained = [value.grad for value in self.watched]
+        return Observed([leaf.grad for leaf in leaves.values()], self.given_to_hooks, retained)
 
 
 def assert_same_gradients(ours, theirs, may_be_zero_for_none=False):
@@ -128,10 +134,19 @@ def assert_same_gradients(ours, theirs, may_be_zero_for_none=False):
             assert_close(got, expected, TOLERANCES[torch.float32])
 
 
+def assert_same_observations(got, expected, is_one_node):
+    """Under any use of Inductor a graph is one node to autograd, which hides what flows inside it."""
+    assert_same_gradients(got.of_inputs, expected.of_inputs, may_be_zero_for_none=is_one_node)
+    if not is_one_node:
+        assert_same_gradients(got.retained, expected.retained)
+        for ours, theirs in zip(got.given_to_hooks, expected.given_to_hooks, strict=True):
+            assert_same_gradients(ours, theirs)
+
+
 @pytest.mark.usefixtures("quick_kernels")
 @pytest.mark.parametrize(
     ("backend", "seeds"),
-    [("fused_ops_eager", range(300, 360)), (without_code_generation, range(360, 390))],
+    [("fused_ops_eager", range(300, 330)), (without_code_generation, range(360, 390))],
     ids=BACKENDS,
 )
 def test_code_outside_the_graph_sees_eagers_gradients(backend, seeds):
@@ -140,21 +155,17 @@ def test_code_outside_the_graph_sees_eagers_gradients(backend, seeds):
     for seed in seeds:
         program = make_program(seed, torch.float32, steps=3, breaks_the_graph=True)
         print(f"# seed {seed}\n{program.source}")
-        for writes in (True, False):
+        for writes_inside in {False, "WRITES" in program.source}:
             torch.compiler.reset()
-            try:
-                expected, got = observe(program, seed, writes), observe(program, seed, writes, backend)
-            except RuntimeError as error:
-                if writes and is_a_refused_write(error):
-                    continue
-                raise
-            compared_with_writes += writes
-            # Under any use of Inductor a graph is one node to autograd, which hides what flows inside it.
-            is_one_node = backend is without_code_generation
-            assert_same_gradients(got.of_inputs, expected.of_inputs, may_be_zero_for_none=is_one_node)
-            if not is_one_node:
-                assert_same_gradients(got.retained, expected.retained)
-                for ours, theirs in zip(got.given_to_hooks, expected.given_to_hooks, strict=True):
-                    assert_same_gradients(ours, theirs)
-            break
+            eager, compiled = Trainer(program, writes_inside), Trainer(program, writes_inside, backend)
+            for overwritten in (None,) if writes_inside else (None, "x", "y", "pair", 0, -1):
+                has_write = writes_inside or overwritten is not None
+                try:
+                    expected, got = eager.run(seed, overwritten), compiled.run(seed, overwritten)
+                except RuntimeError as error:
+                    if not (has_write and is_a_refused_write(error)):
+                        raise
+                else:
+                    assert_same_observations(got, expected, is_one_node=backend is without_code_generation)
+                    compared_with_writes += has_write
     assert compared_with_writes

@@ -53,7 +53,7 @@ def same_shape(first: torch.Size, second: torch.Size) -> bool:
 
 
 def is_contiguous(tensor: Tensor) -> bool:
-    """Whether a fresh result is contiguous. Tracing has already guarded the order of its dimensions, so this need not."""
+    """Whether a fresh result is contiguous. It adds no guard, since tracing has fixed the order in memory."""
     expected_stride = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         traced_size = traced_value(size)

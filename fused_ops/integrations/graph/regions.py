@@ -40,7 +40,7 @@ def _updated_buffers(body: GraphModule) -> tuple[int, ...]:
 
 
 def _run_checkpointed(body: GraphModule, *inputs: object, buffers: tuple[int, ...], **options: Any) -> object:
-    """Dynamo makes an input of all that the body reads. A checkpoint refuses an input that changes, so those stay out."""
+    """Dynamo makes an input of all that the body reads. A checkpoint refuses one that changes, so those stay out."""
     kept_out = {position: inputs[position] for position in buffers}
 
     def run(*passed: object) -> object:
