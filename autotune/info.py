@@ -3,7 +3,7 @@
 import os
 
 import torch
-from fused_ops_autotune import machine
+from fused_ops_autotune import ascend_stack, machine
 from fused_ops_autotune.terminal import say
 
 import fused_ops
@@ -39,5 +39,6 @@ def print_info() -> None:
         say(f"{state}: {path}")
     for line in advice.values():
         say(line)
-    installed = {package: version for package, version in machine.versions().items() if version != "not installed"}
-    say("\nInstalled: " + ", ".join(f"{package} {version}" for package, version in installed.items()))
+    say("\nInstalled: " + ", ".join(f"{package} {version}" for package, version in machine.installed().items()))
+    for fault in ascend_stack.faults():
+        say(f"Known not to work: {fault} docs/ascend.md has the versions that go together.")

@@ -64,3 +64,7 @@ def versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             found[package] = "not installed"
     return found
+
+
+def installed() -> dict[str, str]:
+    return {package: version for package, version in versions().items() if version != "not installed"}

@@ -83,11 +83,16 @@ def audit(
         for item, future in bar.track(zip(items, futures, strict=True), len(items), description="compiling"):
             outcome, launch = future.result(), item.plan.report
             described = {"kernel": launch.kernel, "function": item.job.function.name, "grid": launch.grid[0]}
-            described |= {"config": launch.config, "config_source": launch.config_source}
+            described |= {
+                "config": launch.config,
+                "config_source": launch.config_source,
+                "is_workload": item.is_workload,
+            }
             cases = list(dict.fromkeys(map(str, item.cases)))
             figures = outcome.figures | counts.residency(item.plan, outcome)
             if item.is_workload:
-                figures["extra_traffic"] = item.extra_traffic
+                vector_counts = counts.vector_counts(item.plan, outcome)
+                figures |= vector_counts._asdict() if vector_counts else {"extra_traffic": item.extra_traffic}
             results.append(described | {"cases": cases, **figures, "misses": item.misses(outcome)})
     missed = sum(bool(result["misses"]) for result in results)
     say(f"{target.arch}, {compiler}: {len(results) - missed} of {len(results)} compilations pass.")

@@ -23,6 +23,11 @@ _FIGURES = (
     _Figure("vector_loops", "vector loops", min),
     _Figure("buffer_bytes", "buffer KB", max, lambda size: f"{size / 1024:.0f}"),
     _Figure("double_buffered", "double buffered", min, lambda is_so: "yes" if is_so else "no"),
+    _Figure("passes", "passes", max, "{:.0f}".format),
+    _Figure("budget", "budget", min, "{:.0f}".format),
+    _Figure("full_barriers", "full barriers", max),
+    _Figure("burst_bytes", "burst bytes", min),
+    _Figure("traffic", "traffic", max, "{:.2f} x".format),
     _Figure("extra_traffic", "extra traffic", max, "+{:.1%}".format),
 )
 
@@ -53,8 +58,6 @@ def print_results(results: Sequence[Result], tiles: Sequence[str], verbose: bool
             rows = [(_cases(one), one["tile"], one["config_source"], *_worst_figures([one])) for one in own]
             print_table(kernel, ["case", "tile", "config", *headings], rows)
         return
-    summary = [
-        (kernel, *_worst_figures([one for one in own if "extra_traffic" in one])) for kernel, own in kernels.items()
-    ]
+    summary = [(kernel, *_worst_figures([one for one in own if one["is_workload"]])) for kernel, own in kernels.items()]
     title = "Each kernel's worst figures on the workloads. --verbose has every compilation."
     print_table(title, ["kernel", *headings], [row for row in summary if any(row[1:])])

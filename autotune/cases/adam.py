@@ -2,7 +2,8 @@
 
 The operands say which state there is. The options are "stochastic", "l2", "clip", "scaled" (as under a GradScaler),
 "functional" (through `adamw_step_`) and "eps_in_root" (through AccumulatingAdam). A recorded case also names the
-dtype of its steps. It goes straight to the step under those doors, which takes every mix of dtypes and options.
+dtype of its steps, and "nearest" if only some of it is stochastic. It goes straight to the step under those doors,
+which takes every mix of dtypes and options.
 """
 
 import functools
@@ -126,7 +127,7 @@ class AdamTrial(Trial):
         adam_step_(
             Lists(**self.lists, steps=self.steps),
             Entries(groups=zeros, offsets=zeros, owners=owners),
-            [group],
+            [group, group._replace(stochastic=False)] if "nearest" in options else [group],
             Control(eps_in_root="eps_in_root" in options),
             Report(),
         )

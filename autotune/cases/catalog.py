@@ -113,6 +113,7 @@ def adam_variants(workload: str, shapes: Shapes) -> list[Case]:
         ("bfloat16", ("eps_in_root",), ""),
         ("float32", (), "int8"),
         ("float16", ("scaled", "ema"), "int8"),
+        ("bfloat16", (), "int8"),
         ("bfloat16", ("stochastic",), "int8"),
         ("bfloat16", ("kahan", "ema", "clip", "scaled", "l2"), "int8"),
     ]

@@ -44,7 +44,9 @@ def eager(op: str, **given: Tensor) -> _Results:
 
 
 def ours(op: str, **given: Tensor) -> _Results:
-    results = getattr(fused_ops, op)(**given)
+    operator = OPERATORS[op]
+    absent = {operator.labels[name]: None for name in operator.arguments}
+    results = getattr(fused_ops, op)(**absent | given)
     if isinstance(results, Tensor):
         return {"new_residual" if op == "gated_residual" else "out": results}
     return dict(zip(("out", "new_residual"), results, strict=True))

@@ -16,7 +16,7 @@ from fused_ops.checks import dtype_name
 from fused_ops.ops.rows.operators import OPERATORS
 from fused_ops.runtime import json_files, shape_log
 
-_SWITCHES = ("stochastic", "l2", "eps_in_root")
+_SWITCHES = ("stochastic", "l2", "eps_in_root", "nearest")
 _LAYOUTS = ("transposed", "per-token", "per-position", "shared")
 _MAX_TENSORS_IN_A_FILE = 10 * MAX_TENSORS
 

@@ -1,140 +1,101 @@
-"""Ascend: Triton-Ascend's real front end, then bishengir down to HIVM. Only CANN can go on to a binary."""
+"""Makes Triton-Ascend compile with no chip and no CANN, so that a kernel's "binary" is its last HIVM.
 
+Its stages differ from release to release, so they all run as they are, through `triton.compile`. Only two things are
+replaced, which every release has: the class that asks CANN for the chip's name, and the call of bishengir-compile.
+"""
+
+import contextlib
 import functools
-import importlib.util
+import hashlib
 import os
-import re
-import shutil
 import subprocess
-import tempfile
 import types
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+from fused_ops_autotune.compilers import bishengir
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
 
 from fused_ops.backends.ascend import has_triton_ascend, is_950
 from fused_ops.backends.targets import Target
 
-_INSTALL = "in an environment without triton: pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11"
+_run_process = subprocess.run
 
 
 class Lowered(NamedTuple):
     ttir: str
     linalg: str
     hivm: str
-    log: str
-
-
-def compiler_path() -> Path:
-    """From BISHENGIR_BIN, the ascendnpu-ir package, or CANN."""
-    folder, package = os.environ.get("BISHENGIR_BIN"), importlib.util.find_spec("ascendnpuir")
-    if not folder and package and package.origin:
-        folder = str(Path(package.origin).with_name("bin"))
-    found = shutil.which("bishengir-compile", path=folder or None)
-    if found is None:
-        raise MissingCompiler(f"bishengir-compile is not in {folder or 'PATH'}. Run, {_INSTALL}")
-    return Path(found).absolute()
-
-
-@functools.cache
-def _release(compiler: Path) -> str:
-    banner = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
-    found = re.search(r" (\d+\.\d+\.\d+)", banner)
-    # The 1.0.0 wheel calls itself 0.1.0.
-    return "unknown" if found is None else found[1].replace("0.1.0", "1.0.0")
 
 
 def require(target: Target) -> str:
-    """The compiler's version."""
+    """Returns the compiler's version."""
     if not has_triton_ascend():
-        raise MissingCompiler(f"{target.arch} needs Triton-Ascend. Run, {_INSTALL}")
-    release = _release(compiler_path())
+        raise MissingCompiler(f"{target.arch} needs Triton-Ascend. Run, {bishengir.INSTALL}")
+    release = bishengir.release(bishengir.compiler_path())
     if is_950(target) and release in ("1.0.0", "1.1.0"):
-        raise MissingCompiler(f"{target.arch} needs a newer ascendnpu-ir than {release}. Run, {_INSTALL}")
+        raise MissingCompiler(f"{target.arch} needs a newer ascendnpu-ir than {release}. Run, {bishengir.INSTALL}")
     return f"ascendnpu-ir {release}"
 
 
-class _Captured(Exception):
-    """Carries what Triton-Ascend was about to compile out of it, since it must go no further."""
+@functools.cache
+def _help_of(compiler: Path) -> subprocess.CompletedProcess[str]:
+    return _run_process([compiler, "--help"], capture_output=True, text=True)
 
 
-def _launch_flags(backend: Any, last_stage: Any, linalg: str, metadata: dict[str, Any]) -> list[str]:
-    """What a real launch would pass to bishengir-compile, between its input and its output."""
+def _run_to_hivm(compiler: Path, command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[Any]:
+    """Takes the place of `subprocess.run`."""
+    if Path(command[0]).name != bishengir.NAME:
+        return _run_process(command, **options)
+    if list(command[1:]) == ["--help"]:  # which Triton-Ascend reads several times for each kernel
+        return _help_of(compiler)
+    if "-o" not in command:
+        return _run_process([compiler, *command[1:]], **options)
+    with mock.patch.object(subprocess, "run", _run_process):
+        hivm = bishengir.final_hivm(compiler, command[1:])
+    for ending in (".o", "_reloc.o"):  # the compiler's help decides which of them is read
+        Path(command[command.index("-o") + 1] + ending).write_text(hivm)
+    return subprocess.CompletedProcess(command, 0, b"", b"")
 
-    def capture(command: list[str], **_: Any) -> None:
-        raise _Captured(command[2:-2])
 
-    stand_ins = {
-        "subprocess": types.SimpleNamespace(run=capture),
-        "NPUUtils": lambda: types.SimpleNamespace(get_arch=lambda: backend.target.arch),
+def _cache_for(compiler: Path) -> Path:
+    """A real launch must never find these binaries, and Triton's cache does not tell one compiler from another."""
+    identity = f"{compiler} {compiler.stat().st_mtime_ns} {Path(bishengir.__file__).read_text()}"
+    home = Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton")
+    return home / "hivm" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def stopping_at_hivm(arch: str) -> Iterator[None]:
+    """Triton keeps what it compiles here in memory too, so no real launch may follow in this process."""
+    compiler = bishengir.compiler_path()
+    chip = types.SimpleNamespace(get_arch=lambda: arch)
+    environment = {
+        "PATH": f"{compiler.parent}{os.pathsep}{os.environ['PATH']}",
+        "TRITON_CACHE_DIR": str(_cache_for(compiler)),
     }
-    with mock.patch.dict(backend.add_stages.__globals__, stand_ins), mock.patch.dict(os.environ, _environment()):
-        try:
-            last_stage(linalg, metadata)
-        except _Captured as captured:
-            return captured.args[0]
-    raise RuntimeError("Triton-Ascend did not call bishengir-compile")
-
-
-def _environment() -> dict[str, str]:
-    return os.environ | {"PATH": f"{compiler_path().parent}{os.pathsep}{os.environ['PATH']}"}
-
-
-def _front_end(job: Job) -> tuple[str, str, list[str]]:
-    """The TTIR, the linalg IR, and the next compiler's flags."""
-    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
 
-    def capture(source: Any, target: Any, options: Any) -> None:
-        raise _Captured(source, target, options)
+    # Triton 3.2 loads a backend's module under a private name, so that an import would give another copy.
+    backend_names = make_backend(GPUTarget("npu", arch, 0)).add_stages.__globals__
+    with (
+        mock.patch.dict(backend_names, NPUUtils=lambda: chip),
+        mock.patch.object(subprocess, "run", functools.partial(_run_to_hivm, compiler)),
+        mock.patch.dict(os.environ, environment),
+    ):
+        yield
 
-    use_stand_in_driver("npu", job.target.arch, 0)
-    kernel = job.function.load()
-    from triton.runtime import driver
 
-    backend = make_backend(driver.active.get_current_target())
-    kernel.create_binder(backend)
-    kernel.compile = capture
-    try:
-        kernel[(1,)](*job.stand_ins(), **job.keywords())
-    except _Captured as captured:
-        source, target, given = captured.args
-    options = backend.parse_options(given)
-    context, stages = ir.context(), dict[str, Any]()
-    ir.load_dialects(context)
-    backend.add_stages(stages, options)
-    module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
-    metadata = {"hash": "audit", "target": target, **vars(options)}
-    module = stages["ttir"](module, metadata)
-    try:
-        ttir, linalg = str(module), stages["ttadapter"](module, metadata)
-    except subprocess.CalledProcessError as error:
-        raise RuntimeError(f"the linalg adapter failed: {error.stderr.decode()[:400]}") from None
-    return ttir, linalg, _launch_flags(backend, stages["npubin"], linalg, metadata)
+def _text(stage: str | bytes) -> str:
+    return stage.decode() if isinstance(stage, bytes) else stage
 
 
 def lower(job: Job) -> Lowered:
-    ttir, linalg, flags = _front_end(job)
-    compiler = compiler_path()
-    dumps = {
-        "1.0.0": "--bishengir-print-ir-after=hivm-inject-sync",
-        "1.1.0": "--mlir-print-ir-after=convert-hivm-to-std",
-    }
-    dump = dumps.get(_release(compiler), "--save-temps=stages")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.mlir").write_text(re.sub(r', mix_mode\s*=\s*"[^"]*"', "", linalg))
-        command = [str(compiler), "kernel.mlir", *flags, dump, "-o", "kernel"]
-        done = subprocess.run(command, cwd=folder, env=_environment(), capture_output=True, text=True, timeout=600)
-        log, saved = done.stdout + done.stderr, Path(folder, "stages/module.hivm.opt.mlir")
-        # The exit code tells little, since the last stage is missing. Success is that the HIVM exists.
-        if saved.exists():
-            return Lowered(ttir, linalg, saved.read_text(), log)
-    printed = [dump for dump in log.split("// -----// IR Dump")[1:] if "hacc.entry" in dump]
-    if printed and done.returncode == 0:
-        return Lowered(ttir, linalg, printed[-1], log)
-    causes = re.findall(r"ub overflow[^!\n]*", log) or re.findall(
-        r"(?im)(?:error|assertion)(?!.*(?:hivmc|Failed to run|Executing)).*$", log
-    )
-    raise RuntimeError(f"bishengir-compile gave no HIVM: {(causes[0] if causes else log)[-400:]}")
+    arch = job.target.arch
+    use_stand_in_driver("npu", arch, 0, device=f"{arch} {bishengir.compiler_path()}")
+    with stopping_at_hivm(arch):
+        stages = job.compile().asm
+    return Lowered(ttir=_text(stages["ttir"]), linalg=_text(stages["ttadapter"]), hivm=_text(stages["npubin"]))

@@ -1,16 +1,15 @@
 """Reads Ascend's intermediate code for faults that its compilers do not report."""
 
-import math
 import re
 
+from fused_ops_autotune.compilers import hivm, mlir
 from fused_ops_autotune.compilers.ascend import lower
 from fused_ops_autotune.compilers.jobs import Job, Outcome
 
-from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.ascend import ASCEND, is_950
 
 _Definitions = dict[str, tuple[str, list[str], str]]  # value -> operation, operands, the rest of its line
 _RESHAPES = ("tt.broadcast", "tt.expand_dims")
-_PER_ROW_VALUES = 64  # a loop this short is over a tile's rows, not its data
 
 
 def _definitions(ttir: str) -> _Definitions:
@@ -57,6 +56,8 @@ def hazards(ttir: str) -> list[str]:
     for name, (operation, operands, rest) in definitions.items():
         if operation == "arith.extf" and definitions.get(operands[0], ("",))[0] == "arith.truncf":
             found.add("casts down and up again, which ascendnpu-ir 1.0.0 deletes")
+        if operation == "arith.truncf" and re.search(r": f32 to bf16", rest):
+            found.add("casts a scalar to bfloat16, whose ties ascendnpu-ir 1.0.0 rounds away from zero")
         if operation == "arith.shrui" and any(
             name in used and user != "arith.andi" for user, used, _ in definitions.values()
         ):
@@ -69,48 +70,18 @@ def hazards(ttir: str) -> list[str]:
     return sorted(found)
 
 
-def _constants(hivm: str) -> dict[str, int]:
-    found = re.findall(r"(%\w+) = (?:arith\.constant |llvm\.mlir\.constant\()(\d+) :", hivm)
-    return {name: int(value) for name, value in found}
-
-
-def buffer_bytes(hivm: str) -> int:
-    """The end of the highest allocation in the unified buffer."""
-    constants, end = _constants(hivm), 0
-    for addresses, sizes, bits in re.findall(
-        r"pointer_cast\(([^)]*)\).*?: memref<((?:\d+x)*)[a-z]+(\d+),[^\n]*address_space<ub>", hivm
-    ):
-        size = math.prod(map(int, sizes.split("x")[:-1])) * int(bits) // 8
-        end = max([end, *(constants.get(address.strip(), 0) + size for address in addresses.split(","))])
-    return end
-
-
-def is_double_buffered(hivm: str) -> bool:
-    """1.0.0 gives a buffer two addresses. Later versions select between two buffers."""
-    return bool(re.search(r"pointer_cast\(%\w+, %\w+\)|arith\.select .*memref<.*address_space<ub>", hivm))
-
-
-def has_scalar_loop(hivm: str) -> bool:
-    """A long loop whose counter indexes single elements."""
-    constants = _constants(hivm)
-    loops = re.finditer(r"(?m)^( *)(?:%[\w:]+ = )?scf\.for (%\w+) = %\w+ to (%\w+) .*\n(?=((?:\1 .*\n)*))", hivm)
-    for _, counter, bound, body in (loop.groups() for loop in loops):
-        counters = "|".join([counter, *re.findall(rf"(%\w+) = arith.index_cast {counter}\b", body)])
-        indexes_elements = re.search(rf"memref\.(?:load|store) [^\n]*\[[^\]]*(?:{counters})\b", body)
-        if indexes_elements and constants.get(bound, 2**31) > _PER_ROW_VALUES:
-            return True
-    return False
-
-
 def compile_job(job: Job) -> Outcome:
     lowered = lower(job)
-    used, doubled = buffer_bytes(lowered.hivm), is_double_buffered(lowered.hivm)
+    kernel = hivm.Kernel(mlir.parse_kernel(lowered.hivm))
+    used, doubled = kernel.buffer_bytes(), kernel.is_double_buffered()
     outcome = Outcome(hazards(lowered.ttir), figures={"buffer_bytes": used, "double_buffered": doubled})
+    if job.read_bytes and not is_950(job.target):  # whose vector code has other instructions
+        outcome.main_loops = kernel.main_loops()
     if used > ASCEND.buffer_bytes(job.target):
         outcome.errors.append(f"needs {used} bytes of the unified buffer")
     if job.read_bytes and dict(job.options)["multibuffer"] and not doubled:
         outcome.slowdowns.append("lost its double buffering")
     # The adapter marks the loops that it makes itself, out of gathers.
-    if has_scalar_loop(lowered.hivm) or "ExtractedLoadOrStore" in lowered.linalg:
+    if kernel.has_scalar_loop() or "ExtractedLoadOrStore" in lowered.linalg:
         outcome.slowdowns.append("handles tensor data in a scalar loop")
     return outcome

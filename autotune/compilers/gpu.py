@@ -96,5 +96,4 @@ def compile_job(job: Job) -> Outcome:
         use_stand_in_driver("hip", job.target.arch, warp_size(job.target))
     else:
         use_stand_in_driver("cuda", int(job.target.arch.removeprefix("sm_")), 32)
-    # Not `warmup`, which would treat every pointer as aligned.
-    return inspect(job, job.function.load().run(*job.stand_ins(), **job.keywords(), grid=(1,), warmup=True))
+    return inspect(job, job.compile())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.compilers.hivm import Work
 
 from fused_ops.backends.calls import Argument, JitFunction, Pointers, for_triton
 from fused_ops.backends.gpu import is_amd
@@ -45,12 +46,17 @@ class Job:
     def keywords(self) -> dict[str, Any]:
         return for_triton(dict(self.arguments)) | dict(self.options)
 
+    def compile(self) -> Any:
+        """Returns Triton's compiled kernel, for the active driver. `warmup` would treat every pointer as aligned."""
+        return self.function.load().run(*self.stand_ins(), **self.keywords(), grid=(1,), warmup=True)
+
 
 @dataclasses.dataclass
 class Outcome:
     errors: list[str] = dataclasses.field(default_factory=list)  # it would fail, or give wrong results
     slowdowns: list[str] = dataclasses.field(default_factory=list)  # misses only on the workloads
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
+    main_loops: list[Work] = dataclasses.field(default_factory=list)  # only on Ascend
 
 
 def _as_triton_sees(value: Argument, specialised: bool) -> Argument:
@@ -100,13 +106,13 @@ def jobs_of(case: Case, target: Target) -> list[tuple[Plan, Job]]:
     return found
 
 
-def use_stand_in_driver(triton_backend: str, arch: str | int, warp_size: int) -> None:
+def use_stand_in_driver(triton_backend: str, arch: str | int, warp_size: int, device: str | None = None) -> None:
     """Enough of a driver for Triton's front end. For compiler processes only: the real one is not put back."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     driver = types.SimpleNamespace(
-        get_current_device=lambda: arch,  # Triton keeps a cache for each device
+        get_current_device=lambda: device or arch,  # Triton keeps a cache for each device
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget(triton_backend, arch, warp_size),
     )

@@ -1,6 +1,7 @@
 """Compiles jobs in parallel, in other processes: their stand-in driver and their crashes stay there."""
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -40,7 +41,9 @@ def _compile(job: Job, bishengir: str | None) -> Outcome:
         while cause.__cause__:
             cause = cause.__cause__
         lines = str(cause).strip().splitlines() or [type(cause).__name__]
-        return Outcome([f"does not compile: {lines[-1][:400]}"])
+        # Triton-Ascend puts a frame of its own around a stage's message.
+        telling = [line for line in lines if re.search(r"gave no HIVM|error: \S", line)]
+        return Outcome([f"does not compile: {(telling[0] if telling else lines[-1])[:400]}"])
 
 
 class Pool:

@@ -1,16 +1,18 @@
-"""Rebuilds a shipped Ascend table: for each workload, the largest tile that passes the audit. Nothing is timed.
+"""Rebuilds a shipped Ascend table: for each workload, the tile with the best counts. Nothing is timed.
 
     python -m fused_ops_autotune.tuning.shipped_tables TARGET BISHENGIR_BIN...
 
-A tile must pass with every compiler named. An entry of its kernel's current revision is kept as it is. The table is
-replaced only once every other entry has been found.
+A tile must pass the audit with every compiler named, and gets its worst counts. An entry of its kernel's current
+revision is kept as it is. The table is replaced only once every other entry has been found.
 """
 
+import itertools
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from fused_ops_autotune.auditing.counts import Shortfall, vector_counts
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.chips import chip
@@ -19,6 +21,7 @@ from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say
 
 import fused_ops
+from fused_ops.backends.config import Values
 from fused_ops.backends.targets import Target
 from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.plans import Configured
@@ -36,30 +39,49 @@ def _wanted(target: Target) -> dict[tuned_tables.Key, _Wanted]:
     wanted: dict[tuned_tables.Key, _Wanted] = {}
     for case in workloads.select(whole_flux=True):
         for plan, _ in jobs_of(case, target):
-            if plan.configured.kernel.larger_tiles is not None:
+            if plan.configured.kernel.tiles_to_fit is not None:
                 wanted.setdefault(tuned_tables.key_of(plan.configured), _Wanted(plan.configured, [])).cases.append(case)
     return wanted
 
 
+def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequence[str]) -> Shortfall | None:
+    """Returns None if the config does not pass."""
+    kernel, target = wanted.configured.kernel, wanted.configured.site.target
+    try:
+        with fused_ops.use_config(kernel.name, **values):
+            planned = [pair for case in wanted.cases for pair in jobs_of(case, target)]
+    except fused_ops.ArgumentError:  # it cannot fit
+        return None
+    worst = Shortfall()
+    for folder, (plan, job) in itertools.product(folders, planned):
+        if plan.configured.kernel is not kernel:
+            continue
+        if plan.call.config.describe_tile() in _UNRELIABLE_TILES.get((target.name, kernel.name), []):
+            return None
+        outcome = compilers.submit(job, folder).result()
+        if outcome.errors or outcome.slowdowns:
+            return None
+        if counts := vector_counts(plan, outcome):
+            worst = max(worst, counts.shortfall())
+    return worst
+
+
 def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tables.TunedEntry:
     kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.site.target
-    assert kernel.larger_tiles is not None
+    assert kernel.tiles_to_fit is not None
     default = kernel.heuristic(problem, target)
-    unreliable = _UNRELIABLE_TILES.get((target.name, kernel.name), [])
-    for changes in [*kernel.larger_tiles(problem, default), {}]:
+    passing: list[tuple[Shortfall, Values]] = []
+    for changes in [*kernel.tiles_to_fit(problem, default), {}]:
         values = default.values(target.backend) | changes
-        try:
-            with fused_ops.use_config(kernel.name, **values):
-                planned = [pair for case in wanted.cases for pair in jobs_of(case, target)]
-        except fused_ops.ArgumentError:  # it cannot fit
-            continue
-        planned = [(plan, job) for plan, job in planned if plan.configured.kernel is kernel]
-        if any(plan.call.config.describe_tile() in unreliable for plan, _ in planned):
-            continue
-        outcomes = (compilers.submit(job, folder).result() for folder in folders for _, job in planned)
-        if not any(outcome.errors or outcome.slowdowns for outcome in outcomes):
-            return tuned_tables.new_entry(wanted.configured, values, method="fitted, not timed")
-    raise SystemExit(f"no tile passes for {kernel.name} on {wanted.cases[0]}")
+        shortfall = _shortfall(wanted, values, compilers, folders)
+        if shortfall is not None:
+            passing.append((shortfall, values))
+        if shortfall == Shortfall():
+            break
+    if not passing:
+        raise SystemExit(f"no tile passes for {kernel.name} on {wanted.cases[0]}")
+    _, best = min(passing, key=lambda pair: pair[0])
+    return tuned_tables.new_entry(wanted.configured, best, method="fitted, not timed")
 
 
 def main(name: str, *folders: str) -> None:

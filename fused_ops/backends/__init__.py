@@ -48,7 +48,7 @@ def _requested(device: torch.device, name: str) -> Choice:
         return Choice(TORCH, "meta tensors have no values")
     if backend.device_type not in (None, device.type):
         raise ArgumentError(f"the {name} backend was asked for, but it cannot run tensors on {device}")
-    if obstacle := backend.obstacle():
+    if obstacle := backend.obstacle() or backend.device_obstacle(device):
         raise RuntimeError(f"the {name} backend was asked for, but {obstacle}")
     return Choice(backend, "it was asked for")
 
@@ -71,6 +71,6 @@ def choose(device: torch.device, requested: str | None) -> Choice:
     if device.type not in _ACCELERATORS:
         return Choice(TORCH, f"there are no kernels for {device.type} tensors", is_slower=device.type != "meta")
     backend = _ACCELERATORS[device.type]
-    if obstacle := backend.obstacle():
+    if obstacle := backend.obstacle() or backend.device_obstacle(device):
         return Choice(TORCH, obstacle, is_slower=True)
     return Choice(backend, f"the tensors are on {device.type}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 import weakref
 from collections.abc import Sequence
 
@@ -13,10 +14,12 @@ from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
 
 _INSTALL_HELP = (
-    "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend==3.2.0`, "
-    "with CANN 8.5.0 and torch_npu 2.7.1"
+    "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend`, in the release that "
+    "goes with your CANN: docs/ascend.md has the table"
 )
-_SAME_BUFFER_AS = {"Ascend910B4": "Ascend910B2", "Ascend910_9382": "Ascend910B2"}
+# Atlas A2 and A3 have the same vector core. A plain "Ascend910B" is the older 910A's design.
+_ATLAS_A2_OR_A3 = re.compile(r"Ascend910B\d|Ascend910_93")
+_NAMES_OF_THE_950 = ("Ascend950", "Ascend910_95")
 _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW: labels on the same strided memory
 
 
@@ -25,7 +28,7 @@ def has_triton_ascend() -> bool:
 
 
 def is_950(target: Target) -> bool:
-    return target.arch.startswith("Ascend950")
+    return target.arch.startswith(_NAMES_OF_THE_950)
 
 
 class Ascend(Accelerator):
@@ -35,12 +38,21 @@ class Ascend(Accelerator):
     list_paths = 1
     # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.
     tiles_suit_nearby_widths = False
+    takes_any_tile_width = True
+    has_large_buffer = True
+    rounds_by_casting = True
 
     def __init__(self) -> None:
         self._plain_storages: set[int] = set()  # the ids of living storages
 
     def obstacle(self) -> str | None:
         return super().obstacle() if has_triton_ascend() else _INSTALL_HELP
+
+    def device_obstacle(self, device: torch.device) -> str | None:
+        target = self.describe(device)
+        if is_950(target) or _ATLAS_A2_OR_A3.match(target.arch):
+            return None
+        return f"the kernels were made for Atlas A2, Atlas A3 and Ascend 950 chips, and {target.arch} is another design"
 
     def describe(self, device: torch.device) -> Target:
         from triton.runtime import driver
@@ -72,7 +84,7 @@ class Ascend(Accelerator):
         return private
 
     def shipped_as(self, target: Target) -> Target:
-        return dataclasses.replace(target, name=_SAME_BUFFER_AS.get(target.name, target.name))
+        return dataclasses.replace(target, name="Ascend950PR_9579" if is_950(target) else "Ascend910B2")
 
     def room(self, per_element: Traffic, vectors: int, target: Target) -> int:
         """Tile elements that fit the unified buffer, beside that many float32 values for each.

@@ -39,10 +39,17 @@ class Backend:
     list_paths = 2  # see `kernels.lists.walk.span`
     rereads_broadcast_rows = False  # in a forward whose tile has several rows
     tiles_suit_nearby_widths = True  # so a tuned entry may serve another H
+    takes_any_tile_width = False  # and not only powers of two
+    has_large_buffer = False  # so a norm can afford to hold its gate from row to row
+    rounds_by_casting = False  # see `kernels.rounding.as_stored`
     has_streaming_stores = False  # which suit only large outputs, so a tuned entry may not serve every size
 
     def obstacle(self) -> str | None:
         """Why it cannot run on this machine, and what to do about that."""
+        return None
+
+    def device_obstacle(self, device: torch.device) -> str | None:
+        """Why the kernels are not for this chip. It is asked only if there is no other obstacle."""
         return None
 
     def describe(self, device: torch.device) -> Target:

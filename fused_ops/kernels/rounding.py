@@ -18,8 +18,8 @@ def widen(stored):
 
 @triton.jit
 def narrow(value, DTYPE: tl.constexpr):
-    """Round to nearest even."""
-    if INTERPRETING and DTYPE == tl.bfloat16:
+    """Rounds to nearest even. ascendnpu-ir 1.0.0's own cast of a scalar would round ties away from zero."""
+    if (INTERPRETING or len(value.shape) == 0) and DTYPE == tl.bfloat16:
         bits = nearest(value, DTYPE).to(tl.int32, bitcast=True)
         stored = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
@@ -50,6 +50,18 @@ def nearest(value, DTYPE: tl.constexpr):
         # Beside 0.75, float32 has the spacing of float16's subnormals.
         rounded = tl.where(size < 2.0**-14, (value + 0.75) - 0.75, _cut(value, _carry_to_even(value, 13), 13))
         value = tl.where(size >= 65520.0, value * float("inf"), rounded)
+    return value
+
+
+@triton.jit
+def as_stored(value, DTYPE: tl.constexpr, BY_CASTING: tl.constexpr):
+    """Like `nearest`, for a value that is also about to be stored. Where casts are cheap, it shares the store's."""
+    if BY_CASTING and DTYPE != tl.float32:
+        # The minimum only turns one NaN into another, and keeps ascendnpu-ir 1.0.0 from deleting the two casts.
+        bits = tl.minimum(narrow(value, DTYPE).to(tl.int16, bitcast=True), tl.full((), 0x7FFE, tl.int16))
+        value = widen(bits.to(DTYPE, bitcast=True))
+    else:
+        value = nearest(value, DTYPE)
     return value
 
 

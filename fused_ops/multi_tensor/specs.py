@@ -124,7 +124,7 @@ def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig
     return [grid(block=around(default.block))]
 
 
-def _larger_tiles(problem: ListProblem, default: ListConfig) -> ChangeGroup:
+def _tiles_to_fit(problem: ListProblem, default: ListConfig) -> ChangeGroup:
     return grid(block=[4 * default.block, 2 * default.block])
 
 
@@ -143,5 +143,5 @@ def list_kernel(name: str, revision: int, function: JitFunction) -> ListKernel:
         heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
         search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
         bytes_moved=_bytes_moved,
-        larger_tiles=_larger_tiles,
+        tiles_to_fit=_tiles_to_fit,
     )

@@ -27,6 +27,11 @@ class Site:
     overrides: Overrides
     config_dir: str | None
 
+    @property
+    def takes_any_tile_width(self) -> bool:
+        """It is up to what runs the plan. Meta tensors run nowhere, so they get the chip's own plan."""
+        return (self.backend if self.device.type == "meta" else self.executor).takes_any_tile_width
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Launch:

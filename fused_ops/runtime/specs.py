@@ -28,6 +28,10 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def elements(self) -> int: ...
 
+    def elements_in_a_tile(self, config: Any) -> float:
+        """Returns how many a tile of the main loop holds on average, without its padding."""
+        return config.tile_elements
+
     def can_borrow(self, config: Any, tuned_shape: Sequence[int], backend: Backend) -> bool:
         """Whether a config that was tuned at another shape suits this one."""
         return True
@@ -82,8 +86,8 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
     bytes_reread: Callable[[ProblemT, ConfigT], int] | None = None
     # Whether a * b + c may be rounded once. Results then depend on the config, and an optimizer's replicas would drift.
     may_contract: bool = False
-    # Configs that may use more of an Ascend's buffer than the heuristic's does, best first, for the shipped tables.
-    larger_tiles: Callable[[ProblemT, ConfigT], ChangeGroup] | None = None
+    # What the shipped tables try for an Ascend, beside the heuristic's config. Of equal counts, the first is taken.
+    tiles_to_fit: Callable[[ProblemT, ConfigT], ChangeGroup] | None = None
 
     @property
     def is_tunable(self) -> bool:

@@ -80,7 +80,9 @@ def _modulation_gradients(dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_
     """While scale is the same for every row, the sums of dy and dy * unit_x give all four gradients."""
     if SHIFT_PER_TOKEN:
         store_tile(d_shift, dy, token, live, cols, H)
-    if (bias is not None and scale_row is None) or (d_shift is not None and not SHIFT_PER_TOKEN):
+    # A sum is kept only if a gradient reads it: Triton-Ascend 3.2.0 aborts on one that nothing reads.
+    FOR_THE_BIAS: tl.constexpr = d_bias is not None or (bias is not None and d_scale is not None)
+    if (FOR_THE_BIAS and scale_row is None) or (d_shift is not None and not SHIFT_PER_TOKEN):
         dy_sum += dy
     if scale_row is None:
         if d_scale is not None or d_weight is not None:
@@ -139,7 +141,7 @@ def on_chip_backward(
     seq, chunks, chunk_rows, units, origin,
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
     TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    THREADS: tl.constexpr,
+    THREADS: tl.constexpr, HOLD_GATE: tl.constexpr,
 ):
     """Tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
@@ -151,7 +153,7 @@ def on_chip_backward(
         if HOLD:
             head_factor, head_gain = _gain(scale, scale_batch, None, weight, sample, first, None, head_cols, H)
         held_gate = None
-        if (HOLD and NORM is None) and (gate is not None and gate_row is None):  # a norm has no registers to spare
+        if HOLD_GATE and (gate is not None and gate_row is None):
             held_gate = load_vector(gate, sample * gate_batch, head_cols, H, 0.0)
         if TAIL > 0:
             tail_cols = (col + HEAD) + tl.arange(0, TAIL)

@@ -9,7 +9,7 @@ An absent operand or output is None, and its terms compile away.
 import triton
 import triton.language as tl
 
-from fused_ops.kernels.rounding import nearest
+from fused_ops.kernels.rounding import as_stored
 from fused_ops.kernels.rows.statistics import average, finished, merge_piece, partial_sums, row_sums, squares_about
 from fused_ops.kernels.rows.tiles import (
     LAYER,
@@ -24,16 +24,18 @@ from fused_ops.kernels.rows.tiles import (
 
 
 @triton.jit
-def _read(x, x_batch, x_row, x_col, branch, branch_batch, branch_row, gate, gate_batch, gate_row,
-          sample, row, live, cols, H: tl.constexpr, NORM: tl.constexpr, EVICT: tl.constexpr):
+def _read(x, x_batch, x_row, x_col, branch, branch_batch, branch_row, gate, gate_batch, gate_row, held_gate,
+          sample, row, live, cols, H: tl.constexpr, NORM: tl.constexpr, EVICT: tl.constexpr, BY_CASTING: tl.constexpr):
     piece = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
     if branch is not None:
         added = load_operand(branch, branch_batch, branch_row, sample, row, live, cols, H, EVICT)
-        if gate is not None:
+        if held_gate is not None:
+            added *= held_gate
+        elif gate is not None:
             added *= load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
         piece += added
         if NORM is not None:
-            piece = nearest(piece, x.dtype.element_ty)
+            piece = as_stored(piece, x.dtype.element_ty, BY_CASTING)
     return piece
 
 
@@ -66,10 +68,11 @@ def on_chip_forward(
     seq, chunks, chunk_rows, units, origin, eps,
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
     COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    THREADS: tl.constexpr, ONE_TILE: tl.constexpr,
+    THREADS: tl.constexpr, ONE_TILE: tl.constexpr, HOLD_GATE: tl.constexpr, BY_CASTING: tl.constexpr,
 ):
     """Reads its input once. A norm holds a row as two power-of-two pieces, HEAD + TAIL >= H, to idle few lanes.
 
+    Where a tile may have any width, TAIL is 0.
     With no norm, columns are independent: TAIL is 0, and the row is shared out in COLUMN_BLOCKS blocks.
     With ONE_TILE for each program, both loops compile away, and free the registers that they would hold.
     """
@@ -86,16 +89,19 @@ def on_chip_forward(
             if TAIL > 0:
                 tail_gain, tail_offset = _modulation(scale, scale_batch, None, shift, shift_batch, None, weight, bias,
                                                      sample, first, None, tail_cols, H, EVICT)
+        held_gate = None
+        if HOLD_GATE and (gate is not None and gate_row is None):
+            held_gate = load_vector(gate, sample * gate_batch, head_cols, H, 0.0)
 
         for done in tl.range(0, ROWS if ONE_TILE else count, ROWS, num_stages=STAGES):
             row = first + done
             token = sample * seq + row
             live = tl.arange(0, ROWS) < count - done
             head = _read(x, x_batch, x_row, 1, branch, branch_batch, branch_row, gate, gate_batch, gate_row,
-                         sample, row, live, head_cols, H, NORM, EVICT)
+                         held_gate, sample, row, live, head_cols, H, NORM, EVICT, BY_CASTING)
             if TAIL > 0:
                 tail = _read(x, x_batch, x_row, 1, branch, branch_batch, branch_row, gate, gate_batch, gate_row,
-                             sample, row, live, tail_cols, H, NORM, EVICT)
+                             None, sample, row, live, tail_cols, H, NORM, EVICT, BY_CASTING)
                 store_tile(summed, tail, token, live, tail_cols, H)
             store_tile(summed, head, token, live, head_cols, H)
 
@@ -107,9 +113,9 @@ def on_chip_forward(
                     total += partial_sums(tail, x, THREADS)
                 mean = average(finished(total, THREADS), H)
             if NORM is not None:
-                squares = partial_sums(squares_about(head, mean, H), x, THREADS)
+                squares = partial_sums(squares_about(head, mean, H, H < HEAD), x, THREADS)
                 if TAIL > 0:
-                    squares += partial_sums(squares_about(tail, mean, H - HEAD), x, THREADS)
+                    squares += partial_sums(squares_about(tail, mean, H - HEAD, H < HEAD + TAIL), x, THREADS)
                 rstd = tl.rsqrt(finished(squares, THREADS) * (1.0 / H) + eps)
 
             if out is not None:
@@ -134,6 +140,7 @@ def looping_forward(
     x_batch, x_row, branch_batch, branch_row, gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
     x_col, seq, chunks, units, eps,
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr,
+    BY_CASTING: tl.constexpr,
 ):
     """For rows too wide for the chip, and for a transposed x: one pass over H for statistics, one to write."""
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
@@ -147,9 +154,9 @@ def looping_forward(
             squares = tl.zeros((ROWS,), tl.float32)
             for col in range(0, H, BLOCK):
                 piece = _read(x, x_batch, x_row, x_col, branch, branch_batch, branch_row, gate, gate_batch, gate_row,
-                              sample, row, live, col + tl.arange(0, BLOCK), H, NORM, "")
+                              None, sample, row, live, col + tl.arange(0, BLOCK), H, NORM, "", BY_CASTING)
                 if NORM == LAYER:
-                    mean, squares = merge_piece(mean, squares, col, piece, tl.minimum(H - col, BLOCK))
+                    mean, squares = merge_piece(mean, squares, col, piece, tl.minimum(H - col, BLOCK), H % BLOCK > 0)
                 else:
                     squares += row_sums(piece * piece)
             rstd = tl.rsqrt(squares * (1.0 / H) + eps)
@@ -159,7 +166,7 @@ def looping_forward(
         for col in range(0, H, BLOCK):
             cols = col + tl.arange(0, BLOCK)
             piece = _read(x, x_batch, x_row, x_col, branch, branch_batch, branch_row, gate, gate_batch, gate_row,
-                          sample, row, live, cols, H, NORM, EVICT)
+                          None, sample, row, live, cols, H, NORM, EVICT, BY_CASTING)
             store_tile(summed, piece, token, live, cols, H)
             if out is not None:
                 gain, offset = _modulation(scale, scale_batch, scale_row, shift, shift_batch, shift_row, weight, bias,

@@ -62,20 +62,23 @@ def average(total, count):
 
 
 @triton.jit
-def squares_about(piece, mean, width):
+def squares_about(piece, mean, width, IS_PADDED: tl.constexpr):
     """(piece - mean)^2 in the first `width` columns, and zero in the rest."""
-    # Compared as floats: an integer comparison becomes a scalar loop on Ascend.
-    real = tl.arange(0, piece.shape[1]).to(tl.float32)[None, :] < tl.cast(width, tl.float32)
-    deviation = tl.where(real, piece - mean[:, None], 0.0)
+    deviation = piece - mean[:, None]
+    if IS_PADDED:
+        # Compared as floats: an integer comparison becomes a scalar loop on Ascend.
+        real = tl.arange(0, piece.shape[1]).to(tl.float32)[None, :] < tl.cast(width, tl.float32)
+        deviation = tl.where(real, deviation, 0.0)
     return deviation * deviation
 
 
 @triton.jit
-def merge_piece(mean, squares, seen, piece, width):
+def merge_piece(mean, squares, seen, piece, width, IS_PADDED: tl.constexpr):
     """Extend the mean and squared deviations of `seen` columns by `width` more (Chan's update)."""
     count = tl.cast(width, tl.float32)
     before = tl.cast(seen, tl.float32)
     piece_mean = average(row_sums(piece), count)
     step = piece_mean - mean
     moved = step * (1.0 - before / (before + count))
-    return mean + moved, squares + row_sums(squares_about(piece, piece_mean, width)) + (moved * before) * step
+    squares += row_sums(squares_about(piece, piece_mean, width, IS_PADDED))
+    return mean + moved, squares + (moved * before) * step

@@ -92,10 +92,12 @@ def _walk(batch: Batch, groups: Sequence[Group], control: Control) -> Walk:
     arguments = {
         "max_norm": float(control.max_norm),
         "STEP_OFFSET": int(control.count_steps),
-        "ALL_STOCHASTIC": switches["stochastic"] and all(group.stochastic for group in groups),
+        "ALL_STOCHASTIC": switches["stochastic"] and (not stores_bfloat16 or all(group.stochastic for group in groups)),
         "APPROXIMATE": dtypes["params"] != torch.float32 and has_usual_eps,
     }
     arguments |= {name.upper(): is_on for name, is_on in switches.items()}
+    # Code that can also round to nearest needs more room, so it must not get the other's tile.
+    switches["nearest"] = switches["stochastic"] and stores_bfloat16 and not arguments["ALL_STOCHASTIC"]
     return Walk(
         kernel=CODED_UPDATE if is_coded else UPDATE,
         dtype_parameters=_DTYPE_PARAMETERS,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fused_ops.backends.base import Backend
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.runtime.specs import Problem
-from fused_ops.sizes import power_of_two_above, power_of_two_below
+from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,6 +78,13 @@ class RowProblem(Problem):
 
     def loops_over_h(self, config: RowConfig) -> bool:
         return self.transposed or (self.is_norm and config.block_h < self.width)
+
+    def column_blocks(self, config: RowConfig) -> int:
+        """Returns the number of tiles that lie side by side in a row."""
+        return 1 if self.is_norm and not self.loops_over_h(config) else ceil_div(self.width, config.head)
+
+    def elements_in_a_tile(self, config: RowConfig) -> float:
+        return config.block_rows * self.width / self.column_blocks(config)
 
     def can_borrow(self, config: RowConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
         tuned_width = tuned_shape[-1]

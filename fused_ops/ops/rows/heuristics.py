@@ -4,7 +4,7 @@ import math
 
 from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.targets import Target
-from fused_ops.ops.rows.configs import RowConfig, RowProblem, column_block, cover
+from fused_ops.ops.rows.configs import RowConfig, RowProblem, cover
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 
 _WIDE_FOR_L1 = 2048  # columns, above which a few float32 values for each overflow a CPU's L1
@@ -15,7 +15,7 @@ def ascend(problem: RowProblem, target: Target) -> RowConfig:
     room = ASCEND.room(problem.per_element, problem.vectors, target)
     tile = power_of_two_below(room)
     if not problem.is_norm:
-        block_h = column_block(problem.width, min(512, tile))
+        block_h = min(512, tile, max(16, power_of_two_above(problem.width)))
     elif cover(problem.width) <= room:
         block_h = cover(problem.width)
     else:

@@ -8,8 +8,10 @@ from fused_ops.errors import ArgumentError
 from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem
 from fused_ops.ops.rows.specs import RowFunctions
 from fused_ops.ops.rows.views import INT32_LIMIT, View
-from fused_ops.runtime.plans import Configured
+from fused_ops.runtime.plans import Configured, Site
 from fused_ops.sizes import ceil_div, power_of_two_below
+
+_ALIGNED_COLUMNS = 16  # of 16 bits, which fill one block of an Ascend's buffer
 
 
 class Partition(NamedTuple):
@@ -45,6 +47,20 @@ def _stride_arguments(
     return arguments
 
 
+class _Pieces(NamedTuple):
+    """The widths of a tile's one or two pieces."""
+
+    head: int
+    tail: int = 0
+
+
+def _pieces(problem: RowProblem, config: RowConfig, site: Site) -> _Pieces:
+    if site.takes_any_tile_width:  # One piece then needs no padding, and half the instructions and flags of two.
+        return _Pieces(ceil_div(problem.width, problem.column_blocks(config) * _ALIGNED_COLUMNS) * _ALIGNED_COLUMNS)
+    has_tail = problem.is_norm and config.head < problem.width
+    return _Pieces(config.head, config.block_h - config.head if has_tail else 0)
+
+
 def partition(
     configured: Configured[RowProblem, RowConfig],
     functions: RowFunctions,
@@ -63,13 +79,15 @@ def partition(
     reread = site.backend.rereads_broadcast_rows and rows > 1 and not problem.is_backward
     arguments = _stride_arguments(strided, views, reread, hold)
     arguments |= {"seq": seq, "H": width, "ROWS": rows, "EVICT": "evict_first" if config.evict_first else ""}
+    if not problem.is_backward:
+        arguments["BY_CASTING"] = site.backend.rounds_by_casting
 
     if looping:
         chunks = ceil_div(seq, rows)
         arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "units": batch * chunks, "BLOCK": config.head}
         return Partition(functions.looping, chunks, batch * chunks, arguments)
 
-    column_blocks = 1 if problem.is_norm else ceil_div(width, config.head)
+    column_blocks, pieces = problem.column_blocks(config), _pieces(problem, config, site)
     chunk_rows = config.rows_per_program
     if programs := config.programs_per_core * site.target.cores:
         even_share = ceil_div(seq, _balanced_chunks(batch * column_blocks, programs))
@@ -77,20 +95,23 @@ def partition(
     chunk_rows = ceil_div(chunk_rows, rows) * rows
     chunks = ceil_div(seq, chunk_rows)
     units = batch * chunks * column_blocks
-    tail = config.block_h - config.head if problem.is_norm and config.head < width else 0
     threads = site.backend.threads(config, site.target)
     by_thread = (
-        isinstance(config, NormConfig) and config.sum_by_thread and rows == 1 and threads <= (tail or config.head)
+        isinstance(config, NormConfig)
+        and config.sum_by_thread
+        and rows == 1
+        and threads <= (pieces.tail or pieces.head)
     )
     arguments |= {
         "chunks": chunks,
         "chunk_rows": chunk_rows,
         "units": units,
-        "origin": 0 if site.backend.needs_run_time_origin(site.target) and config.block_h != width else None,
-        "HEAD": config.head,
-        "TAIL": tail,
+        "origin": 0 if site.backend.needs_run_time_origin(site.target) and sum(pieces) != width else None,
+        "HEAD": pieces.head,
+        "TAIL": pieces.tail,
         "COLUMN_BLOCKS": column_blocks,
         "HOLD": hold,
+        "HOLD_GATE": hold and (site.backend.has_large_buffer or (problem.is_backward and not problem.is_norm)),
         "STAGES": config.num_stages,
         "THREADS": threads if by_thread else 0,
     }

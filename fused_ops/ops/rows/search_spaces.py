@@ -5,6 +5,8 @@ from fused_ops.ops.rows.configs import RowConfig, RowProblem, cover
 from fused_ops.runtime.specs import ChangeGroup, around, grid
 from fused_ops.sizes import power_of_two_above
 
+_WIDE_FOR_ASCEND = 2048  # columns, above which a row may not fit its buffer twice
+
 
 def _tiles(problem: RowProblem, default: RowConfig) -> ChangeGroup:
     """A norm that holds its row on chip keeps doing so."""
@@ -49,7 +51,10 @@ def gpu(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeG
 
 def ascend(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeGroup]:
     buffering = grid(multibuffer=[False, True], hold_modulation=[False, True])
-    return [_tiles(problem, default), buffering, grid(programs_per_core=[1, 2, 4])]
+    tiles = _tiles(problem, default)
+    if problem.is_norm and problem.width > _WIDE_FOR_ASCEND:
+        tiles += _wide_rows(problem)
+    return [tiles, buffering, grid(programs_per_core=[1, 2, 4])]
 
 
 def cpu(problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeGroup]:
@@ -61,9 +66,15 @@ def interpreter(problem: RowProblem, target: Target, default: RowConfig) -> list
     return [grid(block_rows=around(default.block_rows)), grid(rows_per_program=[4 * default.block_rows])]
 
 
-def larger_tiles(problem: RowProblem, default: RowConfig) -> ChangeGroup:
-    """A row that is held on chip is read only once, so that comes before a larger tile."""
-    if not problem.is_norm or default.block_h >= problem.width:
-        return grid(block_rows=[rows for rows in (4 * default.block_rows, 2 * default.block_rows) if rows <= 64])
-    on_chip = grid(block_h=[cover(problem.width)], block_rows=[1], hold_modulation=[True, False])
-    return [*on_chip, {"block_h": 2 * default.block_h}]
+def _wide_rows(problem: RowProblem) -> ChangeGroup:
+    """A row that is held on chip is read only once, which is worth more than a second buffer."""
+    on_chip = grid(block_h=[cover(problem.width)], block_rows=[1], multibuffer=[True, False])
+    unheld = on_chip[-1] | {"hold_modulation": False}
+    return [*on_chip, unheld, *grid(block_h=[256], block_rows=[32, 16])]
+
+
+def tiles_to_fit(problem: RowProblem, default: RowConfig) -> ChangeGroup:
+    if problem.loops_over_h(default):
+        return [tile for tile in _wide_rows(problem) if default.multibuffer or not tile.get("multibuffer")]
+    taller = grid(block_rows=[rows for rows in (4 * default.block_rows, 2 * default.block_rows) if rows <= 64])
+    return [*taller, {}, {"multibuffer": False}]

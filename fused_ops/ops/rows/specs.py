@@ -38,7 +38,7 @@ def _bytes_reread(problem: RowProblem, config: RowConfig) -> int:
 def row_kernel(name: str, functions: RowFunctions, is_norm: bool) -> RowKernel:
     spec: RowKernel = KernelSpec(
         name=name,
-        revision=2,
+        revision=3,
         functions=functions,
         config_type=NormConfig if is_norm else RowConfig,
         shape_rank=3,
@@ -57,6 +57,6 @@ def row_kernel(name: str, functions: RowFunctions, is_norm: bool) -> RowKernel:
         bytes_moved=_bytes_moved,
         bytes_reread=_bytes_reread,
         may_contract=True,
-        larger_tiles=search_spaces.larger_tiles,
+        tiles_to_fit=search_spaces.tiles_to_fit,
     )
     return register_kernel(spec)
