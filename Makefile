@@ -12,8 +12,10 @@ OLDEST := .venvs/oldest
 NEWEST := .venvs/newest
 OLD_DIFFUSERS := .venvs/diffusers-0.35
 NEXT_DIFFUSERS := .venvs/diffusers-next
-OLD_NPU_IR := .venvs/npu-ir-1.0.0
-OLD_BISHENGIR := $(abspath $(OLD_NPU_IR))/ascendnpuir/bin
+# Each is installed under .venvs/npu-ir-VERSION. The newest is also that of the Ascend environment.
+NPU_IRS := 1.0.0 1.1.0 1.2.0
+NPU_IRS_READY := $(NPU_IRS:%=.venvs/npu-ir-%/ready)
+bishengir = $(abspath .venvs)/npu-ir-$(1)/ascendnpuir/bin
 GPUS := sm_80 sm_90 sm_100 gfx942
 CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
@@ -25,6 +27,7 @@ INTEGRATION := tests/models tests/tools tests/trainers
 KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/operators/test_registration.py
 # These run on CPU tensors, even beside a GPU.
 AS_PTX := CUDA_VISIBLE_DEVICES= $(DEV)/bin/python $(PYTEST) --ptx
+AS_HIVM := $(ASCEND)/bin/python $(PYTEST) --hivm
 LAUNCH_TESTS := tests/ptx/test_launch.py
 # For the oldest and newest stacks: what leans hardest on private parts of torch and Triton.
 VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.py tests/operators/test_memory.py \
@@ -33,9 +36,9 @@ VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.
   tests/models/test_graph_autograd.py tests/optimizers/test_releases.py
 PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
 
-.PHONY: run test test-integration test-ptx test-slow test-compilers test-triton-3.6 test-oldest test-newest \
+.PHONY: run test test-integration test-ptx test-hivm test-slow test-compilers test-triton-3.6 test-oldest test-newest \
   test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
-  audit-ascend audit-full tables ci ci-other-stacks
+  audit-ascend audit-full tables ascend-counts ci ci-other-stacks
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -85,9 +88,14 @@ diffusers-changes: $(DEV)/ready
 	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --target $(NEXT_DIFFUSERS) diffusers$(if $(VERSION),==$(VERSION))
 	$(DEV)/bin/python -m fused_ops.integrations.diffusers.changes $(DEV)/lib/python3*/site-packages $(NEXT_DIFFUSERS)
 
-test-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
+test-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
 	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) tests/ascend/*.py
-	BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
+	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
+
+# Each compiler takes a third of the cases, so that every case runs once.
+test-hivm: $(ASCEND)/ready $(NPU_IRS_READY)
+	set -e; n=0; for version in $(NPU_IRS); do n=$$((n + 1)); \
+	  BISHENGIR_BIN=$(call bishengir,$$version) $(AS_HIVM) --part $$n/3 tests/hivm; done
 
 test-install: $(DEV)/ready
 	.ci/test_install.sh $(abspath $(DEV))/bin/python
@@ -125,22 +133,29 @@ audit-cpu: $(DEV)/ready
 	CC=clang $(DEV)/bin/fused-ops audit --target cpu-x86_64 --part 4/5
 	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-aarch64 --part 5/5
 
-audit-ascend: $(ASCEND)/ready $(OLD_NPU_IR)/ready
-	set -e; n=0; for target in $(NPUS); do n=$$((n + 1)); \
-	  $(ASCEND)/bin/fused-ops audit --target $$target --part $$n/6; \
-	  BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target --part $$((n + 3))/6; done
+audit-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
+	set -e; n=0; set -- $(NPU_IRS); for target in $(NPUS); do n=$$((n + 1)); \
+	  BISHENGIR_BIN=$(call bishengir,$$1) $(ASCEND)/bin/fused-ops audit --target $$target --part $$n/3; shift; done
 	$(ASCEND)/bin/fused-ops audit --target Ascend950PR --part 1/12
 
-audit-full: $(DEV)/ready $(ASCEND)/ready $(OLD_NPU_IR)/ready
+audit-full: $(DEV)/ready $(ASCEND)/ready $(NPU_IRS_READY)
 	set -e; for target in $(GPUS); do $(DEV)/bin/fused-ops audit --target $$target; done
 	set -e; for cc in gcc clang; do for target in $(CPUS); do CC=$$cc $(DEV)/bin/fused-ops audit --target $$target; done; done
-	set -e; for target in $(NPUS) Ascend950PR; do $(ASCEND)/bin/fused-ops audit --target $$target; done
-	set -e; for target in $(NPUS); do BISHENGIR_BIN=$(OLD_BISHENGIR) $(ASCEND)/bin/fused-ops audit --target $$target; done
+	set -e; for version in $(NPU_IRS); do export BISHENGIR_BIN=$(call bishengir,$$version); \
+	  for target in $(NPUS); do $(ASCEND)/bin/fused-ops audit --target $$target; done; \
+	  $(AS_HIVM) tests/hivm tests/operators tests/optimizers; done
+	$(ASCEND)/bin/fused-ops audit --target Ascend950PR
+	$(ASCEND)/bin/python $(PYTEST) -m slow tests/ascend/test_subsets.py
 
 # After a kernel's revision is raised, or a workload is added. The first table serves all of $(NPUS).
-tables: $(ASCEND)/ready $(OLD_NPU_IR)/ready
-	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 $(OLD_BISHENGIR) ""
-	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR ""
+tables: $(ASCEND)/ready $(NPU_IRS_READY)
+	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 \
+	  $(foreach version,$(NPU_IRS),$(call bishengir,$(version)))
+	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR $(call bishengir,1.2.0)
+
+ascend-counts: $(ASCEND)/ready $(NPU_IRS_READY)
+	set -e; for version in $(NPU_IRS); do BISHENGIR_BIN=$(call bishengir,$$version) \
+	  $(ASCEND)/bin/python -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py; done
 
 # The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
 ci: lint bench
@@ -149,7 +164,7 @@ ci: lint bench
 
 # One at a time, since installing each of their environments writes to the checkout.
 ci-other-stacks:
-	$(MAKE) --jobs=1 test-triton-3.6 test-oldest test-newest test-diffusers-0.35 test-ascend audit-ascend
+	$(MAKE) --jobs=1 test-triton-3.6 test-oldest test-newest test-diffusers-0.35 test-ascend test-hivm audit-ascend
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
@@ -184,8 +199,8 @@ $(OLD_DIFFUSERS)/ready: | $(DEV)/ready
 	  accelerate==1.6.0 huggingface-hub==0.36.0 peft==0.17.1 tokenizers==0.22.1 transformers==4.57.1
 	touch $@
 
-$(OLD_NPU_IR)/ready: | $(ASCEND)/ready
-	$(ASCEND)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(OLD_NPU_IR) ascendnpu-ir==1.0.0
+.venvs/npu-ir-%/ready: | $(ASCEND)/ready
+	$(ASCEND)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) ascendnpu-ir==$*
 	touch $@
 
 # torch 2.7.1 without the Triton that its CUDA build brings: conda-forge's CPU build if micromamba is here.

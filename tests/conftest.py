@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import sys
@@ -16,25 +17,44 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--ptx", action="store_true", help="run only tests/ptx and the tests marked ptx, all as PTX")
+    parser.addoption("--ptx", action="store_true", help="run only tests/ptx and the tests marked emulated, as PTX")
+    parser.addoption("--hivm", action="store_true", help="run only tests/hivm and the tests marked emulated, as HIVM")
+    parser.addoption("--part", default="1/1", help="K/N: run the Kth of N parts of each test's cases")
+    parser.addoption("--update-baseline", action="store_true", help="write the measured counts to their file")
+
+
+def _executor(config):
+    return next((name for name in ("ptx", "hivm") if config.getoption(name)), None)
 
 
 def pytest_configure(config):
-    if config.getoption("--ptx") and DEVICE.type != "cpu":
-        raise pytest.UsageError("--ptx runs on CPU tensors. Hide the accelerator, as `make test-ptx` does")
+    if _executor(config) and DEVICE.type != "cpu":
+        raise pytest.UsageError("an executor runs on CPU tensors. Hide the accelerator, as `make test-ptx` does")
 
 
-def _suits_ptx(item):
-    if item.path.is_relative_to(ROOT / "tests/ptx"):
+def _suits(item, executor):
+    if executor is None or item.path.is_relative_to(ROOT / "tests" / executor):
         return True
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return item.get_closest_marker("ptx") is not None and parameters.get("every_backend", "default") == "default"
+    return item.get_closest_marker("emulated") is not None and parameters.get("every_backend", "default") == "default"
+
+
+def _part_of(items, part):
+    """Two neighbouring cases, such as a forward and its backward, share binaries and so stay together."""
+    number, parts = map(int, part.split("/"))
+    seen = collections.Counter()
+    for item in items:
+        if seen[item.function] // 2 % parts == number - 1 or item.get_closest_marker("every_part"):
+            yield item
+        seen[item.function] += 1
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--ptx"):
-        config.hook.pytest_deselected(items=[item for item in items if not _suits_ptx(item)])
-        items[:] = filter(_suits_ptx, items)
+    kept = dict.fromkeys(
+        _part_of([item for item in items if _suits(item, _executor(config))], config.getoption("part"))
+    )
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 def pytest_collection_finish():
@@ -61,15 +81,19 @@ def _isolated(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _as_ptx_if_asked(request):
-    if not (request.config.getoption("--ptx") and request.node.get_closest_marker("ptx")):
+def _emulated_if_asked(request):
+    executor = _executor(request.config)
+    if not (executor and request.node.get_closest_marker("emulated")):
         yield
         return
-    from ptx.h100 import on_h100
+    if executor == "ptx":
+        from ptx.h100 import on_h100 as on_chip
+    else:
+        from hivm.atlas import on_atlas as on_chip
 
-    with on_h100() as driver:
+    with on_chip() as driver:
         yield
-    assert driver.launches, "the test is marked ptx, but it ran none"
+    assert driver.launches, "the test is marked emulated, but it ran no kernel"
 
 
 @pytest.fixture(params=["default", "torch", *(["interpreter"] if DEVICE.type == "cpu" else [])])

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs test-install bench test-diffusers-0.35, test test-integration, test-ptx, test-compilers test-triton-3.6, test-oldest test-newest, test-ascend, audit]
+        targets: [lint docs test-install bench test-diffusers-0.35, test test-integration, test-ptx, test-compilers test-triton-3.6, test-oldest test-newest, test-ascend test-hivm, audit]
     steps:
       - uses: actions/checkout@v4
         with:

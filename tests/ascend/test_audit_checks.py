@@ -22,6 +22,7 @@ def compilers():
         ("gather", 1024, "scalar loop"),
         ("remainder", 1024, "scalar loop"),
         ("round trip", 1024, "casts down and up"),
+        ("scalar cast", 1024, "casts a scalar to bfloat16"),
         ("unsigned shift", 1024, "unsigned shift"),
         ("integer division", 1024, "divides integer vectors"),
         ("odd mask", 1024, "not a simple range"),

@@ -2,11 +2,11 @@ import numpy as np
 
 
 class Fault(RuntimeError):
-    """The kernel did something that would crash on a GPU, or give undefined results."""
+    """The kernel did something that would crash on the chip, or give undefined results."""
 
 
 class Unsupported(NotImplementedError):
-    """The PTX uses something that is not modelled."""
+    """The code uses something that is not modelled. An executor never guesses."""
 
 
 def require(is_good, problem, addresses):

@@ -10,7 +10,7 @@ def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype, device=DEVICE)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_ada_layer_norm_example():
     out, mean, rstd = aclnn.ada_layer_norm_v2(ones(2, 4, 8), ones(2, 8), ones(2, 8), ones(8), ones(8), 1e-5)
     assert torch.equal(out, 3 * ones(2, 4, 8))
@@ -18,13 +18,13 @@ def test_ada_layer_norm_example():
     assert_near(rstd, ones(2, 4, 1) * 1e-5**-0.5)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_modulate_example():
     x, scale, shift = (tensor(values).view(2, 1, 1) for values in ([10, 20], [20, 30], [30, 40]))
     assert aclnn.modulate(x, scale, shift).flatten().tolist() == [240, 660]
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_foreach_example():
     x1 = [tensor([[1, 2, 3], [4, 5, 6]]), tensor([[7, 8, 9]])]
     x2 = [tensor([[4, 3, 8], [9, 3, 5]]), tensor([[5, 6, 7]])]
@@ -33,7 +33,7 @@ def test_foreach_example():
     assert_near(second, [[84, 113.6, 147.6]])
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_adamw_example():
     var, m, v, maximum, grad = (tensor([[0, 1], [2, 3]]) for _ in range(5))
     oracle, state = adamw_oracle(var, grad, m, v, 1, maximum, lr=1e-3, maximize=True)
@@ -69,14 +69,14 @@ def test_out_tensors_of_any_layout(layout):
     guarded.check()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_out_may_be_x():
     x = ones(2, 3, 4)
     aclnn.modulate(x, ones(2, 4), out=x)
     assert x.eq(2).all()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("transposed", [False, True])
 def test_larger_out_keeps_its_rest(transposed):
     out = (ones(2, 3).t() if transposed else ones(3, 2)) * 9

@@ -63,7 +63,7 @@ def test_every_operator_is_tested_here():
     assert set(LIST_OPERATORS) == {*NAMES, "foreach_copy_"}
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @every_operator
@@ -80,7 +80,7 @@ def test_accuracy_in_one_launch(name, dtype):
     torch.testing.assert_close(lists[only_read], before[only_read], rtol=0, atol=0)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("name", ORACLES)
 def test_every_form_of_the_scalars(name):
@@ -94,7 +94,7 @@ def test_every_form_of_the_scalars(name):
     assert run(name, [[] for _ in lists], 0.75) == []
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 def test_int32_is_exact_and_wraps():
     x = [tensor([2**31 - 1, 2**24 + 1], torch.int32)] * 2
@@ -106,7 +106,7 @@ def test_int32_is_exact_and_wraps():
         fused_ops.foreach_addcdiv(x, x, x, 1)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 def test_division_by_zero_is_as_in_torch():
     x1, x2, x3 = ([tensor(values)] for values in ([1, 1, 1, 1], [1, -1, 0, 1], [0, 0, 0, float("inf")]))
@@ -114,7 +114,7 @@ def test_division_by_zero_is_as_in_torch():
     torch.testing.assert_close(fused_ops.foreach_addcdiv(x1, x2, x3, 2), [expected], equal_nan=True)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_lerp_is_exact_at_both_ends(dtype):
@@ -125,7 +125,7 @@ def test_lerp_is_exact_at_both_ends(dtype):
     torch.testing.assert_close(results, [x1, x2], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("weight", [1e-4, 0.5, 0.999])
 def test_a_float32_average_of_bfloat16_weights(weight):
@@ -170,7 +170,7 @@ def test_bad_input_writes_nothing(name):
     torch.testing.assert_close(lists[0], before, rtol=0, atol=0)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("source_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("target_dtype", FLOATS, ids=str)
@@ -185,7 +185,7 @@ def test_copy_casts_as_torch_does(target_dtype, source_dtype):
     assert targets[1][2].signbit()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @settings(max_examples=30)
 @given(st.data(), LIST_SHAPES)
 def test_copy_with_any_strides(data, shapes):

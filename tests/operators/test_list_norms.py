@@ -40,7 +40,7 @@ def launch_count(launches, with_kernels, without):
     assert len(launches) == (without if launches[0].backend == "torch" else with_kernels)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @every_backend
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_norms(dtype):
@@ -53,13 +53,13 @@ def test_norms(dtype):
     torch.testing.assert_close(exact(norms), torch.stack([exact(value).norm() for value in x]), rtol=1e-6, atol=0)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_a_tensor_with_more_chunks_than_are_added_at_once():
     x = [randn(5), torch.full((3000, 3000), 0.5, dtype=torch.bfloat16, device=DEVICE), tensor([3, 4], torch.bfloat16)]
     assert foreach_norm(x)[1:].tolist() == [1500, 5]
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @every_backend
 def test_norms_of_nothing_and_of_non_finite_values():
     assert foreach_norm([]).shape == (0,)
@@ -77,7 +77,7 @@ def test_unusual_and_bad_tensors():
             foreach_norm([x, bad])
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @settings(max_examples=25)
 @given(st.data(), LIST_SHAPES)
 def test_any_strides_and_mixed_dtypes(data, shapes):
@@ -92,7 +92,7 @@ def test_any_strides_and_mixed_dtypes(data, shapes):
     guarded.check()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @every_backend
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_clipping(dtype):
@@ -114,7 +114,7 @@ def test_the_signature_is_torchs():
     assert defaults(clip_grad_norm_) == defaults(torch.nn.utils.clip_grad_norm_)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @every_backend
 @pytest.mark.parametrize("max_norm", [100.0, float("inf"), 0, torch.tensor(0.5)], ids=str)
 @pytest.mark.parametrize("value", [1.0, 0.0, float("inf"), float("nan")])
@@ -125,7 +125,7 @@ def test_extremes_are_as_in_torch(value, max_norm):
     torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs], equal_nan=True)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_gradients_within_the_limit_keep_their_bits():
     grads = [randn(1000), randn(1000, dtype=torch.bfloat16)]
     before = [grad.clone() for grad in grads]
@@ -186,7 +186,7 @@ def test_errors_come_before_any_write():
     assert good.tolist() == [3, 4]
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_no_config_changes_the_order_of_the_additions():
     x = [randn(300_000)]
     with fused_ops.use_config("chunk_squares", programs_per_core=1, prefetch=False, evict_first=True):

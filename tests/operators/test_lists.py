@@ -14,7 +14,7 @@ def state(param):
     return [param], [randn(*param.shape, dtype=param.dtype)], [torch.zeros_like(param)], [torch.zeros_like(param)]
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("as_tensor", [False, True])
 def test_int32_is_exact_and_wraps(as_tensor):
@@ -31,7 +31,7 @@ def test_empty_tensors(sizes):
     assert [value.tolist() for value in x1] == [[1.0 + index] * size for index, size in enumerate(sizes)]
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_mixed_dtypes_are_grouped():
     x = [tensor([1, 2], dtype) for dtype in (torch.int32, torch.float32, torch.bfloat16, torch.float32)]
     with record_launches() as launches:
@@ -40,7 +40,7 @@ def test_mixed_dtypes_are_grouped():
     assert len(launches) == 3
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("amsgrad", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -58,7 +58,7 @@ def test_adamw_accuracy(dtype, amsgrad):
     assert (step.item(), len(launches)) == (7, 1)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "betas", [(0.9, 0.999), (0.0, 0.0), (0.5, 0.74), (0.76, 0.99999), (0.9999, 0.9999999)], ids=str
 )
@@ -73,14 +73,14 @@ def test_update_alone_is_accurate_at_every_step(betas):
         assert_accurate(param, oracle, 1e-6)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_decay_comes_before_the_update():
     p = ones(1)
     adamw_step_(p, ones(1), [tensor([0.0])], [tensor([0.0])], [tensor(1.0)], lr=0.5, weight_decay=0.5)
     assert_near(p[0], [0.25])
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "make",
     [
@@ -99,7 +99,7 @@ def test_elements_pair_by_logical_index(make):
     assert param.data_ptr() == address
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_dense_layouts_cost_no_copy_and_misaligned_entries_slow_only_themselves():
     x = [randn(2, 30, 4, 5).contiguous(memory_format=torch.channels_last), randn(65)[1:]]
     with observed() as seen:
@@ -111,7 +111,7 @@ def test_dense_layouts_cost_no_copy_and_misaligned_entries_slow_only_themselves(
     assert_near(results[1], x[1] + x[1] * x[1])
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_the_manifest_follows_a_reused_address():
     buffer = torch.zeros(64, device=DEVICE)
     views = [buffer[:8], buffer[:32], buffer[:32].view(4, 8).t(), buffer[:16].view(torch.int32), buffer[:32:2]]
@@ -137,7 +137,7 @@ def test_autograd_notices_the_write():
             loss.backward()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_disjoint_interleaved_views_and_exact_aliases_are_fine():
     base = torch.full((4, 6), 2.0, device=DEVICE)
     halves = [base[:, :3], base[:, 3:]]

@@ -19,7 +19,7 @@ from fused_ops import ArgumentError, ada_layer_norm, modulate, record_launches
 GATED_NORM = "gated_residual_ada_layer_norm"
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("op", ROW_OPS)
@@ -27,7 +27,7 @@ def test_accuracy_standard(op, dtype):
     compare_rows(op, row_operands(op, (2, 19, 1152), dtype))
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize(
     ("shape", "modulation"),
@@ -43,7 +43,7 @@ def test_modulation_layouts(shape, modulation):
     compare_rows(GATED_NORM, row_operands(GATED_NORM, shape, torch.float32, modulation))
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "absent", [["gate"], ["scale"], ["shift"], ["weight"], ["bias"], ROW_OPS[GATED_NORM][2:]], ids=str
 )
@@ -52,7 +52,7 @@ def test_optional_operands(absent):
     compare_rows(GATED_NORM, {name: value for name, value in given.items() if name not in absent})
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize(
     "absent", [["scale"], ["shift"], ["scale", "shift"], ["scale", "shift", "weight", "bias"]], ids=str
@@ -66,7 +66,7 @@ def test_a_norm_takes_none_for_scale_and_shift(op, absent):
     compare_rows(op, {name: value for name, value in given.items() if name not in absent}, function=norm)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("op", ["modulate", "gated_residual", GATED_NORM])
 def test_each_gradient_alone(op):
     for name in ROW_OPS[op]:
@@ -77,7 +77,7 @@ def test_wide_rows_loop():
     compare_rows("ada_layer_norm", row_operands("ada_layer_norm", (1, 2, 48000), torch.float32))
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("row", "expected"),
     [([40000, 40001, 40002, 40003], [-1.342, -0.447, 0.447, 1.342]), ([10, 11, 12], [-1.225, 0, 1.225])],
@@ -87,20 +87,20 @@ def test_variance_neither_cancels_nor_counts_padding(row, expected):
     assert_near(ada_layer_norm(tensor([row]), zeros, zeros), [expected], 1e-3)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_looping_variance_does_not_cancel():
     x = tensor([[40000.0, 40001, 40002, 40003] * 5])
     with fused_ops.use_config("ada_layer_norm_forward", block_h=8):
         assert_near(ada_layer_norm(x, x[0] * 0, x[0] * 0), [[-1.342, -0.447, 0.447, 1.342] * 5], 2e-3)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_backward_keeps_float32_statistics_and_sums():
     given = row_operands("ada_layer_norm", (1, 4096, 1152), torch.bfloat16)
     compare_rows("ada_layer_norm", given | {"x": (100 + randn(1, 4096, 1152)).bfloat16()})
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_last_partial_block_reaches_every_gradient():
     given = {name: t.requires_grad_() for name, t in row_operands(GATED_NORM, (1, 1031, 32), torch.float32).items()}
     last = {name: (t[:, -1:] if t.dim() == 3 else t).detach().requires_grad_() for name, t in given.items()}
@@ -113,7 +113,7 @@ def test_last_partial_block_reaches_every_gradient():
         assert_near(given[name].grad, last[name].grad, 1e-5)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_chunks_and_slices_cost_no_copy_and_keep_samples_apart():
     shift, scale, *_ = randn(3, 6 * 64).chunk(6, dim=1)
     given = {"x": randn(3, 7, 64)[:, 2:5], "scale": scale, "shift": shift}
@@ -135,7 +135,7 @@ def test_transposed_input(op):
     compare_rows(op, given)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "after",
     [torch.sum, lambda y: torch.cat([y, y.detach()], -1).square().sum(), lambda y: y.mT.contiguous().cumsum(-1).sum()],
@@ -149,7 +149,7 @@ def test_strided_incoming_gradient(after):
         assert_accurate(value.grad, oracle.grad, 1e-5)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_only_the_new_residual_is_used():
     given = {name: t.requires_grad_() for name, t in row_operands(GATED_NORM, (2, 5, 16), torch.float32).items()}
     fused_ops.gated_residual_ada_layer_norm(**given)[1].sum().backward()
@@ -158,7 +158,7 @@ def test_only_the_new_residual_is_used():
     assert given["scale"].grad is None
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_statistics():
     x = randn(2, 50, 64, dtype=torch.bfloat16).requires_grad_()
     _, mean, rstd = ada_layer_norm(x, randn(64), randn(64), return_stats=True)
@@ -167,7 +167,7 @@ def test_statistics():
     assert_accurate(rstd, (exact(x).var(-1, correction=0, keepdim=True) + 1e-5).rsqrt())
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(("x_dtype", "other"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)])
 def test_mixed_dtypes_under_autocast(x_dtype, other):
     given = row_operands(GATED_NORM, (2, 9, 128), other) | {"residual": randn(2, 9, 128, dtype=x_dtype)}
@@ -175,7 +175,7 @@ def test_mixed_dtypes_under_autocast(x_dtype, other):
         compare_rows(GATED_NORM, given)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 def test_every_16_bit_value_is_read_and_rounded_correctly(dtype):

@@ -8,7 +8,7 @@ import fused_ops
 from fused_ops.optim import AccumulatingAdam
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("rows", "part"), [("all", slice(5)), ("upper", slice(2)), ("lower", slice(2, 5))])
@@ -32,7 +32,7 @@ def test_follows_the_formula(rows, part, dtype):
         assert set(optimizer.state[param]) == {"exp_avg", "exp_avg_sq"}
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_one_counter_serves_all_tensors():
     early, late = tensor([0.0]), tensor([0.0])
     optimizer = AccumulatingAdam([early, late], lr=1.0, betas=(0.5, 0.5), eps=0)

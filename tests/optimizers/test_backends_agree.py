@@ -64,7 +64,7 @@ def weights(dtype):
     return [(torch.randn(256) / 4).to(dtype)]
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("state_dtype", "limit"), [(None, None), (torch.float32, 1.0), (torch.bfloat16, 1.0)], ids=str)
 def test_adam(dtype, state_dtype, limit):
@@ -72,7 +72,7 @@ def test_adam(dtype, state_dtype, limit):
     assert_agree(Adam(groups, 0.01, eps=1e-3, weight_decay=0.1, state_dtype=state_dtype, max_grad_norm=limit))
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_accumulating_adam(dtype):
     choices = itertools.product(("all", "upper", "lower"), ("nearest", "stochastic"))

@@ -44,7 +44,7 @@ def assert_same_run(ours, theirs, tolerance=2e-6):
                 assert_near(value, theirs.state[twin][key], tolerance)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @both
 def test_groups_missing_gradients_and_added_groups(name):
@@ -92,7 +92,7 @@ def test_tensor_lr_and_betas_are_read_on_every_step(name):
     assert_same_run(ours, theirs)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_mixed_dtypes():
     params = [tensor([1.0] * 8, dtype).requires_grad_() for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     for param in params:
@@ -166,7 +166,7 @@ def test_resuming_is_bit_identical(way, options):
     assert_same_run(unbroken, resumed, 0)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @both
 def test_tensor_eps_and_weight_decay(name):
@@ -217,7 +217,7 @@ def test_tables_follow_replaced_tensors():
         assert_near(model.weight, torch.full((4, 4), 0.75))
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("clip", [None, 0.5])

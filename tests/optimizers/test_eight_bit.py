@@ -38,7 +38,7 @@ def assert_next_step_is_right(optimizer, param, **options):
         assert ((m - exact_m).abs() / v.sqrt()).max() <= 4 / 127 * largest_step
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_any_size(every_backend, dtype):
     for shape in SIZES:
@@ -48,7 +48,7 @@ def test_any_size(every_backend, dtype):
         assert_next_step_is_right(optimizer, param, lr=0.01)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "layout", [{"order": (0, 2, 3, 1)}, {"order": (3, 2, 1, 0)}, {"padding": 1}, {"step": 2}, {"offset": 3}], ids=str
 )
@@ -72,7 +72,7 @@ def test_the_moments_follow_a_parameter_to_another_layout():
     assert_next_step_is_right(optimizer, param, lr=0.01)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("size", [1e-15, 1.0, 1e15])
 def test_gradients_of_any_size_give_the_same_steps(size):
     ours, theirs = torch.zeros(4096, device=DEVICE), torch.zeros(4096, dtype=torch.float64)
@@ -85,7 +85,7 @@ def test_gradients_of_any_size_give_the_same_steps(size):
     assert (exact(ours) - theirs).norm() < 0.05 * theirs.norm()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_zero_gradients_move_nothing(every_backend):
     param = randn(4096)
     before, optimizer = param.clone(), AdamW8bit([param], weight_decay=0)
@@ -128,7 +128,7 @@ def test_an_outlier_leaves_its_neighbours_their_steps(outlier):
     assert ratios[~is_hit].quantile(0.99) < 3
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_gradient_that_is_not_finite_spoils_only_its_own_element(every_backend, value):
     param = randn(4096)
@@ -146,7 +146,7 @@ def test_a_gradient_that_is_not_finite_spoils_only_its_own_element(every_backend
     torch.testing.assert_close(param[others], clean_param[others], rtol=0, atol=2e-4)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_every_config_gives_the_same_bits():
     def run(**config):
         torch.manual_seed(0)
@@ -167,7 +167,7 @@ def test_a_tile_must_hold_whole_blocks():
     assert torch.equal(param, before)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
 def test_the_first_step_equals_that_with_float_moments_under_every_option(rounding):
     """Moments are rounded only after they have been used."""
@@ -186,7 +186,7 @@ def test_the_first_step_equals_that_with_float_moments_under_every_option(roundi
     torch.testing.assert_close(run(torch.int8), run(torch.float32), rtol=0, atol=0)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_a_skipped_step_changes_no_code():
     param = randn(4100)
     optimizer = stepped(AdamW8bit([param], max_grad_norm=1.0), 2)

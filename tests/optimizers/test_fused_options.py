@@ -27,7 +27,7 @@ def test_accuracy_standard(case):
     assert all(verdict.passed for verdict in verdicts), verdicts
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("limit", [0.5, 1e4, float("inf")])
 def test_clipping_covers_all_groups_and_dtypes(limit):
@@ -44,7 +44,7 @@ def test_clipping_covers_all_groups_and_dtypes(limit):
     assert not optimizer.step_skipped
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_non_finite_norm_skips_the_whole_step(bad):
@@ -59,7 +59,7 @@ def test_a_non_finite_norm_skips_the_whole_step(bad):
     assert first_norm.isfinite()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.parametrize("eps", [0.0, 1e-30])
 def test_a_subnormal_second_moment_has_its_true_root_under_a_tiny_eps(eps):
     """A GPU's approximate root would be zero, and the step huge. A first step moves by the learning rate."""
@@ -75,7 +75,7 @@ def test_the_norms_total_is_not_tunable_and_has_one_limit():
         AdamW([{"params": [ones(2)], "max_grad_norm": 1.0}, {"params": [ones(2)]}]).step()
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_groups_with_different_options_share_launches_and_keep_their_own():
     options = [{"ema_decay": 0.5}, {"amsgrad": True, "rounding": "nearest"}, {"rounding": "kahan"}, {"seed": 4}]
     params = [with_gradient(randn(500, dtype=torch.bfloat16)) for _ in options]
@@ -89,7 +89,7 @@ def test_groups_with_different_options_share_launches_and_keep_their_own():
         assert torch.equal(params[index], alone[index])
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_ema():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(DEVICE, torch.bfloat16)
     groups = [{"params": model[0].parameters(), "ema_decay": 0.75}, {"params": model[1].parameters()}]
@@ -144,7 +144,7 @@ def test_bfloat16_second_moment_decays():
     assert_near(optimizer.state[param]["exp_avg_sq"].float().mean(), 0.01 + 0.99 * 0.999**100, 1e-3)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("share", [0.01, 0.3, 0.5, 0.9])
 @pytest.mark.parametrize("sign", [1, -1])
@@ -159,7 +159,7 @@ def test_rounding_is_unbiased(share, sign):
     assert abs(torch.corrcoef(torch.stack([moved[1:], moved[:-1]]))[0, 1]) < 7 / 2**9
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 def test_random_bits_depend_on_seed_step_gradient_and_element_alone():
     def stepped(seed=0, step=0, shift=0):
         params = [with_gradient(ones(5000 + shift)[shift:], gradient) for gradient in (1.0, 2.0)]
@@ -182,7 +182,7 @@ def test_random_bits_depend_on_seed_step_gradient_and_element_alone():
         assert 0.45 < (other == usual).double().mean() < 0.55
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
 def test_rounding_keeps_nan_and_infinity(rounding):
@@ -226,7 +226,7 @@ def test_a_float16_kahan_buffer_keeps_tiny_updates():
     assert_near(1e5 * moved.mean(), 50 * 3 * 2**-24 * 1e5, 0.02)
 
 
-@pytest.mark.ptx
+@pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
 @pytest.mark.parametrize("start", [2**24 - 3, 2**24, 2**30])
 def test_rounding_noise_goes_on_changing_where_float32_cannot_count(start):

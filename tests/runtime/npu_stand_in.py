@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 
 import fused_ops
 from fused_ops.backends import interpreting
-from fused_ops.runtime import tuned_tables
+from fused_ops.runtime import lookup, tuned_tables
 
 state = types.SimpleNamespace(device=0, stream=0, capturing=False, formats={}, queries=0, launches=[], pinned=0)
 state.refuses = lambda arguments: False  # to compile a kernel
@@ -214,7 +214,33 @@ def check_old_tiles():
         train()
 
 
+def use_chip(name):
+    utils = types.SimpleNamespace(get_device_properties=lambda device: {"num_aicore": 2, "num_vectorcore": 4})
+    target = triton.backends.compiler.GPUTarget("npu", name, 0)
+    triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: target, utils=utils))
+    fused_ops.runtime.scope.forget_plans()
+
+
+def check_other_chips():
+    x = torch.ones(1, 4, 8).to("npu")
+    for name in ("Ascend310P3", "Ascend910A", "Ascend910B", "Ascend910ProB"):
+        use_chip(name)
+        with pytest.warns(UserWarning, match=f"{name} is another design"), fused_ops.record_launches() as launches:
+            assert host(fused_ops.modulate(x, x)).eq(2).all()
+        assert [launch.backend for launch in launches] == ["torch"]
+    tables = {
+        "ascend910b2.json": ("Ascend910B1", "Ascend910B3", "Ascend910B4-1", "Ascend910_9391"),
+        "ascend950pr_9579.json": ("Ascend950PR_9599", "Ascend910_9579"),
+    }
+    for table, names in tables.items():
+        for name in names:
+            use_chip(name)
+            site = fused_ops.runtime.scope.site_for(x.device)
+            assert (site.backend.name, lookup.tables_for(site)["shipped"].path.name) == ("ascend", table)
+
+
 def main():
+    fused_ops.backends.ASCEND.takes_any_tile_width = False  # as the interpreter does not
     torch.Tensor.pin_memory, JITFunction.run = _pin, _run
     x, scale = torch.randn(2, 64, 32), torch.randn(2, 32)
     expected = torch.nn.functional.layer_norm(x.requires_grad_(), (32,)) * (1 + scale[:, None]) + scale[:, None]
@@ -230,10 +256,7 @@ def main():
 
     _add_module("triton.backends.ascend")
     _add_module("torch_npu", get_npu_format=_get_format)  # no npu_format_cast, which can relabel its argument
-    utils = types.SimpleNamespace(get_device_properties=lambda device: {"num_aicore": 2, "num_vectorcore": 4})
-    target = triton.backends.compiler.GPUTarget("npu", "Ascend910B4", 0)
-    triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: target, utils=utils))
-    fused_ops.runtime.scope.forget_plans()
+    use_chip("Ascend910B4")
 
     # Directly and through the dispatcher, under autocast, with another device current and a private input format.
     npu_scale, state.device = in_format(scale, FRACTAL_NZ), 1
@@ -278,6 +301,7 @@ def main():
     check_settings_on_the_device()
     check_norms_over_two_devices()
     check_old_tiles()
+    check_other_chips()
     print("all checks ran")
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from fused_ops_autotune import machine, tune
+from fused_ops_autotune import ascend_stack, machine, tune
 from fused_ops_autotune.benchmarking import dit_blocks, model_steps, operators
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.catalog import OPS, build, covered_by, row_case
@@ -31,6 +31,34 @@ def test_info_names_the_backend_and_why():
     choice, output = backends.choose(DEVICE, None), command("info").output
     assert torch.__version__ in output
     assert f"uses the {choice.backend.name} backend: {choice.reason}" in " ".join(output.split())
+
+
+@pytest.mark.parametrize(
+    ("installed", "chip", "fault"),
+    [
+        ({"triton-ascend": "3.2.0", "CANN": "8.5.0", "torch_npu": "2.7.1.post2"}, "Ascend910B3", None),
+        ({"triton-ascend": "3.2.2", "CANN": "9.1.0"}, "Ascend950PR_9579", None),
+        ({"triton-ascend": "3.2.0", "CANN": ""}, "Ascend910B3", None),
+        ({"triton-ascend": "3.2.0", "CANN": "9.1.RC1"}, "Ascend910B3", "fail on CANN 9.1.RC1"),
+        ({"triton-ascend": "3.2.0"}, "Ascend910_9579", "cannot compile for Ascend910_9579"),
+        ({"torch_npu": "2.10.0.post4"}, "Ascend910B3", "not built for torch 2.7.1"),
+    ],
+)
+def test_ascend_stacks_that_are_known_not_to_work(installed, chip, fault):
+    faults = ascend_stack.faults_of({"torch": "2.7.1+cpu"} | installed, chip, is_overwritten=False)
+    assert [fault in one for one in faults] == ([True] if fault else [])
+
+
+def test_info_says_when_triton_has_overwritten_triton_ascend(monkeypatch):
+    assert "Known not to work" not in command("info").output
+    versions = machine.versions() | {"triton-ascend": "3.2.1"}
+    monkeypatch.setattr(machine, "versions", lambda: versions)
+    assert "Known not to work: triton was installed over triton-ascend" in command("info").output
+
+
+def test_a_recorded_norm_with_no_modulation_can_be_run():
+    case = row_case("ada_layer_norm", "bare", (2, 3, 64), "float32", scale="", shift="")
+    assert all(verdict.passed for verdict in build(case, DEVICE).verdicts())
 
 
 def test_info_lists_the_tables_that_are_there_and_those_that_are_not(monkeypatch, tmp_path):

@@ -20,7 +20,8 @@ anything runs: give it a handler in `instructions/`, and a test in test_instruct
 matrix products, TMA, function calls or local memory. docs/backends.md says what a run does not prove.
 """
 
+from emulation.errors import Fault, Unsupported
+
 from ptx.executor.driver import Driver, emulating
-from ptx.executor.errors import Fault, Unsupported
 
 __all__ = ["Driver", "Fault", "Unsupported", "emulating"]

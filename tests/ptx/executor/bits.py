@@ -3,8 +3,7 @@
 import functools
 
 import numpy as np
-
-from ptx.executor.errors import Unsupported
+from emulation.errors import Unsupported
 
 
 def is_float(kind):

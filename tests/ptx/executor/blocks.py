@@ -4,9 +4,9 @@ import copy
 import dataclasses
 
 import numpy as np
+from emulation.errors import Unsupported
 
 from ptx.executor.bits import constant, dtype_of
-from ptx.executor.errors import Unsupported
 from ptx.executor.global_memory import GlobalMemory
 from ptx.executor.parse import Kernel
 from ptx.executor.shared_memory import WARP

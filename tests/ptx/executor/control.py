@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
+from emulation.errors import Fault, Unsupported
 
 from ptx.executor.blocks import Blocks
-from ptx.executor.errors import Fault, Unsupported
 from ptx.executor.instructions import handler_for
 from ptx.executor.instructions.memory import narrowest_shared_access
 from ptx.executor.shared_memory import SharedMemory

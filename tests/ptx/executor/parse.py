@@ -3,8 +3,9 @@
 import dataclasses
 import re
 
+from emulation.errors import Unsupported
+
 from ptx.executor.bits import width_of
-from ptx.executor.errors import Unsupported
 
 _FILE = re.compile(r'\.file\s+(?P<number>\d+)\s+"(?:[^"]*/)?(?P<name>[^"/]*)"')
 _ENTRY = re.compile(

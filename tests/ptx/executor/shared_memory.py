@@ -8,8 +8,7 @@ import copy
 from typing import NamedTuple
 
 import numpy as np
-
-from ptx.executor.errors import require
+from emulation.errors import require
 
 WARP = 32
 _IN_FLIGHT = 2**30  # the time of an asynchronous copy that has not been waited for

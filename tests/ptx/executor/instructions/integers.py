@@ -1,9 +1,9 @@
 """Arithmetic, logic and comparisons of integers and predicates."""
 
 import numpy as np
+from emulation.errors import Fault
 
 from ptx.executor.bits import dtype_of, width_of
-from ptx.executor.errors import Fault
 from ptx.executor.instructions.registry import INTEGER, handles, one_of
 
 OPERATIONS = {

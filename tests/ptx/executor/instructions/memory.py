@@ -1,9 +1,9 @@
 """Loads, stores and asynchronous copies."""
 
 import numpy as np
+from emulation.errors import Unsupported, require
 
 from ptx.executor.bits import constant, dtype_of, join, split
-from ptx.executor.errors import Unsupported, require
 from ptx.executor.instructions.registry import ANY, handles
 from ptx.executor.shared_memory import Access
 

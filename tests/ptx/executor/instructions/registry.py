@@ -3,7 +3,7 @@
 import functools
 import re
 
-from ptx.executor.errors import Unsupported
+from emulation.errors import Unsupported
 
 INTEGER = r"\.[bsu](8|16|32|64)"
 FLOAT = r"\.(f16|bf16|f32|f64)"

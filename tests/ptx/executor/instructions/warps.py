@@ -1,8 +1,8 @@
 """Instructions that threads execute together: shuffles, reductions and barriers."""
 
 import numpy as np
+from emulation.errors import Unsupported
 
-from ptx.executor.errors import Unsupported
 from ptx.executor.instructions.integers import OPERATIONS
 from ptx.executor.instructions.registry import handles
 from ptx.executor.shared_memory import WARP
