@@ -9,7 +9,7 @@ from support import ROOT
 
 # Each imports only from those before it.
 LIBRARY = "errors sizes checks abi kernels backends runtime multi_tensor ops aclnn nn optim integrations configs"
-COMMAND = "terminal machine chips info cases timing compilers checking benchmarking auditing tuning cli __main__"
+COMMAND = "terminal machine chips ascend_stack info cases timing compilers checking benchmarking auditing tuning cli __main__"
 
 
 def modules_of(folder, package):
