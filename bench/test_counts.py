@@ -11,13 +11,15 @@ import pytest
 import torch
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from fused_ops_autotune.cases import workloads
-from fused_ops_autotune.cases.catalog import adam_case, build, covered_by, row_case
+from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.catalog import build, covered_by
+from fused_ops_autotune.cases.modulation import ROW_SHAPES, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 
 import fused_ops
-from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime import scope
 
 BASELINE = Path(__file__).with_name("baseline.json")
@@ -64,7 +66,7 @@ def test_launches_and_workspace(case, matches_baseline):
 
 @pytest.mark.parametrize("op", OPERATORS)
 def test_saved_for_backward(op, matches_baseline):
-    batch, seq, width = shape = workloads.ROW_SHAPES["dit-xl"]
+    batch, seq, width = shape = ROW_SHAPES["dit-xl"]
     given = build(row_case(op, "dit-xl", shape, "bfloat16").having("backward"), META).given
     given = {name: value.clone() for name, value in given.items()}  # so that a chunk counts at its own size
     with scope.planning_for(H100), fused_ops.record_launches(dry_run=True):

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from fused_ops_autotune.auditing import counts
 from fused_ops_autotune.cases import workloads
-from fused_ops_autotune.cases.catalog import ROW_NORMS, covered_by
+from fused_ops_autotune.cases.catalog import covered_by
+from fused_ops_autotune.cases.modulation import ROW_NORMS
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 
-from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.ops.modulation.operators import OPERATORS
 
 BASELINE = Path(__file__).with_name("gpu_counts.json")
 CASES = workloads.select(whole_flux=True)

@@ -18,7 +18,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from fused_ops_autotune.cases.catalog import adam_case, build, row_case
+from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import CHIPS
 
 from fused_ops.backends import GPU

@@ -7,10 +7,8 @@ import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking.operators import peer_runs
 from fused_ops_autotune.cases import sizing, workloads
-from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.catalog import FAMILY_OF, build
 from fused_ops_autotune.timing import rotation
-
-from fused_ops.ops.rows.operators import OPERATORS
 
 ON_CPU = machine.device().type == "cpu"
 CASES = workloads.select()
@@ -23,7 +21,7 @@ def contenders():
     for case in CASES:
         for name in ["fused_ops", *build(sizing.scaled_down(case), machine.device()).peers()]:
             # Inductor needs minutes for a list on a CPU.
-            if not (ON_CPU and name == "compile" and case.op not in OPERATORS):
+            if not (ON_CPU and name == "compile" and not FAMILY_OF[case.op].compiles_quickly):
                 yield pytest.param(case, name, id=f"{case}: {name}")
 
 

@@ -20,7 +20,7 @@ from fused_ops.ops.foreach.functions import (
 )
 from fused_ops.ops.list_norms.clipping import clip_grad_norm_
 from fused_ops.ops.list_norms.norms import foreach_norm
-from fused_ops.ops.rows.functions import (
+from fused_ops.ops.modulation.functions import (
     ada_layer_norm,
     ada_rms_norm,
     gated_residual,

@@ -22,8 +22,8 @@ from fused_ops.ops import outputs
 from fused_ops.ops.adam.functions import step_one_group
 from fused_ops.ops.adam.groups import Group
 from fused_ops.ops.foreach import functions as foreach
-from fused_ops.ops.rows import operators
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation import operators
+from fused_ops.ops.modulation.records import Operands
 
 __all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]
 
@@ -161,7 +161,7 @@ def ada_layer_norm_v2(
         check_dtype("bias", bias.dtype, (x.dtype, torch.float32) if weight is None else (weight.dtype,))
     _check_numbers(epsilon=epsilon)
     operands = Operands(x=x, scale=scale, shift=shift, weight=weight, bias=bias)
-    result, mean, rstd = outputs.rows_into(operators.ADA_LAYER_NORM, operands, float(epsilon), outs)
+    result, mean, rstd = outputs.rows_into(operators.ADA_LAYER_NORM, operands, (float(epsilon),), outs)
     return result, mean, rstd
 
 
@@ -191,7 +191,7 @@ def modulate(
         if tensor is not None and x.numel() == 0 and tensor.numel() != 0:
             raise ArgumentError(f"x is empty, but {name} has shape {list(tensor.shape)}; expected it to be empty too")
     _check_like("out", out, "x", x, x.shape)
-    (result,) = outputs.rows_into(operators.MODULATE, Operands(x=x, scale=scale, shift=shift), 0.0, {"out": out})
+    (result,) = outputs.rows_into(operators.MODULATE, Operands(x=x, scale=scale, shift=shift), (), {"out": out})
     return result
 
 

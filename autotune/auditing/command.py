@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.auditing import counts, extra_cases, report
+from fused_ops_autotune.auditing import counts, report
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.cases.catalog import FAMILIES
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import Job, Outcome, jobs_of
 from fused_ops_autotune.terminal import progress, say
@@ -40,7 +41,7 @@ class Item:
 
 def items_for(target: Target, op: str | None = None, workload: str | None = None) -> list[Item]:
     real = workloads.select(op if workload else None, workload, whole_flux=True)
-    others = [] if workload else [*extra_cases.option_cases(), *extra_cases.edge_cases()]
+    others = [] if workload else [case for family in FAMILIES for case in family.audit_cases()]
     items: dict[Job, Item] = {}
     for case in workloads.only_op([*real, *others], op):
         for plan, job in jobs_of(case, target):

@@ -8,38 +8,26 @@ from fused_ops_autotune.benchmarking.configs import timed_configs
 from fused_ops_autotune.benchmarking.results import Result, Times
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
-from fused_ops_autotune.cases.catalog import ROW_NORMS
+from fused_ops_autotune.cases.catalog import FAMILY_OF
 from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
 
 import fused_ops
-from fused_ops.ops.rows.operators import OPERATORS
-
-_QUICK = {  # workload -> the names of its cases
-    "flux1": [*OPERATORS, *(f"{op} backward" for op in OPERATORS)],
-    "dit-xl": ["foreach_addcmul_", "adam", "adam stochastic", "adam clip ema"],
-}
 
 
 def quick_subset(cases: Sequence[Case]) -> list[Case]:
-    """FLUX.1's row operators, and the common steps on DiT-XL's parameters."""
-    return [case for case in cases if case.name in _QUICK.get(case.workload, ())] or list(cases)
+    return [case for case in cases if FAMILY_OF[case.op].is_quick(case)] or list(cases)
 
 
 def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], object]]:
     """Compiling a list of hundreds of tensors takes minutes, so that is done for one trial only."""
-    only_one = name == "compile" and trials[0].case.op not in OPERATORS
+    only_one = name == "compile" and not FAMILY_OF[trials[0].case.op].compiles_quickly
     return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
 
 
 def _left_out(case: Case, quick: bool, with_compile: bool) -> set[str]:
-    """A quick run leaves out the peers that take longest."""
-    peers = set()
-    if not with_compile or (quick and case.op not in ROW_NORMS):
-        peers.add("compile")
-    if quick and case.op not in OPERATORS:
-        peers.add("eager")
-    return peers
+    peers = FAMILY_OF[case.op].slow_peers(case.op) if quick else set()
+    return peers if with_compile else peers | {"compile"}
 
 
 def _figures(timing: Timing) -> Times:
@@ -68,7 +56,7 @@ def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -
         "name": case.name,
         "workload": case.workload,
         "dtype": case.dtype,
-        "shape": list(case.shapes[0]) if case.op in OPERATORS else [len(case.shapes), case.elements],
+        "shape": FAMILY_OF[case.op].reported_shape(case),
         "accurate": accurate,
         "launches": len(launches),
         "configs": timed_configs(launches),

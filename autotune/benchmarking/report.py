@@ -14,19 +14,21 @@ from fused_ops_autotune.benchmarking.results import (
     speedup,
     speedup_together,
 )
-from fused_ops_autotune.cases.catalog import ROW_NORMS
+from fused_ops_autotune.cases.catalog import FAMILY_OF
 from fused_ops_autotune.terminal import print_table, say
-
-from fused_ops.ops.rows.operators import OPERATORS
 
 _STANDARD_PEERS = ("eager", "compile", "native")
 
 
+def _op(result: Result) -> str:
+    return result["name"].partition(" ")[0]
+
+
 def _key(result: Result) -> tuple[str, str]:
-    """Its name, and the title of its table."""
-    shape = "x".join(map(str, result["shape"]))
-    if result["name"].split()[0] not in OPERATORS and len(result["shape"]) == 2:
-        shape = "{:,} tensors, {:,} elements".format(*result["shape"])
+    """Returns its name, and the title of its table."""
+    family, shape = FAMILY_OF.get(_op(result)), str(result["shape"])
+    if family is not None and len(result["shape"]) == family.recorded_rank:  # a file may be from another release
+        shape = family.describe_shape(result["shape"])
     return result["name"], ", ".join(dict.fromkeys([result["workload"], result["dtype"], shape]))
 
 
@@ -55,15 +57,18 @@ def _training_ratios(results: Sequence[Result], peer: str) -> list[float]:
 
 
 def _summary_rows(results: Sequence[Result], peer: str) -> list[tuple[object, ...]]:
-    norms = [result for result in results if result["name"].split()[0] in ROW_NORMS]
-    forwards = [result for result in norms if "backward" not in result["name"]]
-    lists = [result for result in results if result["name"].split()[0] not in OPERATORS]
-    ratios_of = {
-        "norms, forward": [ratio for result in forwards if (ratio := speedup(result, peer))],
-        "norms, forward + backward": _training_ratios(norms, peer),
-        "row operators, forward + backward": _training_ratios(results, peer),
-        "list operators and optimizers": [ratio for result in lists if (ratio := speedup(result, peer))],
-    }
+    by_headline = collections.defaultdict(list)
+    for result in results:
+        if headline := FAMILY_OF[_op(result)].headline(_op(result)):
+            by_headline[headline].append(result)
+    ratios_of = {}
+    for headline, own in by_headline.items():
+        forwards = [result for result in own if "backward" not in result["name"]]
+        ratios_of[f"{headline}, forward"] = [ratio for result in forwards if (ratio := speedup(result, peer))]
+        ratios_of[f"{headline}, forward + backward"] = _training_ratios(own, peer)
+    lists = [result for result in results if FAMILY_OF[_op(result)].kind == "lists"]
+    ratios_of["row operators, forward + backward"] = _training_ratios(results, peer)
+    ratios_of["list operators and optimizers"] = [ratio for result in lists if (ratio := speedup(result, peer))]
     return [
         (work, peer, f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}", len(ratios))
         for work, ratios in ratios_of.items()

@@ -13,6 +13,8 @@ from fused_ops.runtime.specs import AnyKernel
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
 
+FLOATS = ("float32", "float16", "bfloat16")
+
 Peers = dict[str, Callable[[], Callable[[], object]]]
 
 MAX_ELEMENTS = 2**40  # of a case
@@ -23,15 +25,13 @@ MAX_TENSORS = 100_000  # in a list
 class Case:
     op: str
     workload: str
-    # Row operators have one shape, (B, S, H). List operators have one for each entry.
-    shapes: tuple[tuple[int, ...], ...]
-    # (argument, "dtype [layout]"). The layouts are "transposed", "per-token", "shared", and "per-position",
-    # which is per token and shared by the samples.
-    operands: tuple[tuple[str, str], ...]
-    options: tuple[str, ...] = ()  # "backward", "frozen" (gradients for x only), "misaligned", and Adam's
+    shapes: tuple[tuple[int, ...], ...]  # of each stream of a row operator, or of each entry of a list
+    operands: tuple[tuple[str, str], ...]  # (argument, "dtype [layout]"). Each family has its own layouts
+    options: tuple[str, ...] = ()  # "backward", "frozen" (gradients for the streams only), "misaligned", and its own
     # For a backward: the operands that need no gradient, and the results that get none.
     frozen: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
+    settings: tuple[tuple[str, int], ...] = ()  # the numbers that its family needs
 
     @property
     def name(self) -> str:
@@ -50,6 +50,10 @@ class Case:
 
     def having(self, *options: str) -> "Case":
         return dataclasses.replace(self, options=(*self.options, *options))
+
+
+def with_backward(cases: Sequence[Case]) -> list[Case]:
+    return [variant for case in cases for variant in (case, case.having("backward"))]
 
 
 class Trial(abc.ABC):

@@ -1,133 +1,88 @@
-"""Trials of the row operators."""
+"""What the families of row operators share: trials that go through autograd, and shapes that start with B and S."""
 
+import abc
+import dataclasses
 import functools
-import importlib.util
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.base import Case, Peers, Trial, with_backward
+from fused_ops_autotune.cases.family import Call, Family, names_in
 from torch import Tensor
 
-import fused_ops
-from fused_ops.ops.rows.column_sums import COLUMN_SUMS
-from fused_ops.ops.rows.operators import GATED_RESIDUAL, OPERATORS
-from fused_ops.runtime.specs import AnyKernel
+_CPU_ELEMENTS = 2**25  # 64 MiB in 16 bits
 
-_Results = dict[str, Tensor]
-
-
-def eager(op: str, **given: Tensor) -> _Results:
-    """The expression that a model would have, on operands that broadcast against x."""
-    x, results = given["x"], {}
-    if "residual" in given:
-        x = given["residual"] + (given["gate"] * x if "gate" in given else x)
-        if "stored" in given:  # the oracle normalises the sum as it was stored
-            results["new_residual"], x = x, x + (given["stored"] - x).detach()
-        else:
-            results["new_residual"] = x = x.to(given["residual"].dtype)
-        if op == "gated_residual":
-            return results
-    dtype = x.dtype
-    weight, bias = (given[name].to(dtype) if name in given else None for name in ("weight", "bias"))
-    if op in ("ada_layer_norm", "gated_residual_ada_layer_norm"):
-        x = F.layer_norm(x, x.shape[-1:], weight, bias, 1e-5)
-    elif op in ("ada_rms_norm", "gated_residual_ada_rms_norm"):
-        x = F.rms_norm(x, x.shape[-1:], weight, 1e-6)
-    if "scale" in given:
-        x = x * (1 + given["scale"])
-    if "shift" in given:
-        x = x + given["shift"]
-    return {"out": x.to(dtype), **results}
-
-
-def ours(op: str, **given: Tensor) -> _Results:
-    operator = OPERATORS[op]
-    absent = {operator.labels[name]: None for name in operator.arguments}
-    results = getattr(fused_ops, op)(**absent | given)
-    if isinstance(results, Tensor):
-        return {"new_residual" if op == "gated_residual" else "out": results}
-    return dict(zip(("out", "new_residual"), results, strict=True))
-
-
-def _liger(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> _Results:
-    """Its LayerNorm has no modulation, so it does less work than we do."""
-    from liger_kernel.transformers import functional
-
-    if op == "ada_rms_norm":
-        operands = x, affine.get("weight"), scale[:, 0], shift[:, 0]
-        return {"out": functional.liger_modulated_rms_norm(*operands, in_place=False)}
-    return {"out": functional.liger_layer_norm(x, scale[0, 0].to(x.dtype), shift[0, 0].to(x.dtype), 1e-5)}
-
-
-def _mindiesd(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> _Results:
-    importlib.import_module("mindiesd")
-    results = torch.ops.mindiesd.adaln_v2(x, scale, shift, affine.get("weight"), affine.get("bias"), 1e-5)
-    return {"out": results[0]}
+Tensors = dict[str, Tensor]
 
 
 def _is_per_token(tensor: Tensor) -> bool:
-    return tensor.dim() == 3 and tensor.shape[1] > 1
+    return tensor.dim() >= 3 and tensor.shape[1] > 1
 
 
 class RowTrial(Trial):
-    def __init__(self, case: Case, device: torch.device) -> None:
+    """An operand that has tokens has them along its second dimension."""
+
+    eager: Callable[..., Tensors]  # the expression that a model would have. Given float64, it is the oracle
+    ours: Callable[..., Tensors]
+    streams: tuple[str, ...]  # the operands that keep their gradients when the others are frozen
+    constants: tuple[str, ...] = ()  # those that never have one
+
+    def __init__(self, case: Case, device: torch.device, results: Mapping[str, Sequence[int]]) -> None:
+        """`results` has their shapes."""
         super().__init__(case, device)
         self.backward = "backward" in case.options
-        self.given = {name: self._operand(name, *form.split()) for name, form in case.operands}
+        self.tokens = sum(shape[1] for shape in case.shapes)
+        self.given = self.operands()
         for name, tensor in self.given.items():
-            frozen = name in case.frozen or ("frozen" in case.options and name not in ("x", "residual"))
+            frozen = name in (*case.frozen, *self.constants) or ("frozen" in case.options and name not in self.streams)
             tensor.requires_grad_(self.backward and not frozen)
-        names = [] if case.op == "gated_residual" else ["out"]
-        if "residual" in self.given:
-            names.append("new_residual")
-        used = [name for name in names if self.backward and name not in case.unused]
-        self.incoming = {name: self.random(case.shapes[0], case.dtype) for name in used}
-        self._expected: _Results = {}
-        self._expected_from: Tensor | None = None  # the stored sum that the oracle normalised
+        used = [name for name in results if self.backward and name not in case.unused]
+        self.incoming = {name: self.random(results[name], case.dtype) for name in used}
+        self._expected: Tensors = {}
+        self._expected_from: Tensor | None = None
 
-        sizes = {name: tensor.nbytes for name, tensor in self.given.items()}
-        stream = sizes["residual" if "residual" in sizes else "x"]
-        self.bytes_moved = sum(sizes.values()) + stream * len(names)
+        read = sum(tensor.nbytes for tensor in self.given.values())
+        elements = sum(map(math.prod, results.values()))
+        written = elements * next(iter(self.given.values())).element_size()
+        self.bytes_moved = read + written
         if self.backward:
-            unread = sizes.get("shift", 0) + (sizes["x"] if "residual" in sizes and "gate" not in sizes else 0)
-            passed_through = 2 * stream if case.op == "gated_residual" else 0
-            self.bytes_moved += sum(sizes.values()) - unread - passed_through
+            self.bytes_moved += sum(tensor.nbytes for name, tensor in self.given.items() if name not in self.constants)
         storages = sum(tensor.untyped_storage().nbytes() for tensor in self.given.values())
-        self.bytes_held = storages + (2 * stream + 4 * case.elements) * len(names)
+        self.bytes_held = storages + 2 * written + 4 * elements
 
-    @staticmethod
-    def covers(case: Case) -> list[AnyKernel]:
-        if "backward" not in case.options:
-            return [OPERATORS[case.op].forward_kernel]
-        operator = GATED_RESIDUAL if "out" in case.unused else OPERATORS[case.op]
-        if all(name in ("x", "residual") or "per-token" in form for name, form in case.operands):
-            return [operator.backward_kernel]
-        return [operator.backward_kernel, COLUMN_SUMS]
+    @abc.abstractmethod
+    def operands(self) -> Tensors: ...
 
-    def _operand(self, name: str, dtype: str, layout: str = "") -> Tensor:
-        batch, seq, width = self.case.shapes[0]
-        if name in ("weight", "bias") or layout == "shared":
-            return self.random((width,), dtype)
-        if layout == "per-position":
-            return self.random((1, seq, width), dtype)
-        if name not in ("x", "residual"):  # a chunk of one projection, as in the models
-            return self.random((batch, seq if layout == "per-token" else 1, 6, width), dtype)[:, :, 1]
-        if layout == "transposed":
-            return self.random((batch, width, seq), dtype).transpose(1, 2)
-        return self.random((batch, seq, width), dtype)
+    @abc.abstractmethod
+    def keywords(self, rows: slice) -> dict[str, Any]:
+        """Returns the other arguments of `eager` and `ours`, for those rows of each sample."""
 
-    def _runner(self, function: Callable[..., _Results], given: _Results, incoming: _Results) -> Callable[[], _Results]:
+    def first_token(self, name: str) -> int:
+        """Returns the result's row at which an operand's tokens start."""
+        return 0
+
+    def stored(self, results: Tensors) -> Tensor | None:
+        """Returns a rounded result that the other results depend on, if any. The oracle gets it as `stored`."""
+        return None
+
+    def other_peers(self) -> dict[str, Callable[..., Tensors]]:
+        return {}
+
+    def _runner(
+        self, function: Callable[..., Tensors], given: Tensors, incoming: Tensors, rows: slice | None = None
+    ) -> Callable[[], Tensors]:
         """For a backward, forward runs once, here."""
+        forward = functools.partial(function, **given, **self.keywords(rows or slice(0, self.tokens)))
         if not self.backward:
-            return functools.partial(function, self.case.op, **given)
-        results = function(self.case.op, **given)
+            return forward
+        results = forward()
         outputs, seeds = [results[name] for name in incoming], list(incoming.values())
         leaves = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
 
-        def backward() -> _Results:
+        def backward() -> Tensors:
             gradients = torch.autograd.grad(outputs, [*leaves.values()], seeds, retain_graph=True, allow_unused=True)
             return {
                 f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None
@@ -136,13 +91,13 @@ class RowTrial(Trial):
         return backward
 
     @functools.cached_property
-    def _run(self) -> Callable[[], _Results]:
-        return self._runner(ours, self.given, self.incoming)
+    def _run(self) -> Callable[[], Tensors]:
+        return self._runner(self.ours, self.given, self.incoming)
 
-    def run(self) -> _Results:
+    def run(self) -> Tensors:
         return self._run()
 
-    def _peer(self, function: Callable[..., _Results]) -> Callable[[], object]:
+    def _peer(self, function: Callable[..., Tensors]) -> Callable[[], object]:
         # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
         with torch._functorch.config.patch(donated_buffer=False):
             run = self._runner(function, self.given, self.incoming)
@@ -150,33 +105,37 @@ class RowTrial(Trial):
         return run
 
     def peers(self) -> Peers:
-        functions: dict[str, Any] = {"eager": eager, "compile": torch.compile(eager, dynamic=False)}
-        is_plain_norm = self.case.op in ("ada_layer_norm", "ada_rms_norm")
-        if self.device.type == "cuda" and is_plain_norm and importlib.util.find_spec("liger_kernel"):
-            functions["liger"] = _liger
-        is_adaln = self.case.op == "ada_layer_norm" and not self.backward
-        if self.device.type == "npu" and is_adaln and importlib.util.find_spec("mindiesd"):
-            functions["mindiesd"] = _mindiesd
+        functions = {"eager": self.eager, "compile": torch.compile(self.eager, dynamic=False), **self.other_peers()}
         return {name: functools.partial(self._peer, function) for name, function in functions.items()}
 
-    def _oracle(self, stored: Tensor | None, rows: slice) -> _Results:
-        """Of those rows of each sample alone."""
+    def _part(self, name: str, tensor: Tensor, rows: slice) -> Tensor:
+        """Returns a view of what an operand, a result or a gradient has of those rows."""
+        if not _is_per_token(tensor) or rows == slice(0, self.tokens):
+            return tensor
+        first = self.first_token(name.removeprefix("d_"))
+        return tensor[:, max(0, rows.start - first) : max(0, rows.stop - first)]
 
-        def exact_rows(tensor: Tensor) -> Tensor:
-            return self.exact(tensor[:, rows] if _is_per_token(tensor) else tensor)
+    def _oracle(self, stored: Tensor | None, rows: slice) -> Tensors:
+        """Returns the results for those rows of each sample alone."""
 
-        given = {name: exact_rows(t).requires_grad_(t.requires_grad) for name, t in self.given.items()}
-        extra = {} if stored is None else {"stored": exact_rows(stored)}
-        return self._runner(eager, given | extra, {name: exact_rows(seed) for name, seed in self.incoming.items()})()
+        def exact_rows(tensors: Tensors) -> Tensors:
+            return {
+                name: self.exact(self._part(name, tensor, rows)).requires_grad_(tensor.requires_grad)
+                for name, tensor in tensors.items()
+            }
+
+        given = exact_rows(self.given | ({} if stored is None else {"stored": stored}))
+        return self._runner(self.eager, given, exact_rows(self.incoming), rows)()
 
     def _pieces(self) -> list[slice]:
-        """Of the rows, so that float64 needs little memory."""
-        seq = self.case.shapes[0][1]
+        """Cuts up the rows, so that float64 needs little memory."""
         piece_elements = 2**18 if self.oracle_device.type == "cpu" else 2**25  # a CPU is quickest within its caches
-        pieces = min(seq, max(1, self.case.elements // piece_elements))
-        return [slice(piece * seq // pieces, (piece + 1) * seq // pieces) for piece in range(pieces)]
+        pieces = min(self.tokens, max(1, self.case.elements // piece_elements))
+        if any(shape[1] == 1 for shape in self.case.shapes):  # such a stream cannot be told from a broadcast operand
+            pieces = 1
+        return [slice(piece * self.tokens // pieces, (piece + 1) * self.tokens // pieces) for piece in range(pieces)]
 
-    def _whole_oracle(self, results: _Results, stored: Tensor | None) -> _Results:
+    def _whole_oracle(self, results: Tensors, stored: Tensor | None) -> Tensors:
         """A large result is kept in float32, whose rounding is small beside the standard's limits."""
         pieces = self._pieces()
         if len(pieces) == 1:
@@ -188,12 +147,12 @@ class RowTrial(Trial):
         for rows in pieces:
             for name, oracle in self._oracle(stored, rows).items():
                 if _is_per_token(whole[name]):
-                    whole[name][:, rows] = oracle
+                    self._part(name, whole[name], rows).copy_(oracle)
                 else:
                     whole[name] += oracle
         return whole
 
-    def _judge(self, results: _Results, stored: Tensor | None) -> list[accuracy.Verdict]:
+    def _judge(self, results: Tensors, stored: Tensor | None) -> list[accuracy.Verdict]:
         """A result gets its worst piece's verdict."""
         same_sum = stored is None or (self._expected_from is not None and torch.equal(stored, self._expected_from))
         if not (self._expected and same_sum):
@@ -201,19 +160,65 @@ class RowTrial(Trial):
         limit = accuracy.FLOAT32_GRADIENT_LIMIT if self.backward else accuracy.FLOAT32_LIMIT
         verdicts = []
         for name, result in results.items():
-            parts = [(slice(None), rows) for rows in self._pieces()] if _is_per_token(result) else [(slice(None),)]
-            oracle = self._expected[name]
-            verdicts.append(accuracy.worst(accuracy.judge(name, result[p], oracle[p].double(), limit) for p in parts))
+            pieces = self._pieces() if _is_per_token(result) else [slice(0, self.tokens)]
+            parts = ((self._part(name, result, rows), self._part(name, self._expected[name], rows)) for rows in pieces)
+            verdicts.append(accuracy.worst(accuracy.judge(name, got, oracle.double(), limit) for got, oracle in parts))
         return verdicts
 
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
-        results, stored = self.run(), None
-        if "residual" in self.given:
-            with torch.no_grad():
-                stored = (ours(self.case.op, **self.given) if self.backward else results)["new_residual"]
+        results = self.run()
+        stored = self.stored(results)
         verdicts = self._judge(results, stored)
         if not with_eager:
             return verdicts
-        oracle, theirs = self._oracle(stored, slice(None)), self._runner(eager, self.given, self.incoming)()
+        oracle = self._oracle(stored, slice(0, self.tokens))
+        theirs = self._runner(self.eager, self.given, self.incoming)()
         errors = [accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name]) for name in results]
         return [verdict._replace(eager_error=error) for verdict, error in zip(verdicts, errors, strict=True)]
+
+
+class RowFamily(Family):
+    kind = "rows"
+    recorded_rank = 3
+    compiles_quickly = True
+
+    def resized(self, case: Case, batch: int, tokens: int) -> Case:
+        """Keeps the widths, and with them the tiles. The streams keep their shares of the tokens."""
+        before = self.reported_shape(case)[1]
+        shapes = tuple((batch, max(1, seq * tokens // before), *widths) for _, seq, *widths in case.shapes)
+        return dataclasses.replace(case, shapes=shapes)
+
+    def cut_for_cpu(self, case: Case) -> Case:
+        batch, tokens, *widths = self.reported_shape(case)
+        return self.resized(case, batch, min(tokens, _CPU_ELEMENTS // (batch * math.prod(widths))))
+
+    def scaled_down(self, case: Case) -> Case:
+        batch, tokens, *_ = self.reported_shape(case)
+        return self.resized(case, min(batch, 2), min(tokens, 16))
+
+    def reported_shape(self, case: Case) -> list[int]:
+        batch, _, *widths = case.shapes[0]
+        return [batch, sum(shape[1] for shape in case.shapes), *widths]
+
+    def describe_shape(self, shape: Sequence[int]) -> str:
+        return "x".join(map(str, shape))
+
+    def elements_of(self, shape: Sequence[int]) -> int:
+        return math.prod(shape)
+
+    def is_quick(self, case: Case) -> bool:
+        return case.workload == self.first_workloads[0]
+
+    def slow_peers(self, op: str) -> set[str]:
+        return set() if self.headline(op) else {"compile"}
+
+    def as_recorded(self, case: Case, call: Call) -> list[Case]:
+        """A forward's record stands for its whole backward too. A record with `frozen` is of a backward alone."""
+        if "frozen" not in call:
+            return with_backward([case])
+        constants = getattr(self.trial_type(case.op), "constants", ())
+        names = [name for name, _ in case.operands if name not in constants]
+        frozen = names_in(call, "frozen", names)
+        if len(frozen) == len(names):
+            raise ValueError("it is a backward with nothing to compute")
+        return [dataclasses.replace(case.having("backward"), frozen=frozen)]

@@ -9,15 +9,12 @@ import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import Case
-from fused_ops_autotune.cases.catalog import build, covered_by, small_cases
+from fused_ops_autotune.cases.catalog import FAMILIES, build, covered_by
 from fused_ops_autotune.cases.workloads import only_op
 from fused_ops_autotune.terminal import print_table, progress, say
 
 import fused_ops
 from fused_ops.runtime import scope
-
-_ROWS = (2, 37, 1152)
-_LISTS = [(96, 130), (0,), (1031,), (7,), (3, 5, 2, 2)]
 
 
 class _Checked(NamedTuple):
@@ -27,7 +24,7 @@ class _Checked(NamedTuple):
 
 
 def all_cases() -> list[Case]:
-    return small_cases(_ROWS, _LISTS)
+    return [case for family in FAMILIES for case in family.small_cases()]
 
 
 def _check(case: Case, device: torch.device) -> _Checked:

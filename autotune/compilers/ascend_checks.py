@@ -58,8 +58,10 @@ def hazards(ttir: str) -> list[str]:
             found.add("casts down and up again, which ascendnpu-ir 1.0.0 deletes")
         if operation == "arith.truncf" and re.search(r": f32 to bf16", rest):
             found.add("casts a scalar to bfloat16, whose ties ascendnpu-ir 1.0.0 rounds away from zero")
-        if operation == "arith.shrui" and any(
-            name in used and user != "arith.andi" for user, used, _ in definitions.values()
+        if (
+            operation == "arith.shrui"
+            and "tensor" in rest
+            and any(name in used and user != "arith.andi" for user, used, _ in definitions.values())
         ):
             found.add("has an unsigned shift with no mask after it, which becomes a signed one")
         if operation in ("arith.divsi", "arith.divui") and "tensor<" in rest:

@@ -21,7 +21,7 @@ from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, Ou
 from fused_ops import ArgumentError
 from fused_ops.backends.targets import Target
 from fused_ops.checks import check_number
-from fused_ops.ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.rows.column_sums import COLUMN_SUMS
 from fused_ops.runtime import lookup, scope, tuned_tables
 
 DEFAULT_BUDGET = 440.0  # with start-up, under eight minutes

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fused_ops.checks import check_number, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.rows.functions import ada_layer_norm, ada_rms_norm
+from fused_ops.ops.modulation.functions import ada_layer_norm, ada_rms_norm
 
 _Device = torch.device | str | None
 

@@ -11,12 +11,13 @@ from fused_ops.multi_tensor.overlap import Located, overlaps_itself, refuse_over
 from fused_ops.ops.foreach import dispatch as foreach
 from fused_ops.ops.foreach import runner
 from fused_ops.ops.foreach.functions import ADDCMUL
-from fused_ops.ops.registration import is_unobserved, register
-from fused_ops.ops.rows.dispatch import call, needs_gradient, present
-from fused_ops.ops.rows.forward import forward
-from fused_ops.ops.rows.operators import RowOperator
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation.records import Operands
+from fused_ops.rows.dispatch import call, needs_gradient
+from fused_ops.rows.forward import forward
+from fused_ops.rows.operator import RowOperator
+from fused_ops.rows.records import Settings
 from fused_ops.runtime import memory, scope
+from fused_ops.runtime.registration import is_unobserved, register
 
 _Named = Mapping[str, Tensor]
 
@@ -89,7 +90,7 @@ def _copy(out: Tensor, result: Tensor, permit: Tensor | None) -> Tensor:
 
 
 def rows_into(
-    operator: RowOperator, operands: Operands[Tensor], eps: float, outs: Mapping[str, Tensor | None]
+    operator: RowOperator, operands: Operands[Tensor], settings: Settings, outs: Mapping[str, Tensor | None]
 ) -> list[Tensor]:
     """`outs` has an item for each result, starting with "out", which may be x itself. Any may be None."""
     given = {name: out for name, out in outs.items() if out is not None}
@@ -105,9 +106,9 @@ def rows_into(
             direct = given["out"]
 
     if direct is None:
-        results = call(operator, operands, eps, with_stats=True)
+        results = call(operator, operands, settings, with_stats=True)
     else:
-        results = present(forward(operator, operands, eps, with_stats=True, out=direct))
+        results = list(forward(operator, operands, settings, with_stats=True, out=direct).values())
         torch.autograd.graph.increment_version(direct)
     return [
         result.to(results[0].dtype) if out is None else out if out is result else _copy(out, result, permit)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.registration import is_unobserved
+from fused_ops.runtime.registration import is_unobserved
 
 # Importing DTensor would take longer than importing this library, so it is known by its attributes.
 _MaybeDTensor = Any

@@ -9,12 +9,13 @@ import itertools
 from unittest import mock
 
 import pytest
-from fused_ops_autotune.cases.catalog import FLOATS, row_case
+from fused_ops_autotune.cases.base import FLOATS
+from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers import ascend, bishengir
 from fused_ops_autotune.compilers.jobs import jobs_of
 
-from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.ops.modulation.operators import OPERATORS
 
 
 def subsets(names):

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from fused_ops_autotune.cases.catalog import adam_case, build, row_case
+from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.modulation import row_case
 from little_kernels import CALLS, assert_conversions_are_exact
 from toolchains import X86_SETS, aarch64_runner, launcher_for, runner
 

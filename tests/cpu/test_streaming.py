@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from fused_ops_autotune.cases.catalog import build, list_case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.lists import list_case
 from little_kernels import convert
 from toolchains import launcher_for
 

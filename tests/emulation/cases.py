@@ -3,19 +3,13 @@
 A new list operator, or a new entry of `adam_variants`, is here without an edit. Any other kernel needs a case.
 """
 
-from fused_ops_autotune.cases.catalog import (
-    LIST_OPS,
-    ROW_NORMS,
-    adam_case,
-    adam_variants,
-    dtypes_of,
-    list_case,
-    row_case,
-    with_backward,
-)
+from fused_ops_autotune.cases.adam_cases import adam_case, adam_variants
+from fused_ops_autotune.cases.base import with_backward
+from fused_ops_autotune.cases.lists import LIST_OPS, dtypes_of, list_case
+from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case
 from fused_ops_autotune.compilers.jobs import jobs_of
 
-from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime.specs import KERNELS
 
 SIZES = [(20000,), (0,), (24,), (1031,)]  # several chunks, whole and partial blocks, and nothing

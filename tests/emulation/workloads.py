@@ -15,7 +15,7 @@ from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed
 
 import fused_ops
-from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime import scope
 from fused_ops.sizes import ceil_div
 

@@ -15,7 +15,7 @@ from fused_ops_autotune.compilers import ascend_checks, hivm, mlir
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 import fused_ops
-from fused_ops.ops.rows.operators import OPERATORS
+from fused_ops.ops.modulation.operators import OPERATORS
 from hivm.atlas import ATLAS, RELEASE
 from hivm.shipped import WORKLOADS
 

@@ -5,7 +5,10 @@ import dataclasses
 import pytest
 import torch
 from fused_ops_autotune.cases import workloads
-from fused_ops_autotune.cases.catalog import adam_variants, build, list_case, row_case
+from fused_ops_autotune.cases.adam_cases import adam_variants
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.lists import list_case
+from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed

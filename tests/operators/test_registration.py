@@ -53,7 +53,9 @@ def test_opcheck_every_other_op():
         for name in LIST_OPERATORS:
             call_list_operator(name, lists(3), [1, 2])
         fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
-        (fused_ops.modulate(params[0], params[0]).sum() + params[1].sum()).backward()
+        for op in ROW_OPS:
+            compare_rows(op, row_operands(op, (2, 3, 8), torch.float32))
+        (params[0].sum() + params[1].sum()).backward()
         fused_ops.foreach_norm(*lists(1))
         fused_ops.clip_grad_norm_(params, 0.5)
         fused_ops.optim.AdamW(params, amsgrad=True, ema_decay=0.9, max_grad_norm=1.0).step()
@@ -65,7 +67,7 @@ def test_opcheck_every_other_op():
     registered = {
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")
     }
-    assert registered == {op._opname for op in capture.calls} | set(ROW_OPS)
+    assert registered == {op._opname for op in capture.calls}
     for op, arguments in capture.calls.items():
         torch.compiler.reset()
         # Outputs that start as NaN cannot be compared with themselves.

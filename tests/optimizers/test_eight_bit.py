@@ -8,7 +8,7 @@ import pytest
 import torch
 from eight_bit import BLOCK, assert_same_state, block_dims, give_gradients, moments, stepped
 from fused_ops_autotune.benchmarking.memory import bytes_of, peak_growth
-from fused_ops_autotune.cases.workloads import PARAMETER_SHAPES
+from fused_ops_autotune.cases.lists import PARAMETER_SHAPES
 from support import DEVICE, FLOATS, Guarded, adamw_oracle, assert_accurate, exact, randn
 
 import fused_ops

@@ -62,7 +62,8 @@ def test_import_is_light_and_triton_still_compiles_after_interpreting():
 import sys, torch, fused_ops
 assert not {"triton", "typer", "rich", "matplotlib", "filelock", "diffusers", "torch_npu"} & set(sys.modules)
 from fused_ops_autotune import chips
-from fused_ops_autotune.cases.catalog import build, row_case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.compilers import gpu, jobs
 case = row_case("ada_layer_norm", "", (1, 4, 1024), "bfloat16")
 with fused_ops.use_backend("interpreter"):

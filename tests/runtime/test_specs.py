@@ -1,7 +1,11 @@
 import ast
 
 import torch
-from fused_ops_autotune.cases.catalog import LIST_OPS, adam_case, build, list_case, row_case, with_backward
+from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.base import with_backward
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.lists import LIST_OPS, list_case
+from fused_ops_autotune.cases.modulation import row_case
 from support import ROOT, observed
 
 import fused_ops

@@ -8,8 +8,10 @@ import pytest
 from support import ROOT
 
 # Each imports only from those before it.
-LIBRARY = "errors sizes checks abi kernels backends runtime multi_tensor ops aclnn nn optim integrations configs"
-COMMAND = "terminal machine chips ascend_stack info cases timing compilers checking benchmarking auditing tuning cli __main__"
+LIBRARY = "errors sizes checks abi kernels backends runtime multi_tensor rows ops aclnn nn optim integrations configs"
+COMMAND = (
+    "terminal machine chips ascend_stack info cases timing compilers checking benchmarking auditing tuning cli __main__"
+)
 
 
 def modules_of(folder, package):
@@ -64,7 +66,7 @@ def test_the_command_reads_nothing_private_of_the_library():
     for name, tree in MODULES.items():
         if name.startswith("fused_ops_autotune"):
             attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-            private = [node for node in attributes if re.match(r"_(?!_|replace$)", node.attr)]
+            private = [node for node in attributes if re.match(r"_(?!_|replace$|asdict$)", node.attr)]
             owners = {ast.unparse(node.value) for node in private}
             assert owners <= {"self", "super()", "torch"}, name
             sources = [

@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 import torch
 from fused_ops_autotune.cases import shape_files, workloads
-from fused_ops_autotune.cases.catalog import build, list_case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.chips import CHIPS
 from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.compilers.pool import Pool

@@ -61,7 +61,7 @@ def test_the_audit_fails_for_a_kernel_that_no_case_launches(monkeypatch, capsys)
 
 
 UNGUARDED = """
-from fused_ops_autotune.cases.catalog import list_case
+from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers import jobs, pool
 print("started")

@@ -8,7 +8,8 @@ import torch
 from fused_ops_autotune import ascend_stack, machine, tune
 from fused_ops_autotune.benchmarking import dit_blocks, model_steps, operators
 from fused_ops_autotune.cases import accuracy, workloads
-from fused_ops_autotune.cases.catalog import OPS, build, covered_by, row_case
+from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
+from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
 from fused_ops_autotune.tuning import contest
@@ -94,7 +95,7 @@ def test_check_passes_and_can_fail(monkeypatch):
 def test_check_covers_every_kernel_and_operator():
     cases = checking.all_cases()
     assert {kernel.name for case in cases for kernel in covered_by(case)} == set(KERNELS)
-    assert {case.op for case in cases} == set(OPS)
+    assert {case.op for case in cases} == set(FAMILY_OF)
 
 
 def test_check_fails_on_no_case_and_on_a_kernel_that_did_not_run(monkeypatch):

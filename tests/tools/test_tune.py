@@ -9,7 +9,10 @@ import torch
 from fused_ops_autotune import tune
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.accuracy import Verdict
-from fused_ops_autotune.cases.catalog import adam_case, build, list_case, row_case
+from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.lists import list_case
+from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.timing import Timing

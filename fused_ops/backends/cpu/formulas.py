@@ -30,6 +30,7 @@ _ANY_LANES = {
 _CASTS = ("arith.extsi", "arith.trunci", "arith.sitofp", "arith.fptosi")
 _SCALAR = _ANY_LANES | {
     **dict.fromkeys(_CASTS, "({type}){0}"),
+    "arith.shrui": "(u{type}){0} >> {1}",
     "arith.divsi": "{0} / {1}",
     "arith.remsi": "{0} % {1}",
     "arith.select": "{0} ? {1} : {2}",

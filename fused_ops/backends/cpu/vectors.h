@@ -33,6 +33,8 @@ typedef signed char i8;
 typedef short i16;
 typedef int i32, i1;
 typedef long long i64;
+typedef unsigned ui32;
+typedef unsigned long long ui64;
 typedef float f32;
 typedef short f16, bf16;
 

@@ -15,10 +15,10 @@ from torch.nn import Module
 
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.diffusers import norms
-from fused_ops.ops.rows import operators
-from fused_ops.ops.rows.dispatch import call
-from fused_ops.ops.rows.operators import RowOperator
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation import operators
+from fused_ops.ops.modulation.records import Operands
+from fused_ops.rows.dispatch import call
+from fused_ops.rows.operator import RowOperator
 
 
 class Modulation(NamedTuple):
@@ -62,8 +62,8 @@ def _branch_fits(residual: Tensor, x: Tensor, gate: Tensor | None) -> bool:
     return _fit(residual, x, gate) and x.shape == residual.shape
 
 
-def _launch(operator: RowOperator, operands: Operands[Tensor], eps: float = 0.0) -> Sequence[Tensor]:
-    return call(operator, operands, float(eps), has_second_derivative=True)
+def _launch(operator: RowOperator, operands: Operands[Tensor], *settings: object) -> Sequence[Tensor]:
+    return call(operator, operands, settings, has_second_derivative=True)
 
 
 def _promoted(x: Tensor, *operands: Tensor | None) -> Tensor:
@@ -86,7 +86,9 @@ def _promoting_weight(norm: Any) -> Tensor | None:
 
 def _launch_norm(norm: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     operator = operators.ADA_RMS_NORM if norms.is_rms(norm) else operators.ADA_LAYER_NORM
-    out, *_ = _launch(operator, Operands(x=x, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias), norm.eps)
+    out, *_ = _launch(
+        operator, Operands(x=x, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias), float(norm.eps)
+    )
     return out
 
 
@@ -145,7 +147,7 @@ def gated_add_norm(
             operands = Operands(
                 x=stream, branch=x, gate=gate, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias
             )
-            normed, total, *_ = _launch(operator, operands, norm.eps)
+            normed, total, *_ = _launch(operator, operands, float(norm.eps))
             return normed, total
     total = gated_add(residual, x, gate, keep_dtype)
     return ada_norm(norm, total, scale, shift, keep_dtype), total

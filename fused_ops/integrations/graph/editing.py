@@ -12,7 +12,7 @@ from fused_ops.integrations.graph.escapes import Escapes
 from fused_ops.integrations.graph.matches import Match, Operand
 from fused_ops.integrations.graph.nodes import cast_input, example, name_of
 from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
-from fused_ops.ops.rows import functions
+from fused_ops.ops.modulation import functions
 
 
 def drop_idle_casts(graph: Graph) -> None:

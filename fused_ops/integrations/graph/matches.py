@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from fused_ops.integrations.graph.nodes import example, widened_input
-from fused_ops.ops.rows import operators
-from fused_ops.ops.rows.operators import RowOperator
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation import operators
+from fused_ops.ops.modulation.records import Operands
+from fused_ops.rows.operator import RowOperator
 
 
 @dataclass(frozen=True)

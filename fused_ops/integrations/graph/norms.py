@@ -15,7 +15,7 @@ from fused_ops.integrations.graph.nodes import (
     view_input,
 )
 from fused_ops.integrations.graph.written_norms import find_written_norm
-from fused_ops.ops.rows.records import AFFINE, Operands
+from fused_ops.ops.modulation.records import AFFINE, Operands
 
 _LAYER_NORM_PARAMETERS = ("input", "normalized_shape", "weight", "bias", "eps", "cudnn_enable")
 _LAYER_NORM_EPS = 1e-5  # torch's default

@@ -21,7 +21,7 @@ from fused_ops.integrations.graph.nodes import (
     same_shape,
     same_size,
 )
-from fused_ops.ops.rows.records import STREAMS
+from fused_ops.ops.modulation.records import STREAMS
 
 
 def _values(match: Match) -> list[Node]:

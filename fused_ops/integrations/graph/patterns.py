@@ -21,7 +21,7 @@ from fused_ops.integrations.graph.nodes import (
     widened_input,
 )
 from fused_ops.integrations.graph.norms import find_norm, norm_ending_at
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation.records import Operands
 
 
 class _Product(NamedTuple):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fused_ops.ops.registration import register, register_autograd
+from fused_ops.runtime.registration import register, register_autograd
 
 
 def _copy(tensor: Tensor) -> Tensor:

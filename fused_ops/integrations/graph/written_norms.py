@@ -14,7 +14,7 @@ from fused_ops.integrations.graph.nodes import (
     name_of,
     tensor_pairs,
 )
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation.records import Operands
 
 
 class _Term(NamedTuple):

@@ -1,1 +1,1 @@
-"""Kernels of the norms, modulation and gated residuals."""
+"""What the kernels of the row operators share."""

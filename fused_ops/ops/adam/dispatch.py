@@ -8,7 +8,7 @@ from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
 from fused_ops.ops.adam import step
 from fused_ops.ops.adam.groups import FlatGroups, Group, flatten, unflatten
 from fused_ops.ops.adam.records import Control, Entries, Report
-from fused_ops.ops.registration import Op, constant, is_unobserved, register
+from fused_ops.runtime.registration import Op, constant, is_unobserved, register
 
 # Name -> type in the schema
 _ENTRIES = dict.fromkeys(("groups", "offsets"), "int[]")

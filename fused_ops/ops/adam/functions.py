@@ -14,7 +14,7 @@ from fused_ops.ops.adam.counts import check_steps
 from fused_ops.ops.adam.dispatch import adam_step_
 from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
 from fused_ops.ops.adam.records import Control, Entries, Report
-from fused_ops.ops.registration import constant, is_unobserved, register
+from fused_ops.runtime.registration import constant, is_unobserved, register
 
 Tensors = Sequence[Tensor]
 

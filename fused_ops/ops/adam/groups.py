@@ -12,8 +12,8 @@ from fused_ops.abi.adam import Setting
 from fused_ops.checks import check_number, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.upload import refuse_capture, upload
-from fused_ops.ops.registration import constant
 from fused_ops.runtime import memory
+from fused_ops.runtime.registration import constant
 
 Scheduled = float | Tensor
 _ROUNDING_ERROR = 1e-12

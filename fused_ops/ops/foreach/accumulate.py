@@ -10,7 +10,7 @@ from fused_ops.abi.roles import Role
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.foreach.operators import Formula, ListOperator
 from fused_ops.ops.foreach.runner import run
-from fused_ops.ops.registration import is_unobserved, register
+from fused_ops.runtime.registration import is_unobserved, register
 
 ACCUMULATE = ListOperator(
     "accumulate", Formula("accumulate", torch.add), (Role("sums", written=True, dtypes=(torch.float32,)), Role("grads"))

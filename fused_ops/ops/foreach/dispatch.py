@@ -13,7 +13,7 @@ from fused_ops.multi_tensor.snapshots import meta_of
 from fused_ops.ops.foreach import scalars as scalar_forms
 from fused_ops.ops.foreach.operators import Formula, ListOperator
 from fused_ops.ops.foreach.runner import NamedLists, run
-from fused_ops.ops.registration import Op, is_unobserved, refuse_derivatives, register
+from fused_ops.runtime.registration import Op, is_unobserved, refuse_derivatives, register
 from fused_ops.runtime.scope import site_for
 
 LIST_OPERATORS: dict[str, ListOperator] = {}  # the public ones, by name

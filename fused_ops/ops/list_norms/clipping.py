@@ -22,8 +22,8 @@ from fused_ops.ops.foreach.operators import ListOperator
 from fused_ops.ops.foreach.runner import run_batch, walk_of
 from fused_ops.ops.foreach.scalars import number_as_tensor
 from fused_ops.ops.list_norms.squares import Clipping, find_clipping, global_sum_of_squares
-from fused_ops.ops.registration import is_unobserved, register
 from fused_ops.runtime import memory, scope
+from fused_ops.runtime.registration import is_unobserved, register
 
 ROLES = (Role("grads", written=True),)
 _SCALE = ListOperator("clip_grad_norm_", MUL_.formula, ROLES, scalars="factor")

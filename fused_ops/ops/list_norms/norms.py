@@ -17,10 +17,10 @@ from fused_ops.multi_tensor.snapshots import meta_of
 from fused_ops.multi_tensor.specs import ListProblem
 from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TENSOR_NORMS
 from fused_ops.ops.list_norms.squares import added, by_device, squares_walk
-from fused_ops.ops.registration import is_unobserved, refuse_derivatives, register
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.registration import is_unobserved, refuse_derivatives, register
 
 ROLES = (Role("x"),)
 _PARTIALS_AT_ONCE = 256  # few tensors have more chunks

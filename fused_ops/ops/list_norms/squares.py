@@ -14,11 +14,11 @@ from fused_ops.multi_tensor.batch import Batch, Walk
 from fused_ops.multi_tensor.specs import ListProblem
 from fused_ops.ops import shards
 from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
-from fused_ops.ops.registration import is_unobserved, register
 from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.registration import is_unobserved, register
 
 _ROLES = (Role("grads"),)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,35 +10,65 @@ from torch import Tensor
 
 from fused_ops.backends.base import Backend
 from fused_ops.checks import dtype_name
-from fused_ops.ops.rows.operators import at_rank_of
-from fused_ops.ops.rows.records import Meta
+from fused_ops.rows.records import Meta, Record
 
 INT32_LIMIT = 2**31
+
+
+def at_rank_of(x_shape: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns a broadcast operand's shape with x's rank. [*B, H] is per sample, never right-aligned against S."""
+    return (*shape[:-1], *[1] * (len(x_shape) - len(shape)), shape[-1])
+
+
+def is_per_token(x_shape: Sequence[int], shape: Sequence[int]) -> bool:
+    return at_rank_of(x_shape, shape)[-2] > 1
+
+
+def is_transposed(meta: Meta) -> bool:
+    return meta.strides[-2] == 1 and meta.strides[-1] > 1 and min(meta.shape[-2:]) > 1
+
+
+class Copy(NamedTuple):
+    """For an operand whose strides a kernel cannot follow: it is reshaped, expanded and made contiguous."""
+
+    ranked_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def of(self, tensor: Tensor) -> Tensor:
+        expanded = tensor.reshape(self.ranked_shape).expand(self.shape)
+        return expanded.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def with_copies(tensors: Record, copies: Mapping[str, Copy]) -> Record:
+    if not copies:
+        return tensors
+    return tensors._replace(**{name: copy.of(getattr(tensors, name)) for name, copy in copies.items()})
 
 
 class View(NamedTuple):
     batch_stride: int
     row_stride: int | None  # None when one row serves the whole sample
     col_stride: int = 1
-    # Set when no strides will do: the operand is reshaped to the first, expanded to the second, and copied.
-    copy_shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
-    copy_bytes: int = 0
+    copy: Copy | None = None  # if set, the strides are the copy's
 
     @property
     def is_streamed(self) -> bool:
         return self.row_stride is not None
 
     def describe(self, name: str, dtype: torch.dtype) -> str:
-        """The operand's part of a problem's variant."""
+        """Returns the operand's part of a problem's variant."""
         if self.col_stride != 1:
             return f"{name}={dtype_name(dtype)}^T"
         return f"{name}={dtype_name(dtype)}[]" if self.is_streamed else f"{name}={dtype_name(dtype)}"
 
-    def apply(self, tensor: Tensor) -> Tensor:
-        if self.copy_shapes is None:
-            return tensor
-        ranked, expanded = self.copy_shapes
-        return tensor.reshape(ranked).expand(expanded).clone(memory_format=torch.contiguous_format)
+
+def copies_in(views: Mapping[str, View]) -> dict[str, Copy]:
+    return {name: view.copy for name, view in views.items() if view.copy is not None}
 
 
 def _batch_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -67,5 +97,4 @@ def view_of(meta: Meta, x_shape: Sequence[int], backend: Backend, is_stream: boo
         return View(batch, row if has_rows else None, col)
     shared = math.prod(shape[:-2]) == 1
     expanded = shape if shared else (*x_shape[:-2], seq, width)
-    copy_bytes = math.prod(expanded) * meta.dtype.itemsize
-    return View(0 if shared else seq * width, width if has_rows else None, 1, (shape, expanded), copy_bytes)
+    return View(0 if shared else seq * width, width if has_rows else None, 1, Copy(shape, expanded, meta.dtype))

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.saved_views import recompute_views_of_inputs
+from fused_ops.runtime.saved_views import recompute_views_of_inputs
 
 Op = torch._ops.OpOverload
 

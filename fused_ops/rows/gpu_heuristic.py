@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
 from fused_ops.backends.targets import Target
-from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem, column_block, cover
+from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem, column_block, cover
 from fused_ops.sizes import ceil_div, clamp, power_of_two_below
 
 _PARTIAL_SUMS_SHARE = 0.08  # of the traffic

@@ -1,4 +1,4 @@
-"""Backward of every row operator. `x` is what was normalised, and `unit_x` its normalised value.
+"""Backward of the formula in `forward`. `x` is what was normalised, and `unit_x` its normalised value.
 
 Gradients of x's size are written in place. For the others each part of a sample writes one float32 row of partial
 sums, and `column_sums` adds those up. A gradient that is not wanted is None.

@@ -4,7 +4,7 @@ import math
 
 from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.targets import Target
-from fused_ops.ops.rows.configs import RowConfig, RowProblem, cover
+from fused_ops.rows.configs import RowConfig, RowProblem, cover
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 
 _WIDE_FOR_L1 = 2048  # columns, above which a few float32 values for each overflow a CPU's L1

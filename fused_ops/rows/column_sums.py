@@ -4,7 +4,7 @@ from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.targets import Target
-from fused_ops.ops.rows.configs import SumsProblem, TileConfig
+from fused_ops.rows.configs import SumsProblem, TileConfig
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, around, grid, register_kernel
 from fused_ops.sizes import clamp, power_of_two_above
 

@@ -9,10 +9,11 @@ import torch
 from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import Argument
 from fused_ops.checks import dtype_name
-from fused_ops.ops.rows.column_sums import COLUMN_SUMS
-from fused_ops.ops.rows.configs import SumsProblem
-from fused_ops.ops.rows.operators import at_rank_of
-from fused_ops.ops.rows.partition import rows_within_int32
+from fused_ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.rows.configs import SumsProblem
+from fused_ops.rows.partition import rows_within_int32
+from fused_ops.rows.records import Output
+from fused_ops.rows.views import at_rank_of
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Plan, Site
 from fused_ops.sizes import ceil_div
@@ -30,32 +31,27 @@ class Partials(NamedTuple):
 
 class Reduction(NamedTuple):
     partials: Partials | None  # None if the backward kernel writes the total itself
-    total_shape: tuple[int, ...]
-    dtype: torch.dtype  # the gradient's
+    total: Output
     # Set for an operand that is broadcast over only some batch dimensions: torch sums the total down to it.
     ranked_shape: tuple[int, ...] | None = None
 
     @property
-    def total_dtype(self) -> torch.dtype:
-        return torch.float32 if self.ranked_shape else self.dtype
-
-    @property
     def workspace_bytes(self) -> int:
         partial_sums = math.prod(self.partials) if self.partials else 0
-        return 4 * (partial_sums + (math.prod(self.total_shape) if self.ranked_shape else 0))
+        return 4 * (partial_sums + (math.prod(self.total.shape) if self.ranked_shape else 0))
 
 
-def reduction_for(shape: Sequence[int], dtype: torch.dtype, x_shape: Sequence[int], chunks: int) -> Reduction:
-    ranked = at_rank_of(x_shape, shape)
+def reduction_for(gradient: Output, x_shape: Sequence[int], chunks: int) -> Reduction:
+    ranked = at_rank_of(x_shape, gradient.shape)
     batch, own_batch = math.prod(x_shape[:-2]), math.prod(ranked[:-2])
     seq, width = ranked[-2:]
     if own_batch == 1 and batch > 1:
         terms = batch if seq > 1 else batch * chunks
-        return Reduction(Partials(groups=1, terms=terms, width=seq * width), tuple(shape), dtype)
+        return Reduction(Partials(groups=1, terms=terms, width=seq * width), gradient)
     partials = None if seq > 1 else Partials(groups=batch, terms=chunks, width=width)
     if own_batch == batch:
-        return Reduction(partials, tuple(shape), dtype)
-    return Reduction(partials, (*x_shape[:-2], seq, width), dtype, ranked)
+        return Reduction(partials, gradient)
+    return Reduction(partials, Output((*x_shape[:-2], seq, width), torch.float32), ranked)
 
 
 def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Plan | None:
@@ -64,7 +60,7 @@ def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Plan | None
         return None
     tallest = max(jobs, key=lambda job: job.terms)
     problem = SumsProblem(
-        variant=" ".join(dtype_name(reduction.dtype) for reduction in reductions if reduction.partials),
+        variant=" ".join(dtype_name(reduction.total.dtype) for reduction in reductions if reduction.partials),
         per_element=Traffic(read=4, written=0),
         groups=tallest.groups,
         terms=tallest.terms,

@@ -1,11 +1,11 @@
-"""The specs of a row operator's two kernels."""
+"""The spec of a kernel that sees its operands as [batch, seq, H]."""
 
 from typing import NamedTuple
 
 from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import JitFunction
-from fused_ops.ops.rows import gpu_heuristic, heuristics, search_spaces
-from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem
+from fused_ops.rows import gpu_heuristic, heuristics, search_spaces
+from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem
 from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel
 
 RowKernel = KernelSpec[RowProblem, RowConfig]
@@ -13,17 +13,7 @@ RowKernel = KernelSpec[RowProblem, RowConfig]
 
 class RowFunctions(NamedTuple):
     on_chip: JitFunction
-    looping: JitFunction  # for rows too wide for the chip, and for a transposed x
-
-
-FORWARD = RowFunctions(
-    on_chip=JitFunction("fused_ops.kernels.rows.forward", "on_chip_forward"),
-    looping=JitFunction("fused_ops.kernels.rows.forward", "looping_forward"),
-)
-BACKWARD = RowFunctions(
-    on_chip=JitFunction("fused_ops.kernels.rows.backward", "on_chip_backward"),
-    looping=JitFunction("fused_ops.kernels.rows.backward", "looping_backward"),
-)
+    looping: JitFunction | None = None  # for a norm's rows that are too wide for the chip, and for a transposed x
 
 
 def _bytes_moved(problem: RowProblem, config: RowConfig) -> Traffic:
@@ -35,11 +25,11 @@ def _bytes_reread(problem: RowProblem, config: RowConfig) -> int:
     return problem.elements * problem.per_element.read if problem.is_norm and problem.loops_over_h(config) else 0
 
 
-def row_kernel(name: str, functions: RowFunctions, is_norm: bool) -> RowKernel:
+def row_kernel(name: str, revision: int, functions: RowFunctions, is_norm: bool = False) -> RowKernel:
     spec: RowKernel = KernelSpec(
         name=name,
-        revision=3,
-        functions=functions,
+        revision=revision,
+        functions=tuple(function for function in functions if function is not None),
         config_type=NormConfig if is_norm else RowConfig,
         shape_rank=3,
         heuristics=PerBackend(

@@ -1,38 +1,12 @@
-"""The tensors of a row operator, by name. Each record's order is that of the kernels' pointers."""
+"""The tensors of these operators, by name. Each record's order is that of the kernels' pointers."""
 
-from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-import torch
-from torch import Tensor
 from typing_extensions import NamedTuple  # typing's cannot be generic before Python 3.11
 
 from fused_ops.errors import ArgumentError
 
 _Item = TypeVar("_Item")  # a tensor, or something about one
-
-
-class Meta(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-# The fields of a Meta for each tensor. A cached plan is found by these, since bare tuples take half as long to make.
-MetasKey = tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device] | None, ...]
-
-
-def key_of(tensors: Iterable[Tensor | None]) -> MetasKey:
-    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-
-
-def metas_in(key: MetasKey) -> list[Meta | None]:
-    return [None if fields is None else Meta(*fields) for fields in key]
-
-
-def metas_of(tensors: Iterable[Tensor | None]) -> list[Meta | None]:
-    return metas_in(key_of(tensors))
 
 
 class Operands(NamedTuple, Generic[_Item]):
@@ -53,11 +27,7 @@ MODULATION = ("gate", "scale", "shift")  # broadcast against x
 AFFINE = ("weight", "bias")  # [H]
 
 
-class Results(NamedTuple):
-    out: Tensor | None = None
-    summed: Tensor | None = None  # x + gate * branch
-    mean: Tensor | None = None
-    rstd: Tensor | None = None
+RESULTS = ("out", "summed", "mean", "rstd")  # `summed` is x + gate * branch
 
 
 class BackwardInputs(NamedTuple, Generic[_Item]):
@@ -87,13 +57,3 @@ class BackwardInputs(NamedTuple, Generic[_Item]):
 
 BACKWARD_STREAMS = ("d_out", "d_summed", *STREAMS)
 STATISTICS = ("mean", "rstd")
-
-
-class Gradients(NamedTuple):
-    x: Tensor | None = None
-    branch: Tensor | None = None
-    gate: Tensor | None = None
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None

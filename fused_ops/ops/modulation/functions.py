@@ -1,18 +1,18 @@
-"""The public row operators."""
+"""The public functions."""
 
 from typing import Literal, overload
 
 from torch import Tensor
 
 from fused_ops.checks import check_number
-from fused_ops.ops.rows import operators
-from fused_ops.ops.rows.dispatch import call
-from fused_ops.ops.rows.records import Operands
+from fused_ops.ops.modulation import operators
+from fused_ops.ops.modulation.records import Operands
+from fused_ops.rows.dispatch import call
 
 
-def _checked(eps: float) -> float:
+def _checked(eps: float) -> tuple[float]:
     check_number("eps", eps)
-    return float(eps)
+    return (float(eps),)
 
 
 @overload

@@ -30,7 +30,7 @@ class TileConfig(Config):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowConfig(TileConfig):
     rows_per_program: int = parameter(Range(1, 2**20))
-    hold_modulation: bool = parameter(Switch())
+    hold_modulation: bool = parameter(Switch())  # keeps the broadcast operands on chip from row to row
     num_stages: int = parameter(Range(1, 8), default=1, only_on="gpu")
     evict_first: bool = parameter(Switch(), default=False, only_on="gpu")
 
@@ -62,7 +62,7 @@ class RowProblem(Problem):
     reloaded_bytes: int = 0  # for each column, of the small operands that a backward does not hold between rows
     transposed: bool
     is_norm: bool
-    is_backward: bool
+    is_backward: bool  # of an operator that may sum its gradients over rows, so that its programs are few
 
     @property
     def shape(self) -> tuple[int, int, int]:

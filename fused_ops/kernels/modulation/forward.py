@@ -1,4 +1,4 @@
-"""Forward of every row operator:
+"""Forward of the adaptive norms, modulation and gated residuals:
 
     summed = x + gate * branch                                   (with a branch; rounded as it is stored)
     out = (norm(summed) * weight + bias) * (1 + scale) + shift

@@ -1,13 +1,13 @@
 """Turns a block config into a row kernel and the arguments that place its tiles. Forward and backward share this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.rows.configs import NormConfig, RowConfig, RowProblem
-from fused_ops.ops.rows.specs import RowFunctions
-from fused_ops.ops.rows.views import INT32_LIMIT, View
+from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem
+from fused_ops.rows.specs import RowFunctions
+from fused_ops.rows.views import INT32_LIMIT, View
 from fused_ops.runtime.plans import Configured, Site
 from fused_ops.sizes import ceil_div, power_of_two_below
 
@@ -19,6 +19,8 @@ class Partition(NamedTuple):
     chunks: int  # parts per sample
     units: int
     arguments: dict[str, Argument]
+    tail: int = 0  # the width of a norm's second piece
+    threads: int = 0  # see `kernels.rows.statistics`
 
 
 def rows_within_int32(rows: int, row_stride: int) -> int:
@@ -26,22 +28,22 @@ def rows_within_int32(rows: int, row_stride: int) -> int:
     return min(rows, power_of_two_below((INT32_LIMIT - 2**21) // max(row_stride, 1)))
 
 
-def _balanced_chunks(lanes: int, programs: int) -> int:
-    """The fewest chunks for each of `lanes` that keep nine tenths of the programs busy."""
+def balanced_chunks(lanes: int, programs: int) -> int:
+    """Returns the fewest chunks for each of `lanes` that keep nine tenths of the programs busy."""
     chunks = max(1, programs // lanes)
     while lanes * chunks < 0.9 * programs * ceil_div(lanes * chunks, programs):
         chunks += 1
     return chunks
 
 
-def _stride_arguments(
-    strided: Sequence[str], views: Mapping[str, View], reread: bool, hold: bool
+def stride_arguments(
+    names: Iterable[str], views: Mapping[str, View], reread: Collection[str] = ()
 ) -> dict[str, Argument]:
-    """With `reread`, a sample's one row is read as a tile whose row stride is zero."""
+    """The one row of an operand in `reread` is read as a tile whose row stride is zero."""
     arguments: dict[str, Argument] = {}
-    for name in strided:
+    for name in names:
         view = views.get(name, View(batch_stride=0, row_stride=None))
-        as_tile = reread and name in views and not view.is_streamed and (name == "gate" or not hold)
+        as_tile = name in reread and name in views and not view.is_streamed
         arguments[f"{name}_batch"] = view.batch_stride
         arguments[f"{name}_row"] = 0 if as_tile else view.row_stride
     return arguments
@@ -62,27 +64,17 @@ def _pieces(problem: RowProblem, config: RowConfig, site: Site) -> _Pieces:
 
 
 def partition(
-    configured: Configured[RowProblem, RowConfig],
-    functions: RowFunctions,
-    strided: Sequence[str],
-    views: Mapping[str, View],
+    configured: Configured[RowProblem, RowConfig], functions: RowFunctions, views: Mapping[str, View]
 ) -> Partition:
-    """`strided` names the operands whose strides the kernel takes, and `views` has those that are given."""
     problem, config, site = configured.problem, configured.config, configured.site
     batch, seq, width = problem.shape
     if width > INT32_LIMIT // 2:
         raise ArgumentError(f"H is {width}; expected at most 2^30")
     rows = rows_within_int32(config.block_rows, max(width, *(view.row_stride or 0 for view in views.values())))
-    looping = problem.loops_over_h(config)
-    per_token = any(views[name].is_streamed for name in ("scale", "shift") if name in views)
-    hold = bool(config.hold_modulation) and not per_token and not looping
-    reread = site.backend.rereads_broadcast_rows and rows > 1 and not problem.is_backward
-    arguments = _stride_arguments(strided, views, reread, hold)
-    arguments |= {"seq": seq, "H": width, "ROWS": rows, "EVICT": "evict_first" if config.evict_first else ""}
-    if not problem.is_backward:
-        arguments["BY_CASTING"] = site.backend.rounds_by_casting
-
-    if looping:
+    evict = "evict_first" if config.evict_first else ""
+    arguments: dict[str, Argument] = {"seq": seq, "H": width, "ROWS": rows, "EVICT": evict}
+    if problem.loops_over_h(config):
+        assert functions.looping is not None
         chunks = ceil_div(seq, rows)
         arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "units": batch * chunks, "BLOCK": config.head}
         return Partition(functions.looping, chunks, batch * chunks, arguments)
@@ -90,7 +82,7 @@ def partition(
     column_blocks, pieces = problem.column_blocks(config), _pieces(problem, config, site)
     chunk_rows = config.rows_per_program
     if programs := config.programs_per_core * site.target.cores:
-        even_share = ceil_div(seq, _balanced_chunks(batch * column_blocks, programs))
+        even_share = ceil_div(seq, balanced_chunks(batch * column_blocks, programs))
         chunk_rows = max(chunk_rows, min(even_share, 2**20))
     chunk_rows = ceil_div(chunk_rows, rows) * rows
     chunks = ceil_div(seq, chunk_rows)
@@ -108,14 +100,10 @@ def partition(
         "units": units,
         "origin": 0 if site.backend.needs_run_time_origin(site.target) and sum(pieces) != width else None,
         "HEAD": pieces.head,
-        "TAIL": pieces.tail,
         "COLUMN_BLOCKS": column_blocks,
-        "HOLD": hold,
-        "HOLD_GATE": hold and (site.backend.has_large_buffer or (problem.is_backward and not problem.is_norm)),
         "STAGES": config.num_stages,
-        "THREADS": threads if by_thread else 0,
     }
     if not problem.is_backward:
         has_all_programs = not programs and units <= site.backend.max_grid(site.target)
         arguments["ONE_TILE"] = has_all_programs and chunk_rows == rows
-    return Partition(functions.on_chip, chunks, units, arguments)
+    return Partition(functions.on_chip, chunks, units, arguments, pieces.tail, threads if by_thread else 0)

@@ -1,0 +1,180 @@
+"""Cases of the list operators and the optimizers."""
+
+import dataclasses
+import json
+import math
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from fused_ops_autotune.cases import adam_cases
+from fused_ops_autotune.cases.adam import AdamTrial
+from fused_ops_autotune.cases.adam8 import Adam8Trial
+from fused_ops_autotune.cases.adam_cases import Shapes, adam_case, adam_variants, default_adam_case
+from fused_ops_autotune.cases.base import DTYPES, MAX_TENSORS, Case, Trial
+from fused_ops_autotune.cases.family import Call, Family, form_in, names_in
+from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
+from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
+
+from fused_ops import ArgumentError
+from fused_ops.abi.roles import Role
+from fused_ops.checks import dtype_name
+from fused_ops.ops.list_norms import clipping, norms
+
+_TRIALS: dict[str, type[Trial]] = {
+    **dict.fromkeys(ELEMENTWISE, ElementwiseTrial),
+    "foreach_norm": NormTrial,
+    "clip_grad_norm_": ClipTrial,
+    "adam": AdamTrial,
+    "adam8": Adam8Trial,
+}
+# Name -> [count, shape] of each kind of parameter
+_PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
+PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)] for name, kinds in _PARAMETERS.items()}
+_COMMON_CASES = ("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul")
+_QUICK_CASES = ("foreach_addcmul_", "adam", "adam stochastic", "adam clip ema")
+_CPU_BYTES = 200e6
+
+
+def _free_dtypes(roles: Sequence[Role]) -> dict[str, tuple[str, ...]]:
+    return {
+        role.name: tuple(map(dtype_name, role.dtypes)) for role in roles if len(role.dtypes) > 1 and not role.same_dtype
+    }
+
+
+# Every list operator but Adam -> the lists whose dtype a case chooses -> the choices
+LIST_OPS = {
+    **{name: _free_dtypes(operator.arguments) for name, operator in ELEMENTWISE.items()},
+    "foreach_norm": _free_dtypes(norms.ROLES),
+    "clip_grad_norm_": _free_dtypes(clipping.ROLES),
+}
+
+
+def dtypes_of(list_op: str) -> tuple[str, ...]:
+    return next(iter(LIST_OPS[list_op].values()))
+
+
+def list_case(op: str, workload: str, shapes: Shapes, dtype: str, others: str = "") -> Case:
+    """`others` is the dtype of the lists after the first, for an operator that can mix them."""
+    first, *rest = LIST_OPS[op]
+    operands = ((first, dtype), *((name, others or dtype) for name in rest))
+    return Case(op, workload, tuple(map(tuple, shapes)), operands, (f"from-{others}",) if others else ())
+
+
+def _list_cases(workload: str, shapes: Shapes, dtype: str | None, all_ops: bool) -> list[Case]:
+    """Unless `all_ops`, one list is enough for the rarer operators and variants."""
+    cases = [list_case("foreach_addcmul", workload, shapes, dtype or "bfloat16")]
+    if dtype != "int32":
+        cases += [default_adam_case(workload, shapes, kind) for kind in ([dtype] if dtype else ["float32", "bfloat16"])]
+        cases.append(default_adam_case(workload, shapes, dtype or "float32", "clip", "ema"))
+        rounding = ["stochastic"] if dtype in (None, "bfloat16") else []
+        cases.append(adam_case(workload, shapes, dtype or "bfloat16", *rounding, moments="int8"))
+    if all_ops or workload == "dit-xl":
+        rarer = [op for op in LIST_OPS if op != "foreach_addcmul" and dtype in (None, *dtypes_of(op))]
+        cases += [list_case(op, workload, shapes, dtype or "float32") for op in rarer]
+    if workload == "dit-xl" and dtype is None:
+        cases += [
+            adam_case(workload, shapes, "bfloat16", "kahan"),
+            adam_case(workload, shapes, "bfloat16", "stochastic", moments="float32"),
+            adam_case(workload, shapes, "float32", "stochastic", moments="bfloat16"),
+            adam_case(workload, shapes, "float32", moments="int8"),
+        ]
+    return cases
+
+
+def _in_every_dtype(workload: str, shapes: Shapes) -> list[Case]:
+    lists = [list_case(op, workload, shapes, dtype) for op in LIST_OPS for dtype in dtypes_of(op)]
+    mixes = [("float32", "bfloat16"), ("bfloat16", "float16"), ("float16", "float32")]
+    mixed = [list_case(op, workload, shapes, *mix) for op, free in LIST_OPS.items() if len(free) > 1 for mix in mixes]
+    return [*lists, *mixed, *adam_variants(workload, shapes)]
+
+
+def _edge_cases() -> list[Case]:
+    lists = []
+    for name, sizes in {"ones": [(1,)], "past-2^31": [(2**31 + 8,)], "misaligned": [(4096,), (7,)]}.items():
+        options = ["misaligned"] if name == "misaligned" else []
+        lists += [
+            list_case(op, name, sizes, "bfloat16").having(*options)
+            for op in ("foreach_addcmul_", "accumulate", "foreach_norm")
+        ]
+        lists.append(adam_case(name, sizes, "bfloat16", "stochastic", "clip", *options))
+        lists.append(adam_case(name, sizes, "bfloat16", "stochastic", *options, moments="int8"))
+    return lists
+
+
+class ListFamily(Family):
+    kind = "lists"
+    ops = tuple(_TRIALS)
+    workloads = PARAMETER_SHAPES
+    first_workloads = ("dit-xl", "flux1-lora16", "wan-1.3b")
+    recorded_rank = 2  # the tensors, and all their elements
+    compiles_quickly = False
+
+    def trial_type(self, op: str) -> type[Trial]:
+        return _TRIALS[op]
+
+    def workload_cases(self, workload: str, dtype: str | None, all_ops: bool, whole: bool) -> list[Case]:
+        shapes = PARAMETER_SHAPES[workload]
+        return _list_cases(workload, shapes[::10] if workload == "flux1" and not whole else shapes, dtype, all_ops)
+
+    def shape_cases(self, sizes: tuple[int, ...], op: str | None, dtype: str | None) -> list[Case]:
+        if op not in self.ops or len(sizes) != 3:
+            return []
+        label = "x".join(map(str, sizes))
+        if sizes[0] > MAX_TENSORS:
+            raise ArgumentError(f"shape is {label!r}, which is too large; expected at most {MAX_TENSORS:,} tensors")
+        return _list_cases(label, [sizes[1:]] * sizes[0], dtype, all_ops=True)
+
+    def small_cases(self) -> list[Case]:
+        return _in_every_dtype("small", [(96, 130), (0,), (1031,), (7,), (3, 5, 2, 2)])
+
+    def audit_cases(self) -> list[Case]:
+        sizes = [(1152, 4), (77,), (0,)]
+        heaviest = adam_case("heaviest", sizes, "float32", "ema", "clip", "l2", moments="int8")
+        return [*_in_every_dtype("dtypes", sizes), heaviest, *_edge_cases()]
+
+    def recorded_cases(self, call: Call) -> list[Case]:
+        op, (tensors, elements), operands = call["op"], call["shape"], call["operands"]
+        if tensors > MAX_TENSORS:
+            raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
+        options: tuple[str, ...] = ()
+        if op in LIST_OPS:
+            allowed = LIST_OPS[op]
+        else:
+            options = names_in(call, "options", adam_cases.SWITCHES)
+            operands = {"steps": "float32"} | operands
+            allowed = adam_cases.recorded_dtypes(operands, is_coded=op == "adam8")
+        forms = tuple((name, form_in(operands, name, dtypes)) for name, dtypes in allowed.items())
+        return [Case(op, "recorded", ((math.ceil(elements / tensors),),) * tensors, forms, options)]
+
+    def cut_for_cpu(self, case: Case) -> Case:
+        # Tensors are listed kind by kind, so a shuffle keeps the mix.
+        shuffled = random.Random(0).sample(case.shapes, len(case.shapes))
+        kept, wanted = [], _CPU_BYTES / DTYPES[case.dtype].itemsize
+        while shuffled and wanted > 0:
+            kept.append(shuffled.pop())
+            wanted -= math.prod(kept[-1])
+        return dataclasses.replace(case, shapes=tuple(kept))
+
+    def scaled_down(self, case: Case) -> Case:
+        kept = case.shapes[:: math.ceil(len(case.shapes) / 6)]
+        return dataclasses.replace(case, shapes=tuple((min(math.prod(shape), 4096),) for shape in kept))
+
+    def reported_shape(self, case: Case) -> list[int]:
+        return [len(case.shapes), case.elements]
+
+    def describe_shape(self, shape: Sequence[int]) -> str:
+        return "{:,} tensors, {:,} elements".format(*shape)
+
+    def elements_of(self, shape: Sequence[int]) -> int:
+        return shape[1]
+
+    def is_quick(self, case: Case) -> bool:
+        return case.workload == "dit-xl" and case.name in _QUICK_CASES
+
+    def slow_peers(self, op: str) -> set[str]:
+        return {"eager", "compile"}
+
+    def priority(self, case: Case) -> int:
+        is_rare = case.name not in _COMMON_CASES
+        return super().priority(case) + (len(self.workloads) if is_rare else 0)

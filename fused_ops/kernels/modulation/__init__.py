@@ -1,0 +1,1 @@
+"""Kernels of the adaptive norms, modulation and gated residuals."""

@@ -1,0 +1,132 @@
+"""The six operators, as cases of the one formula in `kernels.modulation.forward`."""
+
+import dataclasses
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from fused_ops.backends.calls import Pointers
+from fused_ops.ops.modulation import checks, formula, plans, recording
+from fused_ops.ops.modulation.records import AFFINE, MODULATION, RESULTS, STATISTICS, STREAMS, BackwardInputs, Operands
+from fused_ops.rows.dispatch import register_operator
+from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
+from fused_ops.rows.records import Meta, Output, Outputs, Settings
+from fused_ops.rows.specs import row_kernel
+from fused_ops.runtime.plans import Site
+
+
+def _eps(settings: Settings) -> float:
+    return settings[0] if settings else 0.0
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Modulation(RowOperator):
+    norm: str | None  # "layer" or "rms"
+
+    def outputs(self, metas: Operands[Meta], settings: Settings) -> Outputs:
+        checks.check_metas(self, metas)
+        stream, statistic = Output(metas.x.shape, metas.x.dtype), Output((*metas.x.shape[:-1], 1), torch.float32)
+        return {name: statistic if name in STATISTICS else stream for name in self.results}
+
+    def check_backward(self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings) -> None:
+        checks.check_backward(self, metas, wanted)
+
+    def plan_forward(self, metas: Operands[Meta], settings: Settings, site: Site) -> Launches:
+        return plans.forward(self, self.norm, _eps(settings), metas, site)
+
+    def plan_backward(self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings, site: Site) -> Launches:
+        return plans.backward(self, self.norm, metas, wanted, site)
+
+    def forward_pointers(self, operands: Operands[Tensor], results: Tensors, settings: Settings) -> Pointers:
+        return (*operands, *map(results.get, RESULTS))
+
+    def formula(self, operands: Operands[Tensor], settings: Settings) -> Tensors:
+        return formula.forward(self.norm, _eps(settings), operands)
+
+    def gradient_formula(self, inputs: BackwardInputs[Tensor], wanted: Outputs, settings: Settings) -> Tensors:
+        return formula.backward(self.norm, _eps(settings), inputs, wanted)
+
+    def recorded(self, metas: Operands[Meta], settings: Settings) -> dict[str, object]:
+        return recording.forward_call(self, metas)
+
+    def recorded_backward(
+        self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings
+    ) -> dict[str, object] | None:
+        return recording.backward_call(self, metas, wanted)
+
+    def saved(self, operands: Operands[Tensor], results: Tensors, wanted: Collection[str]) -> BackwardInputs[Tensor]:
+        """Keeps only what the wanted gradients need."""
+        return BackwardInputs(
+            x=results.get("summed", operands.x) if self.norm or "scale" in wanted else None,
+            branch=operands.branch if "gate" in wanted else None,
+            gate=operands.gate,
+            scale=operands.scale,
+            weight=operands.weight,
+            bias=operands.bias,
+            mean=results.get("mean"),
+            rstd=results.get("rstd"),
+        )
+
+    def gradients(self, inputs: BackwardInputs[Tensor], wanted: Outputs, compute: ComputeGradients) -> Tensors:
+        if inputs.d_out is not None:
+            return compute(self, inputs, wanted)
+        if inputs.d_summed is None:
+            return {}
+        # Only the sum was used. Its gradient is the residual's as it stands.
+        of_the_sum = BackwardInputs(d_summed=inputs.d_summed, branch=inputs.branch, gate=inputs.gate)
+        of_the_branch = {name: wanted[name] for name in ("branch", "gate") if name in wanted}
+        gradients = dict(compute(GATED_RESIDUAL, of_the_sum, of_the_branch))
+        return gradients | {"x": inputs.d_summed} if "x" in wanted else gradients
+
+
+OPERATORS: dict[str, Modulation] = {}  # by name
+
+
+def _declare(
+    name: str, *, norm: str | None, required: tuple[str, ...], optional: tuple[str, ...], results: tuple[str, ...]
+) -> Modulation:
+    is_norm = norm is not None
+    OPERATORS[name] = Modulation(
+        name=name,
+        norm=norm,
+        operands=Operands,
+        backward_inputs=BackwardInputs,
+        arguments=required + optional,
+        required=required,
+        labels={"x": "residual", "branch": "x"} if "branch" in required else {},
+        settings=("float eps",) if is_norm else (),
+        results=results,
+        statistics=tuple(result for result in results if result in STATISTICS),
+        forward_kernel=row_kernel(f"{name}_forward", plans.REVISION, plans.FORWARD, is_norm),
+        backward_kernel=row_kernel(f"{name}_backward", plans.REVISION, plans.BACKWARD, is_norm),
+    )
+    return register_operator(OPERATORS[name])
+
+
+ADA_LAYER_NORM = _declare(
+    "ada_layer_norm",
+    norm="layer",
+    required=("x",),
+    optional=("scale", "shift", *AFFINE),
+    results=("out", "mean", "rstd"),
+)
+ADA_RMS_NORM = _declare(
+    "ada_rms_norm", norm="rms", required=("x",), optional=("scale", "shift", "weight"), results=("out", "rstd")
+)
+MODULATE = _declare("modulate", norm=None, required=("x",), optional=("scale", "shift"), results=("out",))
+GATED_RESIDUAL = _declare("gated_residual", norm=None, required=(*STREAMS, "gate"), optional=(), results=("summed",))
+GATED_LAYER_NORM = _declare(
+    "gated_residual_ada_layer_norm",
+    norm="layer",
+    required=STREAMS,
+    optional=(*MODULATION, *AFFINE),
+    results=RESULTS,
+)
+GATED_RMS_NORM = _declare(
+    "gated_residual_ada_rms_norm",
+    norm="rms",
+    required=STREAMS,
+    optional=(*MODULATION, "weight"),
+    results=("out", "summed", "rstd"),
+)

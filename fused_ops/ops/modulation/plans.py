@@ -1,0 +1,140 @@
+"""Plans the launches of these operators."""
+
+import math
+from collections.abc import Mapping
+
+from fused_ops.backends.base import Traffic
+from fused_ops.backends.calls import Argument, JitFunction
+from fused_ops.checks import dtype_name
+from fused_ops.ops.modulation.records import (
+    AFFINE,
+    BACKWARD_STREAMS,
+    MODULATION,
+    STATISTICS,
+    STREAMS,
+    BackwardInputs,
+    Operands,
+)
+from fused_ops.rows.configs import RowConfig, RowProblem
+from fused_ops.rows.operator import Launches, RowOperator
+from fused_ops.rows.partition import Partition, partition, stride_arguments
+from fused_ops.rows.records import Meta, Outputs
+from fused_ops.rows.reductions import reduction_for
+from fused_ops.rows.specs import RowFunctions
+from fused_ops.rows.views import View, copies_in, is_per_token, view_of
+from fused_ops.runtime.lookup import look_up
+from fused_ops.runtime.plans import Configured, Site
+
+REVISION = 3
+FORWARD = RowFunctions(
+    on_chip=JitFunction("fused_ops.kernels.modulation.forward", "on_chip_forward"),
+    looping=JitFunction("fused_ops.kernels.modulation.forward", "looping_forward"),
+)
+BACKWARD = RowFunctions(
+    on_chip=JitFunction("fused_ops.kernels.modulation.backward", "on_chip_backward"),
+    looping=JitFunction("fused_ops.kernels.modulation.backward", "looping_backward"),
+)
+
+
+def _holds(configured: Configured[RowProblem, RowConfig], views: Mapping[str, View]) -> bool:
+    """Whether the gain and the offset are computed once for all the rows of a part."""
+    per_token = any(views[name].is_streamed for name in ("scale", "shift") if name in views)
+    return (
+        bool(configured.config.hold_modulation)
+        and not per_token
+        and not configured.problem.loops_over_h(configured.config)
+    )
+
+
+def _on_chip_arguments(
+    configured: Configured[RowProblem, RowConfig], tiles: Partition, hold: bool
+) -> dict[str, Argument]:
+    problem = configured.problem
+    if problem.loops_over_h(configured.config):
+        return {}
+    has_room_for_gate = configured.site.backend.has_large_buffer or (problem.is_backward and not problem.is_norm)
+    return {"TAIL": tiles.tail, "THREADS": tiles.threads, "HOLD": hold, "HOLD_GATE": hold and has_room_for_gate}
+
+
+def forward(operator: RowOperator, norm: str | None, eps: float, metas: Operands[Meta], site: Site) -> Launches:
+    x, given = metas.x, metas.given()
+    views = {
+        name: view_of(meta, x.shape, site.backend, is_stream=name in STREAMS, may_transpose=name == "x")
+        for name, meta in given.items()
+    }
+    problem = RowProblem(
+        variant=" ".join(view.describe(name, given[name].dtype) for name, view in views.items()),
+        per_element=Traffic(
+            read=sum(given[name].dtype.itemsize for name, view in views.items() if view.is_streamed),
+            written=x.dtype.itemsize * (len(operator.results) - len(operator.statistics)),
+        ),
+        batch=math.prod(x.shape[:-2]),
+        seq=x.shape[-2],
+        width=x.shape[-1],
+        itemsize=x.dtype.itemsize,
+        vectors=sum(not view.is_streamed for view in views.values()),
+        transposed=views["x"].col_stride != 1,
+        is_norm=norm is not None,
+        is_backward=False,
+    )
+    configured = look_up(operator.forward_kernel, problem, site)
+    tiles, hold = partition(configured, FORWARD, views), _holds(configured, views)
+    reread: tuple[str, ...] = ()
+    if site.backend.rereads_broadcast_rows and tiles.arguments["ROWS"] != 1:
+        reread = ("gate",) if hold else MODULATION
+    arguments = tiles.arguments | _on_chip_arguments(configured, tiles, hold)
+    arguments |= stride_arguments((*STREAMS, *MODULATION), views, reread)
+    arguments |= {"eps": float(eps), "NORM": norm, "BY_CASTING": site.backend.rounds_by_casting}
+    copies = copies_in(views)
+    workspace = sum(copy.bytes for copy in copies.values())
+    return Launches(configured.plan(arguments, tiles.units, workspace, tiles.function), copies)
+
+
+def backward(
+    operator: RowOperator, norm: str | None, metas: BackwardInputs[Meta], wanted: Outputs, site: Site
+) -> Launches:
+    x_shape = metas.incoming().shape
+    given = {name: meta for name, meta in metas.given().items() if name not in STATISTICS}
+    views = {
+        name: view_of(meta, x_shape, site.backend, is_stream=name in BACKWARD_STREAMS, may_transpose=name == "x")
+        for name, meta in given.items()
+    }
+    full_size = [name for name, output in wanted.items() if name in STREAMS or is_per_token(x_shape, output.shape)]
+    variant = [view.describe(name, given[name].dtype) for name, view in views.items()]
+    variant += [
+        f"d_{name}={dtype_name(output.dtype)}{'[]' if name in full_size else ''}" for name, output in wanted.items()
+    ]
+    partial_sums = len(wanted) - len(full_size)
+    is_scale_per_token = "scale" in views and views["scale"].is_streamed
+    reloaded = {"gate", *AFFINE} if is_scale_per_token else {"gate"}
+    problem = RowProblem(
+        variant=" ".join(variant),
+        per_element=Traffic(
+            read=sum(given[name].dtype.itemsize for name, view in views.items() if view.is_streamed),
+            written=sum(wanted[name].dtype.itemsize for name in full_size),
+        ),
+        batch=math.prod(x_shape[:-2]),
+        seq=x_shape[-2],
+        width=x_shape[-1],
+        itemsize=metas.incoming().dtype.itemsize,
+        vectors=sum(not view.is_streamed for view in views.values()) + min(3, partial_sums),
+        partial_sums=partial_sums,
+        reloaded_bytes=sum(
+            given[name].dtype.itemsize for name in views.keys() & reloaded if not views[name].is_streamed
+        ),
+        transposed="x" in views and views["x"].col_stride != 1,
+        is_norm=norm is not None,
+        is_backward=True,
+    )
+    configured = look_up(operator.backward_kernel, problem, site)
+    tiles = partition(configured, BACKWARD, views)
+    arguments = tiles.arguments | _on_chip_arguments(configured, tiles, _holds(configured, views))
+    arguments |= stride_arguments((*BACKWARD_STREAMS, "gate", "scale"), views)
+    arguments |= {"NORM": norm, "SHIFT_PER_TOKEN": "shift" in full_size}
+    copies = copies_in(views)
+    reductions = {
+        name: reduction_for(output, x_shape, tiles.chunks) for name, output in wanted.items() if name not in STREAMS
+    }
+    workspace = sum(copy.bytes for copy in copies.values())
+    workspace += sum(reduction.workspace_bytes for reduction in reductions.values())
+    return Launches(configured.plan(arguments, tiles.units, workspace, tiles.function), copies, reductions)

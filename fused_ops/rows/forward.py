@@ -1,0 +1,69 @@
+"""Runs the forward of any row operator."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fused_ops.errors import ArgumentError
+from fused_ops.rows.operator import Launches, RowOperator
+from fused_ops.rows.records import MetasKey, Outputs, Record, Settings, key_of, metas_in
+from fused_ops.rows.views import with_copies
+from fused_ops.runtime import memory, shape_log
+from fused_ops.runtime.launch import announce_torch, launch, replanning
+from fused_ops.runtime.plans import Site
+from fused_ops.runtime.scope import site_for
+
+
+class _ForwardPlan(NamedTuple):
+    outputs: Outputs
+    is_empty: bool
+    launches: Launches | None  # None for empty input, and on the torch backend
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(operator: RowOperator, key: MetasKey, settings: Settings, with_stats: bool, site: Site) -> _ForwardPlan:
+    metas = operator.operands._make(metas_in(key))
+    outputs = operator.outputs(metas, settings)
+    outputs = {name: output for name, output in outputs.items() if with_stats or name not in operator.statistics}
+    if 0 in outputs[operator.results[0]].shape:
+        return _ForwardPlan(outputs, is_empty=True, launches=None)
+    if shape_log.is_on():
+        shape_log.note(operator.recorded(metas, settings))
+    launches = operator.plan_forward(metas, settings, site) if site.backend.has_kernels else None
+    return _ForwardPlan(outputs, is_empty=False, launches=launches)
+
+
+@replanning
+def forward(
+    operator: RowOperator, operands: Record, settings: Settings, with_stats: bool, out: Tensor | None = None
+) -> dict[str, Tensor]:
+    """Returns the results in their order. `out`, if given, is contiguous and shares memory with no operand."""
+    lead = operands[0]
+    site = site_for(lead.device)
+    try:
+        operands = memory.all_readable(operator.labels_in_order, operands, site.executor)
+        key = key_of(operands)
+    except (RuntimeError, ArgumentError):  # sparse and nested tensors have no strides, and deserve their own message
+        operator.check_types(operands)
+        raise
+    plan = _plan(operator, key, settings, with_stats, site)
+    results = {}
+    for name, output in plan.outputs.items():
+        if name == "out" and out is not None:
+            results[name] = out
+        else:
+            results[name] = lead.new_empty(output.shape, dtype=output.dtype)
+            site.executor.prepare_output(results[name])
+
+    if plan.launches is not None:
+        operands = with_copies(operands, plan.launches.copies)
+        launch(plan.launches.main, *operator.forward_pointers(operands, results, settings))
+    elif plan.is_empty:
+        for result in results.values():
+            result.zero_()
+    elif announce_torch(operator.forward_kernel):
+        values = operator.formula(operands, settings)
+        for name, result in results.items():
+            result.copy_(values[name])
+    return results
