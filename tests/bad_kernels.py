@@ -35,8 +35,8 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
             value = (value.to(tl.int32) // n).to(tl.float32)
         if FAULT == "remainder":
             value = (value.to(tl.int64) * n % 7).to(tl.float32)
-        if FAULT == "exp":
-            value = tl.exp(value)
+        if FAULT == "log":
+            value = tl.log(value)
         if FAULT == "syntax":
             value = tl.no_such_function(value)
         if FAULT == "atomic":

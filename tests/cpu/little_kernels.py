@@ -118,6 +118,24 @@ def own_writes(x, y, n, W: tl.constexpr):
 
 
 @triton.jit
+def pairs(x, y, n, W: tl.constexpr):
+    """Split, joined in the other order, and joined with something else, in rows and in a lone row."""
+    rows, lanes = tl.arange(0, 4)[:, None], tl.arange(0, W)
+    even, odd = tl.split(
+        tl.reshape(tl.load(x + rows * W + lanes[None, :], lanes[None, :] < n, other=0.0), (4, W // 2, 2))
+    )
+    swapped, mixed = tl.reshape(tl.join(odd, even), (4, W)), tl.reshape(tl.join(even * 3.0, odd + even), (4, W))
+    first, _ = tl.split(tl.reshape(tl.load(x + lanes), (W // 2, 2)))
+    tl.store(y + rows * W + lanes[None, :], swapped * 100.0 + mixed + tl.reshape(tl.join(first, -first), (W,))[None, :])
+
+
+@triton.jit
+def exponential(x, y, W: tl.constexpr):
+    lanes = tl.program_id(0) * W + tl.arange(0, W)
+    tl.store(y + lanes, tl.exp(tl.load(x + lanes)))
+
+
+@triton.jit
 def convert(x, y, W: tl.constexpr):
     lanes = tl.program_id(0) * W + tl.arange(0, W)
     tl.store(y + lanes, tl.load(x + lanes).to(y.dtype.element_ty))
@@ -147,6 +165,13 @@ def untranslatable(x, y, n, FAULT: tl.constexpr):
         value -= tl.min(value, 0)
     if FAULT == "narrow reshape":
         value = tl.reshape(tl.reshape(value, (4, 4)) * tl.arange(0, 4)[:, None], (16,))
+    if FAULT == "sum of pairs":
+        tl.store(y + tl.arange(0, 8), tl.sum(tl.reshape(value, (8, 2)), 1))
+    if FAULT == "split of integers":
+        even, odd = tl.split(tl.reshape(lanes * n, (8, 2)))
+        tl.store(y + tl.arange(0, 8), (even + odd).to(tl.float32))
+    if FAULT == "error function":
+        value = tl.erf(value)
     if FAULT == "scan":
         value = tl.cumsum(value, 0)
     if FAULT == "float64":
@@ -191,7 +216,7 @@ class Call(NamedTuple):
 
 KERNELS = [
     *(arithmetic, not_a_number, sums, maxima, reshaped, float_mask),
-    *(strided, carried, branches, bytes_and_back, own_writes),
+    *(strided, carried, branches, bytes_and_back, own_writes, pairs),
 ]
 # Whole strips, whole vectors and part of one, in each tile.
 CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]

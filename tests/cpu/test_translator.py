@@ -37,6 +37,9 @@ def test_its_own_rounding_helpers_give_the_shared_ones_bits(dtype, stochastic):
         ("sine", "math.sin"),
         ("minimum", "tt.reduce"),
         ("narrow reshape", "tt.reshape"),
+        ("sum of pairs", "a last axis of 2"),
+        ("split of integers", "tt.split or tt.join on i32"),
+        ("error function", "math.erf"),
         ("scan", "tt.scan"),
         ("float64", r"arith\.\w+ of the type tensor<16xf64>"),
         ("float16", "arith.mulf on f16"),
@@ -53,3 +56,17 @@ def test_what_it_does_not_understand_is_named(fault, operation):
     with pytest.raises(UnsupportedKernel, match=f"cannot translate {operation}"):
         runner(working_launcher())(little_kernels.untranslatable, (1,), tensors, {"n": 3, "FAULT": fault})
     assert not tensors[1].any()
+
+
+def test_a_pointer_of_another_dtype_is_named():
+    tensors = [torch.ones(8).to(torch.float8_e4m3fn), torch.zeros(8)]
+    with pytest.raises(UnsupportedKernel, match="cannot translate a pointer to float8_e4m3fn"):
+        runner(working_launcher())(little_kernels.convert, (1,), tensors, {"W": 8})
+
+
+def test_the_exponential_is_within_two_roundings_over_all_its_range():
+    x = torch.linspace(-110, 95, 2**16)
+    x[:5] = torch.tensor([float("nan"), float("inf"), -float("inf"), 3e38, -3e38])
+    y = torch.empty_like(x)
+    runner(working_launcher())(little_kernels.exponential, (64,), [x, y], {"W": 1024})
+    torch.testing.assert_close(y, x.double().exp().float(), rtol=2**-22, atol=2**-149, equal_nan=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import Bound, Term, access_bounds, add, address_of, bounds_of, multiply
-from fused_ops.backends.cpu.parse import MAXIMUM, SUM, Operation, UnsupportedKernel, Value
+from fused_ops.backends.cpu.parse import JOIN, MAXIMUM, SPLIT, SUM, SWAP, Operation, UnsupportedKernel, Value
 from fused_ops.backends.cpu.plan import Loop
 
 STRIP = 32  # as in vectors.h
@@ -127,6 +127,13 @@ class _Body:
             return self._vector(source.operands[0], (indices[source.axis],))
         if source.name == "tt.reshape":
             return self._reshaped(value, source.operands[0], indices)
+        if source.name in (SPLIT, JOIN, SWAP) and indices[-1] != "lane":
+            raise UnsupportedKernel("tt.split or tt.join", "across rows")
+        if source.name == SPLIT:
+            return f"every_second(&{_cell(source.operands[0], (*indices[:-1], '2 * lane'))}, {source.literal})"
+        if source.name == JOIN:
+            first, second = (_cell(operand, (*indices[:-1], "lane / 2")) for operand in source.operands)
+            return f"interleaved(&{first}, &{second})"
         if source.name == "tt.make_range":
             return f"splat_i32({source.literal} + {indices[0]})" + (" + LANE_NUMBERS" if indices[0] == "lane" else "")
         if element == "i1" and (bounds := bounds_of(value)):

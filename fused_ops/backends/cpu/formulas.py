@@ -7,7 +7,19 @@ import struct
 
 import torch
 
-from fused_ops.backends.cpu.parse import ASSIGN, CARRY, COPY, Function, Operation, UnsupportedKernel, Value, walk
+from fused_ops.backends.cpu.parse import (
+    ASSIGN,
+    CARRY,
+    COPY,
+    JOIN,
+    SPLIT,
+    SWAP,
+    Function,
+    Operation,
+    UnsupportedKernel,
+    Value,
+    walk,
+)
 
 _HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 _ANY_LANES = {
@@ -57,9 +69,10 @@ _VECTOR = _ANY_LANES | {
     "math.sqrt": "square_root({0})",
     "tt.precise_sqrt": "square_root({0})",
     "math.rsqrt": "1 / square_root({0})",
-    "math.exp": "EACH_LANE(__builtin_expf, {0})",
+    "math.exp": "exponential({0})",
     "math.log": "EACH_LANE(__builtin_logf, {0})",
     "tt.bitcast": "(v{type}){0}",
+    SWAP: "swap_pairs({0})",
 }
 # When each of these gives its first operand, and not its second.
 _FIRST_WINS = {
@@ -76,7 +89,7 @@ _PREDICATES = {
 }
 _ON_MASKS = (COPY, "arith.select", "arith.andi", "arith.ori", "arith.xori", "arith.extui", "arith.uitofp")
 _ON_HALVES = (COPY, "arith.select", "arith.extf", "arith.truncf", "tt.bitcast")
-_SHAPING = ("tt.make_range", "tt.splat", "tt.broadcast", "tt.reshape", "tt.reduce")
+_SHAPING = ("tt.make_range", "tt.splat", "tt.broadcast", "tt.reshape", "tt.reduce", SPLIT, JOIN, SWAP)
 _STRUCTURAL = ("arith.constant", "tt.load", "tt.store", *_SHAPING)
 _CONTROL = ("scf.for", "scf.if", ASSIGN, CARRY)
 _KNOWN = {*_SCALAR, *_FIRST_WINS, *_PREDICATES, *_ON_MASKS, *_STRUCTURAL, *_CONTROL}
@@ -87,6 +100,8 @@ def check_known(function: Function) -> None:
     for operation in walk(function.body):
         if operation.name not in _KNOWN:
             raise UnsupportedKernel(operation.name)
+        if operation.name in (SPLIT, JOIN, SWAP) and operation.result.element != "f32":
+            raise UnsupportedKernel("tt.split or tt.join", f"on {operation.result.element}")
 
 
 def _bits(constant: Operation) -> int:

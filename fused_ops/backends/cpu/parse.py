@@ -1,22 +1,28 @@
 """Step 2: TTIR text becomes a graph of operations.
 
-Two things are made simpler on the way. Axes of size 1 are dropped, so a value is a scalar, a row of lanes, or rows of
-lanes. And what a loop or a branch hands on becomes a variable, which the operations ASSIGN and CARRY write.
+Three things are made simpler on the way. Axes of size 1 are dropped, so a value is a scalar, a row of lanes, or rows of
+lanes. A last axis of pairs, which only `tl.split` and `tl.join` may use, stays part of the lanes. And
+what a loop or a branch hands on becomes a variable, which the operations ASSIGN and CARRY write.
 """
 
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 ASSIGN = "assign"  # sets a variable that nothing has read yet
 CARRY = "carry"  # replaces a variable's value for the loop's next turn
 COPY = "copy"
+SPLIT = "tt.split"  # takes every second lane, from the one that its literal names
+JOIN = "tt.join"  # interleaves the lanes of two tiles
+SWAP = "swap"  # exchanges each lane with the other of its pair
 SUM, MAXIMUM = "arith.addf", "arith.maxnumf"  # what a reduction combines with
 
 _LOCATION = re.compile(r' loc\((?:"[^"]*"|[^()"]|\([^()]*\))*\)')
 _HINTS = re.compile(r" \{tt\.[^}]*\}")
-_OPERATION = re.compile(r'(?:(?P<result>%[\w.$-]+)(?::\d+)? = )?"?(?P<name>[\w.]+)"?(?P<rest>.*)')
+_OPERATION = re.compile(
+    r'(?:(?P<result>%[\w.$-]+)(?::\d+|, (?P<second>%[\w.$-]+))? = )?"?(?P<name>[\w.]+)"?(?P<rest>.*)'
+)
 _NAME = re.compile(r"%[\w.$#-]+")
 _TYPE = re.compile(r"(?:tensor<(?P<sizes>(?:\d+x)+))?(?P<pointer>!tt\.ptr<)?(?P<element>bf16|f16|f32|i\d+)>*")
 
@@ -62,6 +68,13 @@ def walk(block: list[Operation]) -> Iterator[Operation]:
             yield from walk(inner)
 
 
+def _drop_unused_splits(block: list[Operation]) -> None:
+    """Those of a swap are left over, and each would cost an array."""
+    used = {operand for operation in walk(block) for operand in operation.operands}
+    for inner in [block, *(inner for operation in walk(block) for inner in operation.blocks)]:
+        inner[:] = [operation for operation in inner if operation.name != SPLIT or operation.result in used]
+
+
 def _parse_type(operation: str, text: str) -> tuple[str, tuple[int, ...]]:
     """The element type, and the sizes as they are written."""
     found = _TYPE.fullmatch(text.strip())
@@ -69,6 +82,10 @@ def _parse_type(operation: str, text: str) -> tuple[str, tuple[int, ...]]:
     if found is None or len(_squeezed(sizes)) > 2:
         raise UnsupportedKernel(operation, f"of the type {text.strip()}")
     return found["element"] + ("*" if found["pointer"] else ""), sizes
+
+
+def _written_sizes(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"(\d+)x", text)))
 
 
 def _squeezed(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -85,6 +102,7 @@ class _Parser:
         lines = (_HINTS.sub("", _LOCATION.sub("", line)).strip() for line in ttir.splitlines())
         self._lines = (line for line in lines if line and not line.startswith(("#", "module")))
         self._values: dict[str, Value] = {}
+        self._pairs: dict[str, Value] = {}  # tiles whose last axis has 2 lanes, as they are without that axis
         self._numbers = itertools.count()
         self._variables: list[Value] = []
 
@@ -93,6 +111,7 @@ class _Parser:
         for name, text in re.findall(r"(%[\w.$-]+): ([!\w.<>]+)", next(self._lines)):
             parameters.append(self._new_value(name, *_parse_type("a parameter", text)))
         body, _ = self._block([], ASSIGN)
+        _drop_unused_splits(body)
         return Function(parameters, self._variables, body)
 
     def _new_value(self, name: str, element: str, sizes: tuple[int, ...]) -> Value:
@@ -106,7 +125,7 @@ class _Parser:
         while not (line := next(self._lines)).startswith("}"):
             found = _OPERATION.fullmatch(line)
             if found is None:
-                raise UnsupportedKernel("control flow other than `for` and `if`")
+                raise UnsupportedKernel(_field(r"([a-z]+\.\w+)", line) or "control flow other than `for` and `if`")
             result, name, rest = found["result"], found["name"], found["rest"]
             if name in ("scf.for", "scf.if"):
                 block += self._control(result, name, rest)
@@ -114,17 +133,62 @@ class _Parser:
                 block += self._assignments(hand_on, variables, self._operands(rest))
             elif name == "tt.reduce":
                 block += self._reduction(result, rest)
+            elif name == SPLIT:
+                block += self._split([result, found["second"]], rest)
+            elif name == JOIN:
+                block += self._join(result, rest)
+            elif name == "tt.reshape" and self._regroups_pairs(result, rest):
+                continue
             elif name == "tt.store":
                 operands = self._operands(rest)
                 block.append(Operation(name, operands, operands[0]))
             elif result is not None and " = %" not in rest and not rest.endswith("{"):
                 block += self._simple(result, name, rest)
-            elif name != "tt.return":
+            elif name not in ("tt.return", "gpu.barrier", "ttg.barrier"):  # a program is one thread
                 raise UnsupportedKernel(name)
         return block, line
 
     def _operands(self, text: str) -> list[Value]:
-        return [self._values[name] for name in _NAME.findall(text)]
+        names = _NAME.findall(text)
+        if any(name not in self._values for name in names):
+            raise UnsupportedKernel("a last axis of 2", "outside tt.split and tt.join")
+        return [self._values[name] for name in names]
+
+    def _regroups_pairs(self, result: str, rest: str) -> bool:
+        """Notes a reshape that only makes or removes a last axis of pairs, and says whether it is one."""
+        (operand,) = _NAME.findall(rest)
+        before, after = (_written_sizes(text) for text in rest.rpartition(" : ")[2].split(" -> "))
+        if operand in self._pairs and _squeezed(after) == self._pairs[operand].shape:
+            self._values[result] = self._pairs[operand]
+        elif len(after) > 1 and after[-1] == 2 and _squeezed((*after[:-2], 2 * after[-2])) == _squeezed(before):
+            self._pairs[result] = self._operands(operand)[0]
+            self._values.pop(result, None)
+        else:
+            return False
+        return True
+
+    def _split(self, results: Sequence[str], rest: str) -> list[Operation]:
+        (operand,) = _NAME.findall(rest)
+        if operand not in self._pairs:
+            raise UnsupportedKernel(SPLIT, "of anything but a row that was reshaped into pairs")
+        whole, operations = self._pairs[operand], []
+        for position, result in enumerate(results):
+            half = self._new_value(result, whole.element, (*whole.shape[:-1], whole.shape[-1] // 2))
+            half.source = Operation(SPLIT, [whole], half, str(position))
+            operations.append(half.source)
+        return operations
+
+    def _join(self, result: str, rest: str) -> list[Operation]:
+        first, second = self._operands(rest)
+        if not first.shape:
+            raise UnsupportedKernel(JOIN, "of scalars")
+        whole = self._pairs[result] = self._new_value(result, first.element, (*first.shape[:-1], 2 * first.shape[-1]))
+        del self._values[result]
+        whole.source = Operation(JOIN, [first, second], whole)
+        halves = [half.source for half in (first, second) if half.source is not None and half.source.name == SPLIT]
+        if [half.literal for half in halves] == ["1", "0"] and halves[0].operands == halves[1].operands:
+            whole.source = Operation(SWAP, halves[0].operands, whole)
+        return [whole.source]
 
     def _assignments(self, name: str, variables: list[Value], values: list[Value]) -> list[Operation]:
         copies, assignments = [], []

@@ -15,10 +15,11 @@ import dataclasses
 import functools
 
 from fused_ops.backends.cpu.addresses import address_of, origin_of
-from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation, Value, walk
+from fused_ops.backends.cpu.parse import ASSIGN, CARRY, JOIN, SPLIT, Function, Operation, Value, walk
 
 KEEP = "keep"  # an effect: writes a tile to its array
 _ACCESSES = ("tt.load", "tt.store")
+_REORDERINGS = ("tt.reshape", SPLIT, JOIN)
 _WORTH_REPEATING = 6  # operations. An array costs a store and a load, and pushes the tile out of L1
 
 
@@ -78,7 +79,7 @@ class _Planner:
         """Other tiles are made of ranges and scalars alone, so any loop can compute them."""
         if not value.shape:
             return False
-        if value.source is None or value.source.name in ("tt.load", "tt.reduce", "tt.reshape"):
+        if value.source is None or value.source.name in ("tt.load", "tt.reduce", *_REORDERINGS):
             return True
         return any(map(self.holds_data, value.source.operands))
 
@@ -163,7 +164,7 @@ class _Stages:
         """It needs its operand's lanes in another order."""
         if operation.name == "tt.broadcast":
             return self._planner.holds_data(operation.operands[0])
-        return operation.name == "tt.reshape"
+        return operation.name in _REORDERINGS
 
     def _place(self, operation: Operation) -> None:
         planner, result = self._planner, operation.result
@@ -172,8 +173,9 @@ class _Stages:
             stage = max([stage, *(self._after(earlier, operation) for earlier in self._ordered)])
             self._ordered.append(operation)
         if self._reads_an_array(operation):
-            self._keep_array(operation.operands[0])
-            stage += planner.arrays.get(operation.operands[0]) is not None
+            for operand in operation.operands:
+                self._keep_array(operand)
+            stage += any(planner.arrays.get(operand) is not None for operand in operation.operands)
         self._stage[operation] = stage
 
         shape = _loop_shape(operation)

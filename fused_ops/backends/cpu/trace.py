@@ -12,7 +12,9 @@ from triton.compiler import ASTSource
 from triton.compiler.code_generator import ast_to_ttir
 
 from fused_ops.backends.cpu import rounding
+from fused_ops.backends.cpu.parse import UnsupportedKernel
 from fused_ops.backends.language_lock import LANGUAGE_LOCK
+from fused_ops.checks import dtype_name
 
 _POINTER_TYPES = {
     torch.float32: "*fp32",
@@ -52,6 +54,8 @@ def _type_of(parameter: Any, value: Any) -> str:
     if parameter.is_constexpr or value is None:
         return "constexpr"
     if isinstance(value, torch.dtype):
+        if value not in _POINTER_TYPES:
+            raise UnsupportedKernel(f"a pointer to {dtype_name(value)}")
         return _POINTER_TYPES[value]
     if isinstance(value, float):
         return "fp32"

@@ -146,6 +146,31 @@ OUTPUT_OF(i16) OUTPUT_OF(i32) OUTPUT_OF(f32) OUTPUT_OF(f16) OUTPUT_OF(bf16)
 #define SHUFFLE(INDICES, a, b, ...) __builtin_shuffle(a, b, (INDICES){__VA_ARGS__})
 #endif
 
+/* Pairs of neighbouring lanes */
+
+#if LANES == 16
+#define FOR_EACH_PAIR(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7)
+#elif LANES == 8
+#define FOR_EACH_PAIR(F) F(0), F(1), F(2), F(3)
+#else
+#define FOR_EACH_PAIR(F) F(0), F(1)
+#endif
+#define SWAPPED(pair) 2 * pair + 1, 2 * pair
+#define ZIPPED(pair) pair, LANES + pair
+#define EVENS(pair) 4 * pair, 4 * pair + 2
+#define ODDS(pair) 4 * pair + 1, 4 * pair + 3
+
+INLINE vf32 swap_pairs(vf32 lanes) { return SHUFFLE(vi32, lanes, lanes, FOR_EACH_PAIR(SWAPPED)); }
+
+INLINE vf32 interleaved(const f32 *first, const f32 *second) {
+  return SHUFFLE(vi32, load_f32(first), load_f32(second), FOR_EACH_PAIR(ZIPPED));
+}
+
+INLINE vf32 every_second(const f32 *from, int is_odd) {
+  vf32 low = load_f32(from), high = load_f32(from + LANES);
+  return is_odd ? SHUFFLE(vi32, low, high, FOR_EACH_PAIR(ODDS)) : SHUFFLE(vi32, low, high, FOR_EACH_PAIR(EVENS));
+}
+
 /* Transposes a square whose side is 16 bytes. Each round interleaves the upper rows with the lower. */
 #define TRANSPOSE_OF(T, SIDE, LOW, HIGH) \
   INLINE void transpose_##T(T *to, i64 pitch, const T *from, i64 stride) { \
@@ -239,6 +264,25 @@ INLINE vf32 larger(vf32 so_far, vf32 lanes) {
 }
 
 INLINE void raise_to(vf32 *so_far, vf32 lanes) { *so_far = larger(*so_far, lanes); }
+
+/* 2^n * e^r, where n is a whole number and |r| <= ln(2) / 2. The polynomial is a least-squares fit, good to 7e-9. */
+INLINE vf32 exponential(vf32 x) {
+  x = where_f32(x < -104.0f, splat_f32(-104.0f), x); /* beyond these, the result is zero or infinite */
+  x = where_f32(x > 89.0f, splat_f32(89.0f), x);
+  vf32 shifted = x * 1.44269502f + 0x1.8p23f; /* whose last bits are n */
+  vf32 n = shifted - 0x1.8p23f;
+  vf32 r = x - n * 0.693359375f + n * 2.12194440e-4f; /* the first product is exact */
+  vf32 tail = 0.49999991f + r * (0.166665423f + r * (0.0416692136f + r * (0.00836617381f + r * 0.00137528322f)));
+  vf32 power = 1.0f + (r + r * r * tail);
+#if defined(__AVX512BW__)
+  __asm__("vscalefps %1, %0, %0" : "+v"(power) : "v"(n));
+  return power;
+#else
+  /* In two factors, since 2^n alone may be out of range. */
+  vi32 whole = (vi32)shifted - 0x4B400000, half = whole >> 1;
+  return power * (vf32)((half + 127) << 23) * (vf32)((whole - half + 127) << 23);
+#endif
+}
 
 /* Each round compares every lane with another, twice as near as the last. */
 INLINE f32 largest_of(vf32 lanes) {
