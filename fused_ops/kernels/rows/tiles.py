@@ -68,10 +68,16 @@ def load_operand(pointer, batch_stride, row_stride, sample, row, live, cols, H: 
 
 
 @triton.jit
-def store_tile(pointer, tile, token, live, cols, H: tl.constexpr):
+def store_strided(pointer, ROW_STRIDE: tl.constexpr, tile, token, live, cols, H: tl.constexpr):
     if pointer is not None:
-        offsets = tl.arange(0, live.shape[0])[:, None] * H + cols[None, :]
-        tl.store(pointer + token * H + offsets, narrow(tile, pointer.dtype.element_ty), _inside(live, cols, H))
+        start = pointer + token * ROW_STRIDE
+        offsets = tl.arange(0, live.shape[0])[:, None] * ROW_STRIDE + cols[None, :]
+        tl.store(start + offsets, narrow(tile, pointer.dtype.element_ty), _inside(live, cols, H))
+
+
+@triton.jit
+def store_tile(pointer, tile, token, live, cols, H: tl.constexpr):
+    store_strided(pointer, H, tile, token, live, cols, H)
 
 
 @triton.jit
