@@ -18,6 +18,7 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul,
     foreach_mul_,
 )
+from fused_ops.ops.gated_activation import gated_activation
 from fused_ops.ops.list_norms.clipping import clip_grad_norm_
 from fused_ops.ops.list_norms.norms import foreach_norm
 from fused_ops.ops.modulation.functions import (
@@ -50,6 +51,7 @@ __all__ = [
     "foreach_mul",
     "foreach_mul_",
     "foreach_norm",
+    "gated_activation",
     "gated_residual",
     "gated_residual_ada_layer_norm",
     "gated_residual_ada_rms_norm",

@@ -3,12 +3,13 @@
 import torch
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.family import Family
+from fused_ops_autotune.cases.gated_activation import GatedFamily
 from fused_ops_autotune.cases.lists import ListFamily
 from fused_ops_autotune.cases.modulation import ModulationFamily
 
 from fused_ops.runtime.specs import AnyKernel
 
-FAMILIES: tuple[Family, ...] = (ModulationFamily(), ListFamily())
+FAMILIES: tuple[Family, ...] = (ModulationFamily(), GatedFamily(), ListFamily())
 FAMILY_OF = {op: family for family in FAMILIES for op in family.ops}
 
 
