@@ -29,6 +29,7 @@ from fused_ops.ops.modulation.functions import (
     gated_residual_ada_rms_norm,
     modulate,
 )
+from fused_ops.ops.norm_rope.operator import norm_rope
 from fused_ops.runtime.scope import record_launches, use_backend, use_config
 
 __version__ = "0.3.0"
@@ -57,6 +58,7 @@ __all__ = [
     "gated_residual_ada_rms_norm",
     "modulate",
     "nn",
+    "norm_rope",
     "optim",
     "patch",
     "record_fusions",

@@ -38,7 +38,7 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
         if FAULT == "log":
             value = tl.log(value)
         if FAULT == "syntax":
-            value = tl.no_such_function(value)
+            value = tl.reshape(value, (2 * BLOCK,))
         if FAULT == "atomic":
             tl.atomic_add(y + lanes, value)
         elif FAULT == "ragged":

@@ -6,10 +6,11 @@ from fused_ops_autotune.cases.family import Family
 from fused_ops_autotune.cases.gated_activation import GatedFamily
 from fused_ops_autotune.cases.lists import ListFamily
 from fused_ops_autotune.cases.modulation import ModulationFamily
+from fused_ops_autotune.cases.norm_rope import RopeFamily
 
 from fused_ops.runtime.specs import AnyKernel
 
-FAMILIES: tuple[Family, ...] = (ModulationFamily(), GatedFamily(), ListFamily())
+FAMILIES: tuple[Family, ...] = (ModulationFamily(), RopeFamily(), GatedFamily(), ListFamily())
 FAMILY_OF = {op: family for family in FAMILIES for op in family.ops}
 
 

@@ -20,9 +20,8 @@ def _likeness(call: object) -> dict[str, object]:
     is_shape = isinstance(shape, list) and shape and all(type(size) is int for size in shape)
     if not isinstance(call, dict) or not is_shape:
         raise json_files.FileFault(f"has a call whose shape is {shape!r:.80}; expected a list of integers")
-    *counts, last = call["shape"]
-    sizes = [*map(power_of_two_above, counts), last if len(counts) == 2 else power_of_two_above(last)]
-    return call | {"shape": sizes}
+    counts, widths = call["shape"][:2], call["shape"][2:]
+    return call | {"shape": [*map(power_of_two_above, counts), *widths]}
 
 
 def note(call: dict[str, object]) -> None:

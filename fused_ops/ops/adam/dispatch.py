@@ -52,7 +52,9 @@ def adam_step_(lists: Lists, entries: Entries, groups: Sequence[Group], control:
     if is_unobserved(itertools.chain(*lists, [tensor for _, tensor in step.scalars_of(groups, control)])):
         step.run(lists, entries, groups, control, report)
         return
-    flat, control = flatten(groups), control._replace(max_norm=constant(control.max_norm))
+    flat = flatten(groups)
+    # Not `_replace`, which torch 2.7 cannot trace.
+    control = Control(control.count_steps, control.eps_in_root, constant(control.max_norm), **control.tensors())
     (_COUNTS_STEPS if control.count_steps else _READS_STEPS)(
         **{name: list(getattr(lists, name)) for name in Lists._fields},
         **{f"{name}_owners": list(entries.owners.get(name, ())) for name in OPTIONAL_LISTS},

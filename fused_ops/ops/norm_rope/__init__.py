@@ -1,0 +1,1 @@
+"""The norm of q or k, the join of two streams, and the rotary embedding."""

@@ -1,0 +1,148 @@
+"""Plans the launches of `norm_rope`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fused_ops.backends.base import Traffic
+from fused_ops.backends.calls import Argument
+from fused_ops.ops.norm_rope import layouts, specs
+from fused_ops.ops.norm_rope.layouts import Strides, strides_of
+from fused_ops.ops.norm_rope.records import (
+    BIASES,
+    STREAMS,
+    TABLES,
+    WEIGHTS,
+    BackwardInputs,
+    Operands,
+    Options,
+    is_across_heads,
+    tokens_of,
+)
+from fused_ops.ops.norm_rope.specs import HeadsConfig, HeadsProblem
+from fused_ops.rows.operator import Launches
+from fused_ops.rows.partition import balanced_chunks, rows_within_int32
+from fused_ops.rows.records import Meta, Outputs, given
+from fused_ops.rows.reductions import Partials, Reduction
+from fused_ops.rows.views import Copy
+from fused_ops.runtime.lookup import look_up
+from fused_ops.runtime.plans import Configured, Site
+from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
+
+_Configured = Configured[HeadsProblem, HeadsConfig]
+
+
+class _Chunks(NamedTuple):
+    """Of one sample of a stream."""
+
+    count: int
+    tokens: int  # in each
+
+
+def turns(metas: Operands | BackwardInputs) -> bool:
+    """Works on tensors too. A table of no tokens is as good as none."""
+    return metas.cos is not None and 0 not in metas.cos.shape
+
+
+def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs) -> HeadsProblem:
+    batch, _, heads, width = metas.x.shape
+    rotary, itemsize = options.rotary_dim or width, metas.x.dtype.itemsize
+    read = itemsize if not wanted else metas[0].dtype.itemsize + (itemsize if options.norm else 0)
+    if turns(metas) and layouts.at_rank_4(metas.cos).shape[2] > 1:
+        read += 2 * min(4, metas.cos.dtype.itemsize) * metas.cos.shape[-1] // width
+    variant = [f"{name}={form.replace(' ', ',')}" for name, form in layouts.forms(metas, options).items()]
+    variant += [*layouts.words_for(metas, options), *([f"rotary={rotary}"] if rotary < width else [])]
+    return HeadsProblem(
+        variant=" ".join([*variant, *(f"d_{name}" for name in wanted)]),
+        per_element=Traffic(read, written=itemsize if not wanted or not wanted.keys().isdisjoint(STREAMS) else 0),
+        batch=batch,
+        tokens=tokens_of(metas),
+        heads=heads,
+        width=width,
+        split=rotary // 2 if turns(metas) and not options.interleaved else width,
+        across=is_across_heads(metas),
+        sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
+        is_backward=bool(wanted),
+    )
+
+
+def _chunks(configured: _Configured, seq: int) -> _Chunks:
+    """Each stream is shared out among all the programs."""
+    config, tokens = configured.config, configured.config.rows_per_program
+    if programs := config.programs_per_core * configured.site.target.cores:
+        even_share = ceil_div(seq, balanced_chunks(configured.problem.batch, programs))
+        tokens = max(tokens, min(even_share, 2**20))
+    return _Chunks(ceil_div(seq, tokens), tokens)
+
+
+def _heads_of_a_tile(configured: _Configured, head_stride: int) -> int:
+    problem, config = configured.problem, configured.config
+    if configured.site.takes_any_tile_width:
+        heads = ceil_div(problem.heads, problem.tiles(config))
+    else:
+        heads = min(power_of_two_below(config.block_heads), power_of_two_above(problem.heads))
+    return rows_within_int32(heads, head_stride)
+
+
+def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, width: int) -> dict[str, Argument]:
+    if table is None:
+        absent = {"table_batch": 0, "table_token": 0, "table_head": None, "start": 0, "positions": 0}
+        return absent | {"ROTARY": 0, "ENTRIES": 0, "STEP": 1}
+    (_, positions, heads, entries), strides = layouts.at_rank_4(table).shape, strides_of(table, copy)
+    return {
+        "table_batch": strides.batch,
+        "table_token": strides.token,
+        "table_head": strides.head if heads > 1 else None,
+        "start": options.start,
+        "positions": positions,
+        "ROTARY": options.rotary_dim or width,
+        "ENTRIES": entries,
+        "STEP": strides.column,
+    }
+
+
+def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> Launches:
+    problem, site = configured.problem, configured.site
+    copies = layouts.copies_for(dict(read), site.backend)
+    strides = {name: strides_of(read[name], copies.get(name)) for name in ("d_out", *STREAMS, "cos") if name in read}
+    arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem.width)
+    if wanted:
+        d_out = strides["d_out"]
+        arguments |= {"d_out_batch": d_out.batch, "d_out_token": d_out.token, "d_out_head": d_out.head}
+    else:
+        arguments["eps"] = options.eps
+
+    units, partial_rows = 0, {}
+    for prefix, name, weight, bias in zip(("lead", "last"), STREAMS, WEIGHTS, BIASES, strict=True):
+        seq, own = (read[name].shape[1], strides[name]) if name in read else (0, Strides(0, 0, 0, 0))
+        chunks = _chunks(configured, seq if not wanted or not wanted.keys().isdisjoint((name, weight, bias)) else 0)
+        arguments |= {f"{prefix}_x_batch": own.batch, f"{prefix}_x_token": own.token, f"{prefix}_x_head": own.head}
+        arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks.count, f"{prefix}_chunk_rows": chunks.tokens}
+        partial_rows[weight] = partial_rows[bias] = problem.batch * chunks.count
+        units += problem.batch * chunks.count
+    arguments |= {
+        "batch": problem.batch,
+        "origin": 0 if site.backend.needs_run_time_origin(site.target) else None,
+        "NORM": options.norm,
+        "ACROSS": problem.across,
+        "N": problem.heads,
+        "D": problem.width,
+        "SPLIT": problem.split,
+        "HEADS": _heads_of_a_tile(configured, max(one.head for one in strides.values())),
+        "LANES": problem.lanes(site.takes_any_tile_width),
+        "STAGES": configured.config.num_stages,
+    }
+    reductions = {
+        name: Reduction(Partials(groups=1, terms=partial_rows[name], width=gradient.shape[0]), gradient)
+        for name, gradient in wanted.items()
+        if name not in STREAMS
+    }
+    workspace = sum(copy.bytes for copy in copies.values()) + sum(one.workspace_bytes for one in reductions.values())
+    return Launches(configured.plan(arguments, units, workspace), copies, reductions)
+
+
+def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, site: Site) -> Launches:
+    """With no gradient wanted, it is the forward's plan."""
+    unread = ("statistics", *(BIASES if wanted else ()), *(() if turns(metas) else TABLES))
+    read = {name: meta for name, meta in given(metas).items() if name not in unread}
+    configured = look_up(specs.BACKWARD if wanted else specs.FORWARD, _problem(metas, options, wanted), site)
+    return _launches(configured, read, wanted, options)

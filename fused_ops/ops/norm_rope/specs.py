@@ -1,0 +1,176 @@
+"""The block config of `norm_rope`, its heuristics and search spaces, and the specs of its two kernels."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.base import Backend, Traffic
+from fused_ops.backends.calls import JitFunction
+from fused_ops.backends.config import Config, Range, parameter
+from fused_ops.backends.gpu import is_amd, registers_for, warp_size
+from fused_ops.backends.targets import Target
+from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid, register_kernel
+from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
+
+_GPU_TILE = 8192  # elements
+_CPU_TILE = 1024  # elements, so that a few float32 copies stay in L1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadsConfig(Config):
+    block_heads: int = parameter(Range(1, 4096))  # at most. Where a tile cannot have any size, the power of two below
+    rows_per_program: int = parameter(Range(1, 2**20))  # tokens
+    num_stages: int = parameter(Range(1, 8), default=1, only_on="gpu")
+    head_lanes: int  # of a head's pieces together
+
+    @property
+    def tile_elements(self) -> int:
+        return self.block_heads * self.head_lanes
+
+    @property
+    def tiles_ahead(self) -> int:
+        return self.num_stages - 1
+
+    def describe_tile(self) -> str:
+        return f"{self.block_heads}x{self.head_lanes}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadsProblem(Problem):
+    batch: int
+    tokens: int
+    heads: int
+    width: int
+    split: int  # see `kernels.norm_rope.heads`
+    across: bool
+    sums: int  # the gradients that are summed over tokens, for each stream
+    is_backward: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.tokens, self.heads, self.width
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def pieces(self) -> int:
+        return 2 if self.split < self.width else 1
+
+    def lanes(self, any_width: bool) -> int:
+        """Returns the width of a piece."""
+        widest = max(self.split, self.width - self.split)
+        return ceil_div(widest, 16) * 16 if any_width else max(16, power_of_two_above(widest))
+
+    def tiles(self, config: HeadsConfig) -> int:
+        return ceil_div(self.heads, config.block_heads)
+
+    def elements_in_a_tile(self, config: HeadsConfig) -> float:
+        return self.heads * self.width / self.tiles(config)
+
+    def can_borrow(self, config: HeadsConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
+        return list(tuned_shape[2:]) == [self.heads, self.width]
+
+
+def _gpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
+    """A program takes all the heads of a token, so that it reads the table's row once."""
+    lanes = problem.pieces * problem.lanes(any_width=False)
+    heads = min(power_of_two_above(problem.heads), _GPU_TILE // lanes)
+    if not problem.across and heads > problem.heads + problem.heads // 3:  # several tiles then idle fewer threads
+        heads = problem.heads & -problem.heads if problem.heads % 8 == 0 else heads
+    threads = clamp(heads * lanes // 16, 64, 512)
+    config = HeadsConfig(
+        block_heads=heads, head_lanes=lanes, rows_per_program=1, num_warps=threads // warp_size(target)
+    )
+    if not problem.is_backward:
+        return dataclasses.replace(config, max_registers=registers_for(1024))
+    is_one_tile = heads >= problem.heads
+    return dataclasses.replace(
+        config,
+        rows_per_program=4,
+        programs_per_core=512 // threads,
+        num_stages=3 if is_one_tile and not is_amd(target) else 1,
+    )
+
+
+def _ascend(problem: HeadsProblem, target: Target) -> HeadsConfig:
+    lanes = problem.pieces * problem.lanes(any_width=True)
+    room = ASCEND.room(problem.per_element, problem.sums + problem.across, target)
+    tiles = ceil_div(problem.heads, max(1, room // lanes))
+    return HeadsConfig(
+        block_heads=ceil_div(problem.heads, tiles),
+        head_lanes=lanes,
+        rows_per_program=1,
+        programs_per_core=1,
+        multibuffer=ASCEND.buffers_twice(target),
+    )
+
+
+def _cpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
+    lanes = problem.pieces * problem.lanes(any_width=False)
+    heads = power_of_two_below(min(problem.heads, _CPU_TILE // lanes))
+    while -problem.heads % heads > problem.heads / 8:  # absent heads are computed too
+        heads //= 2
+    tokens = clamp(math.isqrt(problem.batch * problem.tokens), 32, 2**12)
+    return HeadsConfig(block_heads=heads, head_lanes=lanes, rows_per_program=tokens)
+
+
+def _interpreter(problem: HeadsProblem, target: Target) -> HeadsConfig:
+    lanes = problem.pieces * problem.lanes(any_width=False)
+    return HeadsConfig(block_heads=min(power_of_two_above(problem.heads), 128), head_lanes=lanes, rows_per_program=64)
+
+
+def _gpu_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+    tiles = grid(block_heads=[default.block_heads, 8], num_warps=around(default.num_warps), max_registers=[0])
+    if problem.is_backward:
+        return [tiles, grid(programs_per_core=[1, 2, 4, 8]), grid(num_stages=[1, 2, 3, 4])]
+    return [tiles, grid(rows_per_program=[2, 4, 8], num_stages=[1, 3], max_registers=[0])]
+
+
+def _tiles_to_fit(problem: HeadsProblem, default: HeadsConfig) -> ChangeGroup:
+    """All the heads come first, since a norm across them then reads its input once."""
+    whole = grid(block_heads=[problem.heads], multibuffer=dict.fromkeys([default.multibuffer, False]))
+    return whole + grid(block_heads=[ceil_div(problem.heads, tiles) for tiles in (2, 3)])
+
+
+def _ascend_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+    return [_tiles_to_fit(problem, default), grid(programs_per_core=[1, 2, 4])]
+
+
+def _cpu_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+    shares = grid(rows_per_program=around(default.rows_per_program))
+    return [grid(block_heads=around(default.block_heads)), shares, grid(prefetch=[False, True])]
+
+
+def _interpreter_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+    return [grid(block_heads=around(default.block_heads))]
+
+
+def _bytes_moved(problem: HeadsProblem, config: HeadsConfig) -> Traffic:
+    return problem.per_element.times(config.tile_elements)
+
+
+def _bytes_reread(problem: HeadsProblem, config: HeadsConfig) -> int:
+    return problem.elements * problem.per_element.read if problem.across and problem.tiles(config) > 1 else 0
+
+
+def _kernel(direction: str) -> KernelSpec[HeadsProblem, HeadsConfig]:
+    spec: KernelSpec[HeadsProblem, HeadsConfig] = KernelSpec(
+        name=f"norm_rope_{direction}",
+        revision=1,
+        functions=(JitFunction(f"fused_ops.kernels.norm_rope.{direction}", f"norm_rope_{direction}"),),
+        config_type=HeadsConfig,
+        shape_rank=4,
+        heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
+        search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
+        bytes_moved=_bytes_moved,
+        bytes_reread=_bytes_reread,
+        may_contract=True,
+        tiles_to_fit=_tiles_to_fit,
+    )
+    return register_kernel(spec)
+
+
+FORWARD, BACKWARD = _kernel("forward"), _kernel("backward")
