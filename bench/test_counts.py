@@ -12,7 +12,7 @@ import torch
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.adam_cases import adam_case
-from fused_ops_autotune.cases.catalog import build, covered_by
+from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
 from fused_ops_autotune.cases.modulation import ROW_SHAPES, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import jobs_of
@@ -79,6 +79,16 @@ def test_saved_for_backward(op, matches_baseline):
 def test_table_grows_in_proportion():
     small, large = (launches_of(adam_case("tiny", [(4,)] * count, "float32"))[0] for count in (116, 1160))
     assert large.workspace_bytes <= 11 * small.workspace_bytes
+
+
+@pytest.mark.parametrize(
+    ("op", "workload"), [("norm_rope", "flux1"), ("norm_rope", "cogvideox"), ("gated_activation", "flux2")]
+)
+def test_a_new_number_of_tokens_needs_no_new_compilation(op, workload):
+    for case in workloads.select(op, workload):
+        resized = [FAMILY_OF[op].resized(case, 2, tokens) for tokens in (64, 77, 1025, 4608, 30001)]
+        own = [job for one in resized for plan, job in jobs_of(one, H100) if plan.report.kernel.startswith(op)]
+        assert len(set(own)) == len({job.function for job in own})
 
 
 def test_compilations_over_200_shapes(matches_baseline):

@@ -9,13 +9,11 @@ from pathlib import Path
 import pytest
 from fused_ops_autotune.auditing import counts
 from fused_ops_autotune.cases import workloads
-from fused_ops_autotune.cases.catalog import covered_by
+from fused_ops_autotune.cases.catalog import FAMILY_OF, covered_by
 from fused_ops_autotune.cases.modulation import ROW_NORMS
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
-
-from fused_ops.ops.modulation.operators import OPERATORS
 
 BASELINE = Path(__file__).with_name("gpu_counts.json")
 CASES = workloads.select(whole_flux=True)
@@ -53,10 +51,10 @@ def test_targets(case, compiled):
     for plan, outcome, figures in compiled[case]:
         assert outcome.errors + outcome.slowdowns == []  # no spill, and no load of 2 bytes
         config, kernel = plan.call.config, plan.report.kernel
-        if case.op in ROW_NORMS and kernel.endswith("forward"):
+        if case.op in (*ROW_NORMS, "norm_rope", "gated_activation") and kernel.endswith("forward"):
             assert figures["resident_programs"] * figures["threads"] >= 1024
             assert figures["barriers"] <= 6
-        if case.op in OPERATORS and kernel.endswith("backward"):
+        if FAMILY_OF[case.op].kind == "rows" and kernel.endswith("backward"):
             # Two programs, each two tiles ahead, or 96 KiB where tiles are so large that only one each would fit.
             of_two_programs = min(4 * config.tile_elements * plan.configured.problem.per_element.read, 96 * 1024)
             assert figures["resident_programs"] >= 2 or figures["bytes_ahead"] >= of_two_programs

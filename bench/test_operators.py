@@ -11,9 +11,12 @@ from fused_ops_autotune.cases.catalog import FAMILY_OF, build
 from fused_ops_autotune.timing import rotation
 
 ON_CPU = machine.device().type == "cpu"
+WORKLOAD_OF = {"norm_rope": "flux1", "gated_activation": "z-image"}
 CASES = workloads.select()
 if ON_CPU:
-    chosen = [case for case in CASES if case.workload == ("ltx" if "rms" in case.op else "dit-xl")]
+    chosen = [
+        case for case in CASES if case.workload == WORKLOAD_OF.get(case.op, "ltx" if "rms" in case.op else "dit-xl")
+    ]
     CASES = sizing.sized_for_machine(chosen)
 
 

@@ -39,6 +39,7 @@ class Ascend(Accelerator):
     # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.
     tiles_suit_nearby_widths = False
     takes_any_tile_width = True
+    turns_by_gather = True
     has_large_buffer = True
     rounds_by_casting = True
 

@@ -40,6 +40,7 @@ class Backend:
     rereads_broadcast_rows = False  # in a forward whose tile has several rows
     tiles_suit_nearby_widths = True  # so a tuned entry may serve another H
     takes_any_tile_width = False  # and not only powers of two
+    turns_by_gather = False  # see `kernels.norm_rope.rotation`
     has_large_buffer = False  # so a norm can afford to hold its gate from row to row
     rounds_by_casting = False  # see `kernels.rounding.as_stored`
     has_streaming_stores = False  # which suit only large outputs, so a tuned entry may not serve every size

@@ -5,6 +5,7 @@ import triton.language as tl
 
 # True while the interpreter runs, whose own bfloat16 casts truncate and lose subnormals.
 INTERPRETING = tl.constexpr(False)
+_GOLDEN_RATIO = tl.constexpr(-0x61C88647)  # its fraction, in 32 bits
 
 
 @triton.jit
@@ -66,10 +67,34 @@ def as_stored(value, DTYPE: tl.constexpr, BY_CASTING: tl.constexpr):
 
 
 @triton.jit
+def noise_for(key, index, lanes, salt):
+    """Returns 32 bits for each of the elements `index + lanes`. Each is uniform if the scalar `key` is.
+
+    They are the square of a count in steps of the golden ratio. That one product leaves the upper bits of any two
+    elements uncorrelated, for a fifth of the work of `scramble`. The float `salt` sets tensors apart.
+    """
+    count = lanes * _GOLDEN_RATIO + (key + index * _GOLDEN_RATIO) + salt.to(tl.int32, bitcast=True)
+    return count * count + scramble(key)
+
+
+@triton.jit
+def other_noise(bits):
+    """Returns 16 bits that are independent of the upper ones."""
+    return ((bits * 0x2C1B3C6D) >> 16) & 0xFFFF
+
+
+@triton.jit
+def upper_noise(bits, result):
+    """Returns 16 bits for `rounded`. They are zero where `result` is NaN, whose carry could make a number of it."""
+    return tl.where(result == result, (bits >> 16) & 0xFFFF, 0)
+
+
+@triton.jit
 def rounded(value, noise, stochastic, DTYPE: tl.constexpr):
-    """Like `nearest`, but bfloat16 is rounded by the 16 bits of `noise` where the scalar `stochastic` is 1."""
+    """Rounds to bfloat16 by `noise` if the scalar `stochastic` is 1. Otherwise the store will round to nearest."""
     if DTYPE == tl.bfloat16:
-        value = _cut(value, noise * stochastic + _carry_to_even(value, 16) * (1 - stochastic), 16)
+        bits = (value.to(tl.int32, bitcast=True) + noise * stochastic) & (-1 - 0xFFFF * stochastic)
+        value = bits.to(tl.float32, bitcast=True)
     return value
 
 

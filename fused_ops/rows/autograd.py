@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_ops.rows.backward import backward, incoming
 from fused_ops.rows.operator import RowOperator, Tensors
-from fused_ops.rows.records import Output, Outputs, Record, Settings, metas_of
+from fused_ops.rows.records import Output, Outputs, Record, Settings, given, metas_of
 from fused_ops.runtime.registration import is_unobserved, register, register_autograd
 
 _Context = Any  # autograd's, which takes any attribute
@@ -50,8 +50,8 @@ def _through_the_op(operator: RowOperator, inputs: Record, wanted: Outputs, sett
 
 
 def save(ctx: _Context, operator: RowOperator, operands: Record, results: Tensors, settings: Settings) -> None:
-    ctx.operator, ctx.settings, ctx.wanted = operator, settings, operator.wanted(operands)
-    ctx.has_second_derivative = False
+    ctx.operator, ctx.settings, ctx.has_second_derivative = operator, settings, False
+    ctx.wanted = {name: Output(one.shape, one.dtype) for name, one in given(operands).items() if one.requires_grad}
     ctx.save_for_backward(*operator.saved(operands, results, ctx.wanted))
     ctx.mark_non_differentiable(*[results[name] for name in operator.statistics])
     ctx.set_materialize_grads(False)

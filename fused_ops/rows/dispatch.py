@@ -31,6 +31,7 @@ class _EagerFunction(torch.autograd.Function):
         ctx: Any, operator: RowOperator, settings: Settings, has_second_derivative: bool, *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         operands = operator.operands._make(tensors)
+        operator.check_constants(operands)
         results = forward(operator, operands, settings, with_stats=True)
         autograd.save(ctx, operator, operands, results, settings)
         ctx.has_second_derivative = has_second_derivative
@@ -70,6 +71,7 @@ def register_operator(operator: _Operator) -> _Operator:
 
     def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         operands, settings = unpacked(inputs)
+        operator.check_constants(operands)
         results = dict(zip(operator.results, (output,) if has_one_result else output, strict=True))
         autograd.save(ctx, operator, operands, results, settings)
 

@@ -3,14 +3,14 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.records import Output, Outputs, Record, Settings, given
+from fused_ops.rows.records import Outputs, Record, Settings, given
 from fused_ops.rows.reductions import Reduction
 from fused_ops.rows.views import Copy
 from fused_ops.runtime.plans import Plan, Site
@@ -113,12 +113,7 @@ class RowOperator(abc.ABC):
             if value is not None or name in self.required:
                 check_tensor(self.labels[name], value)
 
-    def wanted(self, operands: Any) -> Outputs:
-        """Returns the gradients that autograd will ask for."""
-        wanted = {}
-        for name, tensor in zip(operands._fields, operands, strict=True):
-            if tensor is not None and tensor.requires_grad:
-                if name in self.constants:
-                    raise ArgumentError(f"{name} requires grad, but {self.name} gives it no gradient; detach it")
-                wanted[name] = Output(tensor.shape, tensor.dtype)
-        return wanted
+    def check_constants(self, operands: Record) -> None:
+        for name in self.constants:
+            if getattr(getattr(operands, name), "requires_grad", False):
+                raise ArgumentError(f"{name} requires grad, but {self.name} gives it no gradient; detach it")

@@ -57,7 +57,7 @@ class _Pieces(NamedTuple):
 
 
 def _pieces(problem: RowProblem, config: RowConfig, site: Site) -> _Pieces:
-    if site.takes_any_tile_width:  # One piece then needs no padding, and half the instructions and flags of two.
+    if site.compiler.takes_any_tile_width:  # One piece needs no padding, and half the instructions and flags of two.
         return _Pieces(ceil_div(problem.width, problem.column_blocks(config) * _ALIGNED_COLUMNS) * _ALIGNED_COLUMNS)
     has_tail = problem.is_norm and config.head < problem.width
     return _Pieces(config.head, config.block_h - config.head if has_tail else 0)

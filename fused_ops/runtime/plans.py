@@ -28,9 +28,9 @@ class Site:
     config_dir: str | None
 
     @property
-    def takes_any_tile_width(self) -> bool:
-        """It is up to what runs the plan. Meta tensors run nowhere, so they get the chip's own plan."""
-        return (self.backend if self.device.type == "meta" else self.executor).takes_any_tile_width
+    def compiler(self) -> Backend:
+        """Returns the backend whose compiler gets the kernel. Meta tensors run nowhere, so they get the chip's own."""
+        return self.backend if self.device.type == "meta" else self.executor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

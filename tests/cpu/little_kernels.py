@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.backends import interpreting
-from fused_ops.kernels.rounding import narrow, nearest, rounded, scramble
+from fused_ops.kernels.rounding import narrow, nearest, rounded, scramble, upper_noise
 
 
 @triton.jit
@@ -145,7 +145,8 @@ def convert(x, y, W: tl.constexpr):
 def own_rounding(x, y, stochastic, W: tl.constexpr):
     """The helpers that the cpu backend has its own forms of."""
     lanes = tl.program_id(0) * W + tl.arange(0, W)
-    value = rounded(tl.load(x + lanes), scramble(lanes) & 0xFFFF, stochastic, y.dtype.element_ty)
+    value = tl.load(x + lanes)
+    value = rounded(value, upper_noise(scramble(lanes), value), stochastic, y.dtype.element_ty)
     tl.store(y + lanes, narrow(nearest(value, y.dtype.element_ty), y.dtype.element_ty))
 
 

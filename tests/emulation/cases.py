@@ -3,12 +3,15 @@
 A new list operator, or a new entry of `adam_variants`, is here without an edit. Any other kernel needs a case.
 """
 
+from fused_ops_autotune.cases import norm_rope
 from fused_ops_autotune.cases.adam_cases import adam_case, adam_variants
 from fused_ops_autotune.cases.base import with_backward
+from fused_ops_autotune.cases.gated_activation import gated_case
 from fused_ops_autotune.cases.lists import LIST_OPS, dtypes_of, list_case
 from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case
 from fused_ops_autotune.compilers.jobs import jobs_of
 
+from fused_ops.ops.gated_activation import ACTIVATIONS
 from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime.specs import KERNELS
 
@@ -33,6 +36,8 @@ CASES = [
     *[case.having("backward") for case in ROW_CASES],
     row_case("ada_layer_norm", "far-too-wide", (1, 3, 20000), "bfloat16"),
     *with_backward([row_case(op, "too-wide", (1, 3, 8250), "bfloat16") for op in ROW_NORMS]),
+    *norm_rope.variants("small"),
+    *with_backward([gated_case("small", (2, 19, 1160), "bfloat16", activation) for activation in ACTIVATIONS]),
     *[list_case(op, "small", SIZES, "bfloat16") for op in LIST_OPS],
     *[list_case("foreach_addcmul_", "small", SIZES, dtype) for dtype in dtypes_of("foreach_addcmul_")],
     list_case("foreach_addcmul", "misaligned", SIZES, "bfloat16").having("misaligned"),

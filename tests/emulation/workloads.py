@@ -10,12 +10,11 @@ import itertools
 from typing import NamedTuple
 
 import torch
-from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.catalog import FAMILY_OF, build
 from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed
 
 import fused_ops
-from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime import scope
 from fused_ops.sizes import ceil_div
 
@@ -33,13 +32,16 @@ class Repeats(NamedTuple):
 
     @classmethod
     def of(cls, plan):
-        call = plan.call
-        chunks = call.arguments["chunks"]
-        tiles = ceil_div(ceil_div(plan.configured.problem.seq, chunks), call.config.block_rows)
+        call, prefix = plan.call, ""
+        if "chunks" not in call.arguments:  # norm_rope has these for each stream, and the longer one counts
+            prefix = "last_" if call.arguments["last_seq"] else "lead_"
+        chunks, seq = call.arguments[f"{prefix}chunks"], call.arguments[f"{prefix}seq"]
+        tiles = ceil_div(ceil_div(seq, chunks), call.arguments.get("ROWS", 1))
+        units = call.arguments.get("units") or call.arguments["batch"] * chunks
         return cls(
             tiles_of_a_chunk=min(tiles, 4),
             chunks_of_a_sample=min(chunks, 2),
-            chunks_of_a_program=min(ceil_div(call.arguments["units"], call.grid[0]), 2),
+            chunks_of_a_program=min(ceil_div(units, call.grid[0]), 2),
         )
 
     def cover(self, other):
@@ -61,12 +63,12 @@ def configs_of(launches):
 
 def shrunk(case, chip, full_size):
     """Returns the case with the fewest rows, and the chip with the fewest cores, that repeat all of the full size."""
-    if case.op not in OPERATORS:
+    family = FAMILY_OF[case.op]
+    if family.kind == "lists":
         return dataclasses.replace(case, shapes=_LIST), dataclasses.replace(chip, cores=2)
-    ((batch, _, width),) = case.shapes
     wanted = [Repeats.of(plan) for plan in row_plans(full_size)]
     for rows, cores in itertools.product(_ROWS, _CORES):
-        small = dataclasses.replace(case, shapes=((min(batch, 2), rows, width),))
+        small = family.resized(case, min(case.shapes[0][0], 2), rows)
         target = dataclasses.replace(chip, cores=cores)
         repeats = [Repeats.of(plan) for plan in row_plans(jobs_of(small, target))]
         if all(got.cover(least) for got, least in zip(repeats, wanted, strict=True)):

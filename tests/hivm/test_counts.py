@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from fused_ops_autotune.auditing.counts import Shortfall, VectorCounts, vector_counts
-from fused_ops_autotune.cases.catalog import covered_by
+from fused_ops_autotune.cases.catalog import FAMILY_OF, covered_by
 from fused_ops_autotune.compilers import ascend_checks, hivm, mlir
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 import fused_ops
-from fused_ops.ops.modulation.operators import OPERATORS
 from hivm.atlas import ATLAS, RELEASE
 from hivm.shipped import WORKLOADS
 
@@ -47,7 +46,7 @@ def test_counts(case, request):
     if request.config.getoption("--update-baseline"):
         save(str(case), counts)
     assert regressions(counts, VectorCounts(**json.loads(BASELINE.read_text())[str(case)])) == [], ADVICE
-    if case.op in OPERATORS:
+    if FAMILY_OF[case.op].kind == "rows":
         missed = [name for name, gap in zip(Shortfall._fields, counts.shortfall(), strict=True) if gap]
         assert set(missed) <= set(MISSED_AIMS.get(str(case), [])), counts
 

@@ -1,3 +1,4 @@
+import attention
 import numpy
 import pytest
 import torch
@@ -38,6 +39,32 @@ def test_opcheck_rows(op):
     torch.library.opcheck(getattr(torch.ops.fused_ops, op).default, arguments)
 
 
+def attention_arguments(op, batch=2, seq=3):
+    if op == "gated_activation":
+        return {"x": randn(batch, seq, 16), "activation": "gelu"}
+    streams = randn(batch, seq, 3, 8), randn(batch, 3, seq + 4, 8).transpose(1, 2)
+    tables = {"cos": randn(seq + 4, 4), "sin": randn(seq + 4, 4), "start": seq}
+    return {"x": streams, "weight": (randn(8), randn(8)), "bias": (randn(8), randn(8)), "norm": "layer", **tables}
+
+
+@pytest.mark.parametrize("op", attention.ORACLES)
+def test_opcheck_attention_operators(op):
+    with Capture() as capture:
+        getattr(fused_ops, op)(**attention_arguments(op))
+    ((overload, (x, *others)),) = capture.calls.items()
+    torch.library.opcheck(overload, (x.requires_grad_(), *others))
+
+
+@pytest.mark.parametrize("op", attention.ORACLES)
+@pytest.mark.integration
+def test_attention_operators_compile_once_for_any_number_of_tokens(op):
+    compiled = torch.compile(getattr(fused_ops, op), fullgraph=True, dynamic=True)
+    for batch, seq in [(2, 5), (4, 7), (6, 17)]:
+        with fused_ops.record_launches() as launches:
+            attention.compare(op, function=compiled, **attention_arguments(op, batch, seq))
+        assert [launch.kernel for launch in launches[:2]] == [f"{op}_forward", f"{op}_backward"]
+
+
 def call_list_operator(name, lists, scalars):
     """With as many of the lists as it takes."""
     operator = LIST_OPERATORS[name]
@@ -55,6 +82,8 @@ def test_opcheck_every_other_op():
         fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
         for op in ROW_OPS:
             compare_rows(op, row_operands(op, (2, 3, 8), torch.float32))
+        for op in attention.ORACLES:
+            attention.compare(op, **attention_arguments(op))
         (params[0].sum() + params[1].sum()).backward()
         fused_ops.foreach_norm(*lists(1))
         fused_ops.clip_grad_norm_(params, 0.5)

@@ -1,14 +1,36 @@
 """Takes the place of `kernels.rounding`, as a backend's libdevice does of Triton's. It gives the same bits.
 
-Some helpers there are written around Ascend's compiler, and have much cheaper forms here.
+Two helpers there are written around Ascend's compiler, and have much cheaper forms here.
 """
 
 import triton
 import triton.language as tl
 
-from fused_ops.kernels.rounding import _carry_to_even, _cut, narrow, scramble, widen
+from fused_ops.kernels.rounding import (
+    _carry_to_even,
+    _cut,
+    narrow,
+    noise_for,
+    other_noise,
+    rounded,
+    scramble,
+    upper_noise,
+    widen,
+)
 
-__all__ = ["_carry_to_even", "_cut", "as_stored", "narrow", "nearest", "rounded", "scramble", "widen"]
+__all__ = [
+    "_carry_to_even",
+    "_cut",
+    "as_stored",
+    "narrow",
+    "nearest",
+    "noise_for",
+    "other_noise",
+    "rounded",
+    "scramble",
+    "upper_noise",
+    "widen",
+]
 
 
 @triton.jit
@@ -19,10 +41,3 @@ def nearest(value, DTYPE: tl.constexpr):
 @triton.jit
 def as_stored(value, DTYPE: tl.constexpr, BY_CASTING: tl.constexpr):
     return nearest(value, DTYPE)
-
-
-@triton.jit
-def rounded(value, noise, stochastic, DTYPE: tl.constexpr):
-    if DTYPE == tl.bfloat16:
-        value = _cut(value, tl.where(stochastic == 1, noise, _carry_to_even(value, 16)), 16)
-    return value

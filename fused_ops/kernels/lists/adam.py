@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fused_ops.abi.adam import COLUMNS, STEP_LIMIT, STEP_RESTART, Setting, Tag
 from fused_ops.kernels.lists import moment_codes, walk
-from fused_ops.kernels.rounding import nearest, rounded, scramble
+from fused_ops.kernels.rounding import nearest, noise_for, other_noise, rounded, scramble, upper_noise
 
 _PARAMS_AT = tl.constexpr(COLUMNS["params"])
 _GRADS_AT = tl.constexpr(COLUMNS["grads"])
@@ -122,7 +122,8 @@ def update(
         if STOCHASTIC:
             stochastic = 1 if ALL_STOCHASTIC else tl.load(integers + _STOCHASTIC).to(tl.int32)
             key = scramble(tl.load(integers + _SEED).to(tl.int32))
-            key = scramble(key + t.to(tl.int32)) + (walk.tag(entry, _OFFSET) + start).to(tl.int32)
+            key = scramble(key + t.to(tl.int32))
+            first = (walk.tag(entry, _OFFSET) + start).to(tl.int32)
 
         for path in tl.static_range(PATHS):
             begin, end, block = walk.span(entry, count, path, PATHS, BLOCK, 8 if UNITS is None else _SHARED)
@@ -172,24 +173,22 @@ def update(
                 p = p * kept - step_size * _quotient(m, denominator, APPROXIMATE)
 
                 if STOCHASTIC:
-                    # The gradient sets one tensor's noise apart from another's, and is the same on every replica.
-                    bits = scramble(key + lanes + given_grad.to(tl.int32, bitcast=True))
-                    p_noise = (bits >> 16) & 0xFFFF
-                    m_noise = ((bits * 0x2C1B3C6D) >> 16) & 0xFFFF
-                    v_noise = bits & 0xFFFF
+                    # The gradient is the same on every replica. p is NaN wherever a moment is.
+                    bits = noise_for(key, first + offset, block, given_grad)
+                    noise = upper_noise(bits, p)
                     if UNITS is None:
-                        m = rounded(m, m_noise, stochastic, EXP_AVGS)
-                        v = rounded(v, v_noise, stochastic, EXP_AVG_SQS)
+                        m = rounded(m, noise, stochastic, EXP_AVGS)
+                        v = rounded(v, noise, stochastic, EXP_AVG_SQS)
                     else:
-                        m, v = moment_codes.encode(m, v, m_noise, v_noise, eps, units, tops, spacings, offset, end,
-                                                   path == 1)
+                        m, v = moment_codes.encode(m, v, noise, other_noise(bits), eps, units, tops, spacings,
+                                                   offset, end, path == 1)
                     if MAX_EXP_AVG_SQS is not None:  # one noise for both keeps the maximum at or above v
-                        v_max = rounded(v_max, v_noise, stochastic, MAX_EXP_AVG_SQS)
+                        v_max = rounded(v_max, noise, stochastic, MAX_EXP_AVG_SQS)
                     exact = p
-                    p = rounded(p, p_noise, stochastic * (1 - has_compensation), PARAMS)
+                    p = rounded(p, noise, stochastic * (1 - has_compensation), PARAMS)
                     if COMPENSATIONS is not None:
                         lost = tl.where(tl.abs(exact) < float("inf"), exact - nearest(p, PARAMS), 0.0)
-                        lost = rounded(lost, p_noise, stochastic, COMPENSATIONS)
+                        lost = rounded(lost, noise, stochastic, COMPENSATIONS)
                         walk.store(compensations, lost, lanes, end * has_compensation)
 
                 walk.store(params, p, lanes, end)

@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 
 from fused_ops.kernels.norm_rope.heads import (
-    factors,
     first_unit,
     load_heads,
     statistic_lanes,
     store_heads,
     totals,
-    turned,
 )
+from fused_ops.kernels.norm_rope.rotation import factors, turned
 from fused_ops.kernels.rows.tiles import LAYER, load_statistic, locate
 
 
@@ -77,8 +76,8 @@ def norm_rope_backward(
     last_x_batch, last_x_token, last_x_head, last_seq, last_chunks, last_chunk_rows,
     table_batch, table_token, table_head, batch, start, positions, origin,
     NORM: tl.constexpr, ACROSS: tl.constexpr, N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr,
-    HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, ENTRIES: tl.constexpr, STEP: tl.constexpr,
-    STAGES: tl.constexpr,
+    HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr,
+    STEP: tl.constexpr, BY_GATHER: tl.constexpr, STAGES: tl.constexpr,
 ):
     """It is tiled as `norm_rope_forward` is."""
     HALVES: tl.constexpr = SPLIT < D
@@ -89,11 +88,11 @@ def norm_rope_backward(
     for stream in tl.static_range(1 if last_x is None else 2):
         if stream == 0:
             x, weight, d_x, d_weight, d_bias = lead_x, lead_weight, d_lead_x, d_lead_weight, d_lead_bias
-            x_batch, x_token, x_head = lead_x_batch, lead_x_token, lead_x_head
+            x_batch, x_token, x_head = lead_x_batch, lead_x_token, D if lead_x_head is None else lead_x_head
             seq, chunks, chunk_rows, joined_at, taken = lead_seq, lead_chunks, lead_chunk_rows, 0, 0
         else:
             x, weight, d_x, d_weight, d_bias = last_x, last_weight, d_last_x, d_last_weight, d_last_bias
-            x_batch, x_token, x_head = last_x_batch, last_x_token, last_x_head
+            x_batch, x_token, x_head = last_x_batch, last_x_token, D if last_x_head is None else last_x_head
             seq, chunks, chunk_rows, joined_at, taken = last_seq, last_chunks, last_chunk_rows, lead_seq, batch * chunks
 
         for unit in range(first_unit(taken), batch * chunks, tl.num_programs(0)):
@@ -115,21 +114,23 @@ def norm_rope_backward(
                 if cos is not None and table_head is None:
                     first_cos, second_cos, first_sin, second_sin, turning = factors(
                         cos, sin, table_batch, table_token, None, sample, row - start, positions, 0, origin,
-                        ROTARY, ENTRIES, STEP, True, HALVES, N, HEADS, LANES)
+                        ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, True, HALVES, N, HEADS, LANES)
 
                 # Sums that span several tiles take a sweep of their own, before the one that writes.
                 level = tl.zeros((1,), tl.float32)
                 slope = level
                 for sweep in tl.static_range(0 if SPANS_TILES and d_x is not None else 1, 2):
                     for head in range(0, N, HEADS):
-                        first, second = load_heads(incoming, d_out_head, head, origin, N, D, SPLIT, HEADS, LANES)
+                        first, second = load_heads(incoming, D if d_out_head is None else d_out_head, head, origin,
+                                                   N, D, SPLIT, HEADS, LANES)
                         if cos is not None:
                             if table_head is not None:
                                 first_cos, second_cos, first_sin, second_sin, turning = factors(
                                     cos, sin, table_batch, table_token, table_head, sample, row - start, positions,
-                                    head, origin, ROTARY, ENTRIES, STEP, True, HALVES, N, HEADS, LANES)
+                                    head, origin, ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, True, HALVES,
+                                    N, HEADS, LANES)
                             first, second = turned(first, second, first_cos, second_cos, first_sin, second_sin,
-                                                   turning, HALVES, NORM)
+                                                   turning, DISTANCE, BY_GATHER, HALVES, NORM)
                         if NORM is not None:
                             first_x, second_x, rstd = _normalised(source, x_head, means, rstds, token, head, origin,
                                                                   NORM, ACROSS, N, D, SPLIT, HEADS, LANES)

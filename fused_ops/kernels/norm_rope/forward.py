@@ -5,14 +5,13 @@ import triton.language as tl
 
 from fused_ops.kernels.norm_rope.heads import (
     centred,
-    factors,
     first_unit,
     load_heads,
     statistic_lanes,
     store_heads,
     totals,
-    turned,
 )
+from fused_ops.kernels.norm_rope.rotation import factors, turned
 from fused_ops.kernels.rows.statistics import average
 from fused_ops.kernels.rows.tiles import LAYER, locate, store_statistic
 
@@ -44,10 +43,14 @@ def norm_rope_forward(
     last_x_batch, last_x_token, last_x_head, last_seq, last_chunks, last_chunk_rows,
     table_batch, table_token, table_head, batch, start, positions, origin, eps,
     NORM: tl.constexpr, ACROSS: tl.constexpr, N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr,
-    HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, ENTRIES: tl.constexpr, STEP: tl.constexpr,
-    STAGES: tl.constexpr,
+    HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr,
+    STEP: tl.constexpr, BY_GATHER: tl.constexpr, STAGES: tl.constexpr, ONE_TOKEN: tl.constexpr,
 ):
-    """The stream `last` may be absent. A unit of work is a chunk of one sample's tokens, in one stream."""
+    """The stream `last` may be absent. A unit of work is a chunk of one sample's tokens, in one stream.
+
+    A stream's head stride is None if its heads lie end to end, so that the compiler knows that they do.
+    With ONE_TOKEN for each program, the loops compile away, and free the registers that they would hold.
+    """
     HALVES: tl.constexpr = SPLIT < D
     SPANS_TILES: tl.constexpr = ACROSS and HEADS < N
     COUNT: tl.constexpr = N * D if ACROSS else D
@@ -56,27 +59,29 @@ def norm_rope_forward(
     for stream in tl.static_range(1 if last_x is None else 2):
         if stream == 0:
             x, weight, bias = lead_x, lead_weight, lead_bias
-            x_batch, x_token, x_head = lead_x_batch, lead_x_token, lead_x_head
+            x_batch, x_token, x_head = lead_x_batch, lead_x_token, D if lead_x_head is None else lead_x_head
             seq, chunks, chunk_rows, joined_at, taken = lead_seq, lead_chunks, lead_chunk_rows, 0, 0
         else:
             x, weight, bias = last_x, last_weight, last_bias
-            x_batch, x_token, x_head = last_x_batch, last_x_token, last_x_head
+            x_batch, x_token, x_head = last_x_batch, last_x_token, D if last_x_head is None else last_x_head
             seq, chunks, chunk_rows, joined_at, taken = last_seq, last_chunks, last_chunk_rows, lead_seq, batch * chunks
 
-        for unit in range(first_unit(taken), batch * chunks, tl.num_programs(0)):
+        begin, end = first_unit(taken), batch * chunks
+        for unit in range(begin, tl.minimum(end, begin + 1) if ONE_TOKEN else end,
+                          1 if ONE_TOKEN else tl.num_programs(0)):
             sample, first_row, count = locate(unit, seq, chunks, chunk_rows)
             if not SPANS_TILES:
                 first_gain, second_gain = load_heads(weight, WEIGHT_HEAD, 0, origin, N, D, SPLIT, HEADS, LANES)
                 first_offset, second_offset = load_heads(bias, WEIGHT_HEAD, 0, origin, N, D, SPLIT, HEADS, LANES)
 
-            for done in tl.range(0, count, 1, num_stages=STAGES):
+            for done in tl.range(0, 1 if ONE_TOKEN else count, 1, num_stages=STAGES):
                 source = x + (sample * x_batch + (first_row + done) * x_token)
                 row = joined_at + first_row + done
                 token = sample * tokens + row
                 if cos is not None and table_head is None:
                     first_cos, second_cos, first_sin, second_sin, turning = factors(
                         cos, sin, table_batch, table_token, None, sample, row - start, positions, 0, origin,
-                        ROTARY, ENTRIES, STEP, False, HALVES, N, HEADS, LANES)
+                        ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, False, HALVES, N, HEADS, LANES)
                 if SPANS_TILES:
                     mean, rstd = _statistics_across_tiles(source, x_head, origin, eps, NORM, N, D, SPLIT, HEADS, LANES)
 
@@ -105,7 +110,7 @@ def norm_rope_forward(
                         if table_head is not None:
                             first_cos, second_cos, first_sin, second_sin, turning = factors(
                                 cos, sin, table_batch, table_token, table_head, sample, row - start, positions, head,
-                                origin, ROTARY, ENTRIES, STEP, False, HALVES, N, HEADS, LANES)
+                                origin, ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, False, HALVES, N, HEADS, LANES)
                         first, second = turned(first, second, first_cos, second_cos, first_sin, second_sin, turning,
-                                               HALVES, NORM)
+                                               DISTANCE, BY_GATHER, HALVES, NORM)
                     store_heads(out + token * (N * D), D, first, second, head, origin, N, D, SPLIT)

@@ -1,4 +1,4 @@
-"""Tiles of one token's heads, and their rotation.
+"""Tiles of one token's heads.
 
 A tile is HEADS heads from `head` on, as two pieces of LANES columns each. The first has the columns below SPLIT, and
 the second the rest, so that partners lie in the same lanes when they are in two halves. Otherwise SPLIT is D, the first
@@ -28,13 +28,13 @@ def _place(head_stride, head, width, N: tl.constexpr, HEADS: tl.constexpr, LANES
         rows = tl.arange(0, HEADS)[:, None]
         start = tl.cast(head, tl.int64) * head_stride
         offsets = rows * head_stride + offsets
-        if N % HEADS != 0:
+        if N // HEADS * HEADS < N:
             mask = mask & (rows < N - head)
     return start, offsets, mask
 
 
 @triton.jit
-def _load(pointer, head_stride, head, width, N: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
+def load_piece(pointer, head_stride, head, width, N: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
     start, offsets, mask = _place(head_stride, head, width, N, HEADS, LANES)
     return widen(tl.load(pointer + start + offsets, mask, other=0.0))
 
@@ -46,9 +46,9 @@ def load_heads(pointer, head_stride, head, origin,
     first = tl.full((), 0.0, tl.float32)
     second = first
     if pointer is not None:
-        first = _load(pointer, head_stride, head, SPLIT if origin is None else SPLIT + origin, N, HEADS, LANES)
+        first = load_piece(pointer, head_stride, head, SPLIT if origin is None else SPLIT + origin, N, HEADS, LANES)
         if SPLIT < D:
-            second = _load(pointer + SPLIT, head_stride, head, D - SPLIT if origin is None else D - SPLIT + origin,
+            second = load_piece(pointer + SPLIT, head_stride, head, D - SPLIT if origin is None else D - SPLIT + origin,
                            N, HEADS, LANES)
     return first, second
 
@@ -79,94 +79,17 @@ def totals(first, second, HALVES: tl.constexpr, ACROSS: tl.constexpr):
 
 
 @triton.jit
-def _columns_below(width, LANES: tl.constexpr):
+def columns_below(width, LANES: tl.constexpr):
     """Compared as floats: an integer comparison becomes a scalar loop on Ascend."""
     return tl.arange(0, LANES).to(tl.float32)[None, :] < tl.cast(width, tl.float32)
-
-
-@triton.jit
-def _swapped(piece):
-    even, odd = tl.split(tl.reshape(piece, (piece.shape[0], piece.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(odd, even), (piece.shape[0], piece.shape[1]))
-
-
-@triton.jit
-def _entries(table, head_stride, head, origin, COUNT: tl.constexpr, STEP: tl.constexpr,
-             N: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
-    """With a STEP of 2, as in a complex table, the gaps are read too, so that the load is a plain row."""
-    SPAN: tl.constexpr = (COUNT - 1) * STEP + 1
-    entries = _load(table, head_stride, head, SPAN if origin is None else SPAN + origin, N, HEADS, LANES * STEP)
-    if STEP == 2:
-        entries, _ = tl.split(tl.reshape(entries, (entries.shape[0], LANES, 2)))
-    return entries
-
-
-@triton.jit
-def _table_pieces(table, head_stride, head, origin, ROTARY: tl.constexpr, ENTRIES: tl.constexpr, STEP: tl.constexpr,
-                  HALVES: tl.constexpr, N: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
-    """Returns the entry for each lane of the two pieces. A row has ENTRIES of them: ROTARY, or half of that."""
-    if HALVES:
-        first = _entries(table, head_stride, head, origin, ROTARY // 2, STEP, N, HEADS, LANES)
-    elif ENTRIES == ROTARY:
-        first = _entries(table, head_stride, head, origin, ROTARY, STEP, N, HEADS, LANES)
-    else:
-        half = _entries(table, head_stride, head, origin, ENTRIES, STEP, N, HEADS, LANES // 2)
-        first = tl.reshape(tl.join(half, half), (half.shape[0], LANES))
-    second = first
-    if HALVES and ENTRIES == ROTARY:
-        second = _entries(table + ROTARY // 2 * STEP, head_stride, head, origin, ROTARY // 2, STEP, N, HEADS, LANES)
-    return first, second
-
-
-@triton.jit
-def factors(cos, sin, table_batch, table_token, table_head, sample, position, positions, head, origin,
-            ROTARY: tl.constexpr, ENTRIES: tl.constexpr, STEP: tl.constexpr, TRANSPOSED: tl.constexpr,
-            HALVES: tl.constexpr, N: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
-    """Returns what multiplies each lane of the two pieces, what multiplies its partner, and whether it turns.
-
-    The table has `positions` rows. A token outside them reads the nearest, and gets the factors 1 and 0.
-    """
-    row = tl.minimum(tl.maximum(position, 0), positions - 1)
-    turns = tl.where(row == position, 1.0, 0.0)
-    start = sample * table_batch + row * table_token
-    first_cos, second_cos = _table_pieces(cos + start, table_head, head, origin,
-                                          ROTARY, ENTRIES, STEP, HALVES, N, HEADS, LANES)
-    first_sin, second_sin = _table_pieces(sin + start, table_head, head, origin,
-                                          ROTARY, ENTRIES, STEP, HALVES, N, HEADS, LANES)
-    turning = tl.where(_columns_below(ROTARY // 2 if HALVES else ROTARY, LANES), 1.0, 0.0) * turns
-    if HALVES:
-        first_sin, second_sin = first_sin * (0.0 - turns), second_sin * turns
-        if TRANSPOSED:
-            first_sin, second_sin = second_sin, first_sin
-    else:
-        signs = (tl.arange(0, LANES) & 1).to(tl.float32)[None, :] * 2.0 - 1.0
-        first_sin *= signs * turns
-        if TRANSPOSED:
-            first_sin = _swapped(first_sin)
-    still = 1.0 - turning
-    return first_cos * turns + still, second_cos * turns + still, first_sin, second_sin, turning
-
-
-@triton.jit
-def turned(first, second, first_cos, second_cos, first_sin, second_sin, turning,
-           HALVES: tl.constexpr, NORM: tl.constexpr):
-    new_first = first * first_cos + (second if HALVES else _swapped(first)) * first_sin
-    new_second = second
-    if HALVES:
-        new_second = second * second_cos + first * second_sin
-    if NORM is None:  # Zero times an infinite partner is NaN. After a norm, that head is spoilt already.
-        new_first = tl.where(turning > 0, new_first, first)
-        if HALVES:
-            new_second = tl.where(turning > 0, new_second, second)
-    return new_first, new_second
 
 
 @triton.jit
 def _deviation(piece, mean, head, WIDTH: tl.constexpr, N: tl.constexpr):
     piece -= mean[:, None]
     if WIDTH < piece.shape[1]:
-        piece = tl.where(_columns_below(WIDTH, piece.shape[1]), piece, 0.0)
-    if mean.shape[0] == 1 and N % piece.shape[0] != 0:
+        piece = tl.where(columns_below(WIDTH, piece.shape[1]), piece, 0.0)
+    if mean.shape[0] == 1 and N // piece.shape[0] * piece.shape[0] < N:
         is_a_head = tl.arange(0, piece.shape[0]).to(tl.float32) < tl.cast(N - head, tl.float32)
         piece *= tl.where(is_a_head, 1.0, 0.0)[:, None]
     return piece

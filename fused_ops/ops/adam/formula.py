@@ -50,7 +50,8 @@ def _random_bits(param: Tensor, grad: Tensor, t: Tensor, noise: NoiseKey) -> Ten
     key = _scramble(torch.full((), noise.seed, dtype=torch.int32, device=param.device))
     key = _scramble(key + t.int())
     elements = torch.arange(noise.offset, noise.offset + param.numel(), device=param.device).int()
-    return _scramble((key + elements).as_strided(param.shape, param.stride()) + grad.float().view(torch.int32))
+    count = (key + elements * -0x61C88647).as_strided(param.shape, param.stride()) + grad.float().view(torch.int32)
+    return count * count + _scramble(key)
 
 
 def _remixed(bits: Tensor) -> Tensor:
@@ -100,25 +101,24 @@ def step_(tensors: Mapping[str, Tensor], group: Group, control: Control, verdict
         root = v_max.sqrt() / correction2.sqrt() + group.eps
     p = p - group.lr / correction1 * (m / root)
 
-    p_noise = m_noise = v_noise = None
+    noise = None
     rounded_tensors = (param, exp_avg, exp_avg_sq, max_exp_avg_sq, compensation)
     if group.stochastic and any(tensor is not None and tensor.dtype == torch.bfloat16 for tensor in rounded_tensors):
-        v_noise = _random_bits(param, grad, t, key)
-        p_noise, m_noise = v_noise >> 16, _remixed(v_noise)
+        noise = _random_bits(param, grad, t, key) >> 16
     if compensation is None:
-        store(param, p, p_noise)
+        store(param, p, noise)
     else:
-        store(compensation, torch.where(p.isfinite(), p - p.to(param.dtype).float(), 0), p_noise)
+        store(compensation, torch.where(p.isfinite(), p - p.to(param.dtype).float(), 0), noise)
         store(param, p)
     if coded is None:
-        store(exp_avg, m, m_noise)
-        store(exp_avg_sq, v, v_noise)
+        store(exp_avg, m, noise)
+        store(exp_avg_sq, v, noise)
     else:
         bits = _random_bits(param, grad, t, key)
-        for tensor, value in zip(coded, moment_codes.encode(m, v, _remixed(bits), bits, group.eps), strict=True):
+        for tensor, value in zip(coded, moment_codes.encode(m, v, bits >> 16, _remixed(bits), group.eps), strict=True):
             store(tensor, value.view(tensor.shape))
     if max_exp_avg_sq is not None:
-        store(max_exp_avg_sq, v_max, v_noise)
+        store(max_exp_avg_sq, v_max, noise)
     if ema is not None:
         store(ema, ema + _rate(group.ema_decay, t) * (param.float() - ema))
     if control.count_steps:

@@ -12,7 +12,7 @@ from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, grid, r
 
 _MODULE = "fused_ops.kernels.lists.adam"
 
-UPDATE = register_kernel(list_kernel("adam_update", revision=2, function=JitFunction(_MODULE, "update")))
+UPDATE = register_kernel(list_kernel("adam_update", revision=3, function=JitFunction(_MODULE, "update")))
 
 
 def _coded_on_a_gpu(problem: ListProblem, target: Target) -> ListConfig:
@@ -42,7 +42,7 @@ assert UPDATE.search_spaces is not None
 CODED_UPDATE = dataclasses.replace(
     UPDATE,
     name="adam8_update",
-    revision=1,
+    revision=2,
     heuristics=dataclasses.replace(
         UPDATE.heuristics, gpu=_coded_on_a_gpu, ascend=_coded_on_ascend, cpu=_coded_on_a_cpu
     ),

@@ -34,7 +34,7 @@ _Configured = Configured[HeadsProblem, HeadsConfig]
 class _Chunks(NamedTuple):
     """Of one sample of a stream."""
 
-    count: int
+    number: int
     tokens: int  # in each
 
 
@@ -43,7 +43,7 @@ def turns(metas: Operands | BackwardInputs) -> bool:
     return metas.cos is not None and 0 not in metas.cos.shape
 
 
-def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs) -> HeadsProblem:
+def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs, site: Site) -> HeadsProblem:
     batch, _, heads, width = metas.x.shape
     rotary, itemsize = options.rotary_dim or width, metas.x.dtype.itemsize
     read = itemsize if not wanted else metas[0].dtype.itemsize + (itemsize if options.norm else 0)
@@ -51,6 +51,7 @@ def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs
         read += 2 * min(4, metas.cos.dtype.itemsize) * metas.cos.shape[-1] // width
     variant = [f"{name}={form.replace(' ', ',')}" for name, form in layouts.forms(metas, options).items()]
     variant += [*layouts.words_for(metas, options), *([f"rotary={rotary}"] if rotary < width else [])]
+    in_halves = turns(metas) and not options.interleaved
     return HeadsProblem(
         variant=" ".join([*variant, *(f"d_{name}" for name in wanted)]),
         per_element=Traffic(read, written=itemsize if not wanted or not wanted.keys().isdisjoint(STREAMS) else 0),
@@ -58,7 +59,7 @@ def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs
         tokens=tokens_of(metas),
         heads=heads,
         width=width,
-        split=rotary // 2 if turns(metas) and not options.interleaved else width,
+        split=rotary // 2 if in_halves and not site.compiler.turns_by_gather else width,
         across=is_across_heads(metas),
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
         is_backward=bool(wanted),
@@ -76,17 +77,22 @@ def _chunks(configured: _Configured, seq: int) -> _Chunks:
 
 def _heads_of_a_tile(configured: _Configured, head_stride: int) -> int:
     problem, config = configured.problem, configured.config
-    if configured.site.takes_any_tile_width:
+    if configured.site.compiler.takes_any_tile_width:
         heads = ceil_div(problem.heads, problem.tiles(config))
     else:
         heads = min(power_of_two_below(config.block_heads), power_of_two_above(problem.heads))
     return rows_within_int32(heads, head_stride)
 
 
+def _stride_arguments(name: str, strides: Strides, width: int) -> dict[str, Argument]:
+    head = None if strides.head == width else strides.head
+    return {f"{name}_batch": strides.batch, f"{name}_token": strides.token, f"{name}_head": head}
+
+
 def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, width: int) -> dict[str, Argument]:
     if table is None:
         absent = {"table_batch": 0, "table_token": 0, "table_head": None, "start": 0, "positions": 0}
-        return absent | {"ROTARY": 0, "ENTRIES": 0, "STEP": 1}
+        return absent | {"ROTARY": 0, "DISTANCE": 0, "ENTRIES": 0, "STEP": 1}
     (_, positions, heads, entries), strides = layouts.at_rank_4(table).shape, strides_of(table, copy)
     return {
         "table_batch": strides.batch,
@@ -95,6 +101,7 @@ def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, wi
         "start": options.start,
         "positions": positions,
         "ROTARY": options.rotary_dim or width,
+        "DISTANCE": 1 if options.interleaved else (options.rotary_dim or width) // 2,
         "ENTRIES": entries,
         "STEP": strides.column,
     }
@@ -106,19 +113,16 @@ def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs
     strides = {name: strides_of(read[name], copies.get(name)) for name in ("d_out", *STREAMS, "cos") if name in read}
     arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem.width)
     if wanted:
-        d_out = strides["d_out"]
-        arguments |= {"d_out_batch": d_out.batch, "d_out_token": d_out.token, "d_out_head": d_out.head}
-    else:
-        arguments["eps"] = options.eps
+        arguments |= _stride_arguments("d_out", strides["d_out"], problem.width)
 
     units, partial_rows = 0, {}
     for prefix, name, weight, bias in zip(("lead", "last"), STREAMS, WEIGHTS, BIASES, strict=True):
         seq, own = (read[name].shape[1], strides[name]) if name in read else (0, Strides(0, 0, 0, 0))
         chunks = _chunks(configured, seq if not wanted or not wanted.keys().isdisjoint((name, weight, bias)) else 0)
-        arguments |= {f"{prefix}_x_batch": own.batch, f"{prefix}_x_token": own.token, f"{prefix}_x_head": own.head}
-        arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks.count, f"{prefix}_chunk_rows": chunks.tokens}
-        partial_rows[weight] = partial_rows[bias] = problem.batch * chunks.count
-        units += problem.batch * chunks.count
+        arguments |= _stride_arguments(f"{prefix}_x", own, problem.width)
+        arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks.number, f"{prefix}_chunk_rows": chunks.tokens}
+        partial_rows[weight] = partial_rows[bias] = problem.batch * chunks.number
+        units += problem.batch * chunks.number
     arguments |= {
         "batch": problem.batch,
         "origin": 0 if site.backend.needs_run_time_origin(site.target) else None,
@@ -128,9 +132,14 @@ def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs
         "D": problem.width,
         "SPLIT": problem.split,
         "HEADS": _heads_of_a_tile(configured, max(one.head for one in strides.values())),
-        "LANES": problem.lanes(site.takes_any_tile_width),
+        "LANES": problem.lanes(site.compiler.takes_any_tile_width),
+        "BY_GATHER": site.compiler.turns_by_gather,
         "STAGES": configured.config.num_stages,
     }
+    if not wanted:
+        config = configured.config
+        has_all_programs = not config.programs_per_core and units <= site.backend.max_grid(site.target)
+        arguments |= {"eps": options.eps, "ONE_TOKEN": has_all_programs and config.rows_per_program == 1}
     reductions = {
         name: Reduction(Partials(groups=1, terms=partial_rows[name], width=gradient.shape[0]), gradient)
         for name, gradient in wanted.items()
@@ -144,5 +153,5 @@ def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, si
     """With no gradient wanted, it is the forward's plan."""
     unread = ("statistics", *(BIASES if wanted else ()), *(() if turns(metas) else TABLES))
     read = {name: meta for name, meta in given(metas).items() if name not in unread}
-    configured = look_up(specs.BACKWARD if wanted else specs.FORWARD, _problem(metas, options, wanted), site)
+    configured = look_up(specs.BACKWARD if wanted else specs.FORWARD, _problem(metas, options, wanted, site), site)
     return _launches(configured, read, wanted, options)

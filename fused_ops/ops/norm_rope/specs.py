@@ -8,12 +8,13 @@ from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Backend, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config, Range, parameter
-from fused_ops.backends.gpu import is_amd, registers_for, warp_size
+from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
 from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid, register_kernel
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
 _GPU_TILE = 8192  # elements
+_SCRATCH_BYTES = 8192  # of a GPU's shared memory, for a program's sums and table rows
 _CPU_TILE = 1024  # elements, so that a few float32 copies stay in L1
 
 
@@ -78,21 +79,18 @@ def _gpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
     """A program takes all the heads of a token, so that it reads the table's row once."""
     lanes = problem.pieces * problem.lanes(any_width=False)
     heads = min(power_of_two_above(problem.heads), _GPU_TILE // lanes)
-    if not problem.across and heads > problem.heads + problem.heads // 3:  # several tiles then idle fewer threads
-        heads = problem.heads & -problem.heads if problem.heads % 8 == 0 else heads
-    threads = clamp(heads * lanes // 16, 64, 512)
-    config = HeadsConfig(
-        block_heads=heads, head_lanes=lanes, rows_per_program=1, num_warps=threads // warp_size(target)
-    )
+    threads = clamp(heads * lanes // 16, 64, 256 if problem.is_backward else 512)
+    warps = threads // warp_size(target)
+    config = HeadsConfig(block_heads=heads, head_lanes=lanes, rows_per_program=1, num_warps=warps)
     if not problem.is_backward:
         return dataclasses.replace(config, max_registers=registers_for(1024))
-    is_one_tile = heads >= problem.heads
-    return dataclasses.replace(
-        config,
-        rows_per_program=4,
-        programs_per_core=512 // threads,
-        num_stages=3 if is_one_tile and not is_amd(target) else 1,
-    )
+    # Few programs, since each writes a row of partial sums. They load ahead instead.
+    programs = 1 if config.tile_elements > 16 * threads else 512 // threads
+    room = GPU.buffer_bytes(target) // programs - _SCRATCH_BYTES
+    tiles_ahead = min(3 if programs == 1 else 2, room // (config.tile_elements * problem.per_element.read))
+    if heads < problem.heads or is_amd(target):
+        tiles_ahead = 0
+    return dataclasses.replace(config, rows_per_program=4, programs_per_core=programs, num_stages=1 + tiles_ahead)
 
 
 def _ascend(problem: HeadsProblem, target: Target) -> HeadsConfig:
