@@ -102,7 +102,8 @@ def _ascend(problem: HeadsProblem, target: Target) -> HeadsConfig:
         head_lanes=lanes,
         rows_per_program=1,
         programs_per_core=1,
-        multibuffer=ASCEND.buffers_twice(target),
+        # With all the loops of a norm across several tiles, ascendnpu-ir 1.0.0 would set some flags twice.
+        multibuffer=ASCEND.buffers_twice(target) and not (problem.across and tiles > 1),
     )
 
 
