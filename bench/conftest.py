@@ -29,5 +29,5 @@ def report():
 
 def pytest_terminal_summary(terminalreporter):
     if _FIGURES:
-        terminalreporter.section(f"host overhead on {machine.device_name(machine.device())}")
+        terminalreporter.section(f"figures on {machine.device_name(machine.device())}")
         terminalreporter.write_line("\n".join(_FIGURES))

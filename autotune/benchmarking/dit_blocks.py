@@ -2,6 +2,7 @@
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_ops
 
@@ -39,8 +40,15 @@ class DitBlocks(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(_Block() for _ in range(blocks))
         self.fused = False
+        self._is_checkpointed = False
+
+    def enable_gradient_checkpointing(self) -> None:
+        self._is_checkpointed = True
 
     def forward(self, hidden_states: Tensor, condition: Tensor) -> tuple[Tensor]:
         for block in self.blocks:
-            hidden_states = block(hidden_states, condition, self.fused)
+            if self._is_checkpointed:
+                hidden_states = checkpoint(block, hidden_states, condition, self.fused, use_reentrant=False)
+            else:
+                hidden_states = block(hidden_states, condition, self.fused)
         return (hidden_states,)

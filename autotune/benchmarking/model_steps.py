@@ -1,21 +1,25 @@
 """`fused-ops bench --model`: whole training and inference steps, patched, through our compile backends, and plain."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking import configs, memory, results
+from fused_ops_autotune.benchmarking.lora import with_adapters
 from fused_ops_autotune.benchmarking.models import build_model, patched_twin
+from fused_ops_autotune.benchmarking.outside_time import seconds_outside
 from fused_ops_autotune.terminal import print_table, say
-from fused_ops_autotune.timing import Clock, Timing
+from fused_ops_autotune.timing import Clock
 from torch import Tensor
 
 import fused_ops
 
 _Model = Callable[..., Sequence[Tensor]]
+_PROFILED_STEPS = 5
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
@@ -33,15 +37,37 @@ def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) 
     return sum(storage.nbytes() for storage in storages.values())
 
 
-def _train(model: _Model, inputs: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
-    model(**inputs)[0].float().square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
+class _Work(NamedTuple):
+    """A kind of step, and the two models that take it."""
+
+    plain: torch.nn.Module
+    patched: torch.nn.Module
+    inputs: dict[str, Any]
+    optimizer: torch.optim.Optimizer
+    trains: bool
+
+    def passes(self, model: _Model) -> None:
+        with torch.set_grad_enabled(self.trains):
+            out = model(**self.inputs)[0]
+            if self.trains:
+                out.float().square().mean().backward()
+
+    def step(self, model: _Model) -> None:
+        self.passes(model)
+        if self.trains:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
 
-@torch.no_grad()
-def _infer(model: _Model, inputs: dict[str, Any]) -> None:
-    model(**inputs)
+def _kinds_of_work(model: torch.nn.Module, inputs: dict[str, Any]) -> dict[str, _Work]:
+    """All sides use torch's fused AdamW, so that only the model is compared."""
+
+    def training(plain: torch.nn.Module) -> _Work:
+        trained = [param for param in plain.parameters() if param.requires_grad]
+        return _Work(plain, patched_twin(plain), inputs, torch.optim.AdamW(trained, lr=1e-5, fused=True), trains=True)
+
+    whole = training(model)
+    return {"training": whole, "inference": whole._replace(trains=False), "LoRA": training(with_adapters(model))}
 
 
 def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[str, _Model]:
@@ -58,63 +84,74 @@ def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[
     }
 
 
-def _figures(step: Callable[[], None], timing: Timing) -> dict[str, Any]:
-    with fused_ops.record_launches() as launches:
-        step()
-    return {
-        "wall_seconds": timing.wall,
-        "device_seconds": timing.device,
-        "launches": len(launches),
-        "configs": configs.timed_configs(launches),
-    }
+def _outside_seconds(work: _Work, sides: dict[str, _Model], device: torch.device) -> dict[str, float | None]:
+    """Returns the median for each side's forward and backward, taken in turns. The optimizer is left out."""
+    found: dict[str, list[float]] = {side: [] for side in sides}
+    for _ in range(_PROFILED_STEPS):
+        for side, model in sides.items():
+            if (seconds := seconds_outside(functools.partial(work.passes, model), device)) is not None:
+                found[side].append(seconds)
+            work.optimizer.zero_grad()
+    return {side: statistics.median(seconds) if seconds else None for side, seconds in found.items()}
+
+
+def _measure(work: _Work, form: str, clock: Clock) -> dict[str, dict[str, Any]]:
+    """Returns each side's figures."""
+    work.plain.train(work.trains)
+    work.patched.train(work.trains)
+    sides = _sides(form, work.plain, work.patched)
+    steps = {side: functools.partial(work.step, model) for side, model in sides.items()}
+    timings = clock.time_in_turns({side: [step] for side, step in steps.items()}, 0.5, quick=True)
+    outside, figures = _outside_seconds(work, sides, clock.device), {}
+    for side, step in steps.items():
+        with fused_ops.record_launches() as launches:
+            peak = memory.peak_of_step(step, work.plain, work.inputs, work.optimizer)
+        figures[side] = {
+            "wall_seconds": timings[side].wall,
+            "device_seconds": timings[side].device,
+            "outside_seconds": outside[side],
+            "launches": len(launches),
+            "configs": configs.timed_configs(launches),
+            "peak_bytes": peak,
+        }
+    return figures
 
 
 def _print(document: results.Document) -> None:
     rows = []
     unpatched = {result["step"]: result for result in document["results"] if result["side"] == "plain"}
-    for fused in [result for result in document["results"] if result["side"] != "plain"]:
-        plain = unpatched[fused["step"]]
-        times = [f"{result['wall_seconds'] * 1e3:,.2f}" for result in (plain, fused)]
-        peaks = [f"{result['peak_bytes'] / 2**20:,.0f}" for result in (plain, fused)]
-        rows.append((fused["name"], *times, f"{plain['wall_seconds'] / fused['wall_seconds']:.3g}", *peaks))
-    columns = ["step", "plain ms", "fused ms", "speed-up", "plain peak MiB", "fused peak MiB"]
-    print_table(results.caption(document), columns, rows)
+    for result in document["results"]:
+        plain, outside = unpatched[result["step"]], result["outside_seconds"]
+        whole = f"{result['wall_seconds'] * 1e3:,.1f}", f"{result['wall_seconds'] / plain['wall_seconds']:.2f}"
+        rest = (
+            (None, None) if outside is None else (f"{outside * 1e3:,.1f}", f"{outside / plain['outside_seconds']:.2f}")
+        )
+        rows.append((result["name"], *whole, *rest, f"{result['peak_bytes'] / 2**20:,.0f}"))
+    print_table(results.caption(document), ["step", "ms", "of plain", "outside ms", "of plain", "peak MiB"], rows)
+    say("outside is the time of forward and backward outside matrix products and attention.")
     saved = document["saved_bytes"]
     say(f"Saved for backward, parameters apart: {saved['plain']:,} bytes plain, {saved['patched']:,} patched.")
     configs.warn_if_untuned(document["results"])
 
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
-    """All sides use torch's fused AdamW, so that only the model is compared. The slow compilations come last."""
+    """The slow compilations come last."""
     model, inputs = build_model(name, blocks, machine.device(), machine.cpu_work())
     clock = Clock(machine.device())
     document = results.new_document(clock.device, blocks=blocks, saved_bytes={})
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
     configs.warn_if_no_table(clock.device)
-    twin = patched_twin(model)
-    for side, one in {"plain": model, "patched": twin}.items():
+    kinds = _kinds_of_work(model, inputs)
+    for side, one in {"plain": model, "patched": kinds["training"].patched}.items():
         document["saved_bytes"][side] = saved_bytes(functools.partial(one, **inputs), model.parameters())
-
-    def measure(form: str, kind: str) -> None:
-        model.train(kind == "training")
-        twin.train(kind == "training")
-        take_step = functools.partial(_train, optimizer=optimizer) if kind == "training" else _infer
-        steps = {side: functools.partial(take_step, one, inputs) for side, one in _sides(form, model, twin).items()}
-        timings = clock.time_in_turns({side: [step] for side, step in steps.items()}, 0.5)
-        for side, step in steps.items():
-            labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "side": side}
-            figures = _figures(step, timings[side]) | {
-                "peak_bytes": memory.peak_of_step(step, model, inputs, optimizer)
-            }
-            document["results"].append(labels | {"patched": side == "patched"} | described | figures)
-
     try:
         for form in ["eager", "traced", "compiled"] if with_compile else ["eager"]:
-            for kind in ["training", "inference"]:
-                measure(form, kind)
+            for kind, work in kinds.items():
+                for side, figures in _measure(work, form, clock).items():
+                    labels = {"name": f"{form} {kind}, {side}", "step": f"{form} {kind}", "side": side}
+                    document["results"].append(labels | {"patched": side == "patched"} | described | figures)
                 if json_path is not None:  # each time, so that an interrupted run keeps its results
                     results.save(document, json_path)
     finally:
-        if any(result["patched"] for result in document["results"]):
+        if document["results"]:
             _print(document)

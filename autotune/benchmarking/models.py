@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from fused_ops_autotune.benchmarking import dit_blocks
 from fused_ops_autotune.machine import CpuWork
-from fused_ops_autotune.terminal import say
 
 import fused_ops
 from fused_ops import ArgumentError
@@ -62,5 +61,5 @@ def patched_twin(model: torch.nn.Module) -> torch.nn.Module:
     if isinstance(twin, dit_blocks.DitBlocks):
         twin.fused = True
     else:
-        say(str(fused_ops.patch(twin)))
+        fused_ops.patch(twin)
     return twin

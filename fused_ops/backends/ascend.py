@@ -39,7 +39,6 @@ class Ascend(Accelerator):
     # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.
     tiles_suit_nearby_widths = False
     takes_any_tile_width = True
-    turns_by_gather = True
     has_large_buffer = True
     rounds_by_casting = True
 
@@ -110,6 +109,10 @@ class Ascend(Accelerator):
 
     def buffered_bytes(self, config: Config, tile: Traffic) -> int:
         return (tile.read + tile.written) * (2 if config.multibuffer else 1)
+
+    def turns_by_gather(self, target: Target) -> bool:
+        """The 950's compiler takes split and join, and fails on a gather before a sum."""
+        return not is_950(target)
 
     def needs_run_time_origin(self, target: Target) -> bool:
         return is_950(target)

@@ -40,7 +40,6 @@ class Backend:
     rereads_broadcast_rows = False  # in a forward whose tile has several rows
     tiles_suit_nearby_widths = True  # so a tuned entry may serve another H
     takes_any_tile_width = False  # and not only powers of two
-    turns_by_gather = False  # see `kernels.norm_rope.rotation`
     has_large_buffer = False  # so a norm can afford to hold its gate from row to row
     rounds_by_casting = False  # see `kernels.rounding.as_stored`
     has_streaming_stores = False  # which suit only large outputs, so a tuned entry may not serve every size
@@ -98,6 +97,10 @@ class Backend:
     def threads(self, config: Config, target: Target) -> int:
         """How many share a program's tile, and so must wait for each other to sum it. 0 where there are none."""
         return 0
+
+    def turns_by_gather(self, target: Target) -> bool:
+        """See `kernels.norm_rope.rotation`."""
+        return False
 
     def needs_run_time_origin(self, target: Target) -> bool:
         """See `kernels.rows.tiles.first_column`."""

@@ -1,4 +1,4 @@
-"""Random programs of norms, modulation and gates, mixed with all that could make a rewrite change their meaning.
+"""Random programs of norms, modulation, gates and rotations, mixed with all that could change their meaning.
 
 A program is source text, so that a failure shows it.
 """
@@ -7,6 +7,7 @@ import copy
 import random
 from typing import NamedTuple
 
+import rotary_spellings
 import torch
 import torch.nn.functional as F
 from support import randn
@@ -28,6 +29,18 @@ _NORMS = (
     "{x} * ({x}.square().mean(1, True) + 0.5).rsqrt()",
 )
 _AFTER_A_NORM = ("{x} * row", "{x} + row", "{x}.float()", "{x}[:, :]", "{x}.transpose(0, 1)", "{x}.mT", "{x}[None][0]")
+_ROTATIONS = (
+    "rotary.unbound({x}, {cos}, {sin})",
+    "rotary.rotated_half({x}, {cos}, {sin})",
+    "rotary.assigned({x}, {cos}, {sin})",
+    "rotary.flipped({x}, {cos}, {sin})",
+    "rotary.chunked({x}, {cos}[..., :2], {sin}[..., 1::2])",
+    "rotary.partly({x}, {cos}[..., :2], {sin}[..., 2:])",
+    "rotary.as_complex({x}.contiguous(), torch.complex({cos}[..., :2].float(), {sin}[..., :2].float()))",
+    "rotary.by_matrices({x}, torch.stack([{cos}, {sin}], -1).unflatten(-2, (2, 2)))",
+    "{x} * {cos} + {x}.flip(-1) * {sin}",
+)
+_ACTIVATIONS = ("F.silu({x})", "F.gelu({x})", "F.gelu({x}, approximate='tanh')", "F.silu({x}.float())", "F.relu({x})")
 _SPELLINGS = {
     "add": ("{0} + {1}", "{0}.add({1})", "torch.add({0}, {1})"),
     "mul": ("{0} * {1}", "{0}.mul({1})", "torch.mul({0}, other={1})"),
@@ -106,8 +119,46 @@ class _Writer:
         choices = ("F.linear({x}, matrix.type_as({x}))", "{x}.transpose(0, 1)", "{x}.to(x.dtype)", "{x}.detach()")
         return self.let(self.random.choice(choices).format(x=x))
 
+    def heads(self, x):
+        """Returns [B, S, 2, 4]."""
+        if self.chance(0.25):
+            return self.let(f"{self.let(f'F.rms_norm({x}.float(), (SIZE,), row.float(), 0.5)')}.unflatten(-1, (2, 4))")
+        x = self.let(f"{x}.unflatten(-1, (2, 4))")
+        if self.chance(0.8):
+            x = self.let(self.random.choice(_NORMS[2:6]).replace("SIZE", "4").format(x=x))
+            x = self.fresh(f"{x} * row[:4]") if self.chance(0.7) else x
+        return x
+
+    def turned(self, x, tokens=":"):
+        table = self.random.choices(("matrix.detach()", "token.detach()", "matrix"), weights=(6, 3, 1))[0]
+        cos, sin = (self.let(f"{table}[..., {tokens}, None, {lanes}]") for lanes in (":4", "4:"))
+        return self.fresh(self.random.choice(_ROTATIONS).format(x=x, cos=cos, sin=sin))
+
+    def prologue(self, x):
+        if self.chance(0.3):
+            first, last = self.heads(f"{x}[:, :3]"), self.heads(f"{self.stream()}[:, 3:]")
+            if self.chance(0.5):
+                out = self.turned(self.fresh(f"torch.cat([{first}, {last}], 1)"))
+            else:
+                out = self.fresh(f"torch.cat([{self.turned(first, ':3')}, {last}], 1)")
+        elif self.chance(0.3):
+            whole = self.heads(x)
+            out = self.fresh(f"torch.cat([{whole}[:, :3], {self.turned(self.let(f'{whole}[:, 3:]'), '3:')}], 1)")
+        else:
+            out = self.turned(self.heads(x))
+        return self.let(f"{out}.flatten(2)")
+
+    def activation(self, x):
+        gate, up = x, self.stream()
+        if self.chance(0.4):
+            packed = self.fresh(f"torch.cat([{gate}, {up}], -1)")
+            gate, up = self.random.sample([self.let(f"{packed}[..., :SIZE]"), self.let(f"{packed}[..., SIZE:]")], 2)
+        active = self.let(self.random.choice(_ACTIVATIONS).format(x=gate))
+        return self.binary("mul", active, self.let(f"{up}.tanh()") if self.chance(0.3) else up)
+
     def step(self):
-        (step,) = self.random.choices((self.norm, self.gate, self.modulation, self.other), (4, 4, 1, 2))
+        steps = self.norm, self.gate, self.modulation, self.other, self.prologue, self.activation
+        (step,) = self.random.choices(steps, (4, 4, 1, 2, 3, 1))
         self.streams.append(step(self.stream()))
 
     def checkpointed_steps(self):
@@ -153,6 +204,7 @@ class Program(NamedTuple):
     def function(self, watch=None, writes=False):
         """`watch` is called, uncompiled, with some values. `writes` turns on the writes that follow a graph break."""
         variables = {"torch": torch, "F": F, "checkpoint": checkpoint, "SIZE": SIZE, "WRITES": writes}
+        variables["rotary"] = rotary_spellings
         variables["watch"] = watch and torch.compiler.disable(watch)
         exec(self.source, variables)
         return variables["program"]

@@ -78,6 +78,8 @@ def outcome(function, inputs, parameters=()):
 def assert_close(got, expected, tolerance):
     """By norm. Values are near 1 here, so a result that cancels to less is held to an absolute error."""
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if got.is_complex():
+        got, expected = torch.view_as_real(got), torch.view_as_real(expected)
     error, size = (exact(got) - exact(expected)).norm(), exact(expected).norm()
     assert error <= tolerance * max(size, expected.numel() ** 0.5)
 

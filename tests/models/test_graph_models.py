@@ -6,12 +6,13 @@ import functools
 import pytest
 import torch
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
-from graph_models import DEPTH, count_norms, make_inputs, make_model
+from graph_models import DEPTH, HEADS, WIDTH, FluxLikeBlock, WanLikeBlock, count_norms, make_inputs, make_model
 from graph_support import compare, fresh_compiler, without_code_generation  # noqa: F401
-from support import python
+from support import DEVICE, python, randn
 from torch._higher_order_ops.invoke_subgraph import mark_compile_region
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import fused_ops
 from fused_ops.errors import warn_once
 
 both_rewrites = pytest.mark.parametrize(
@@ -125,3 +126,50 @@ def test_torch_finds_the_backends_with_no_import():
         "print(torch.compile(lambda x: x + 1, backend='fused_ops_eager')(torch.zeros(())).item())",
     ]
     assert python("-c", "\n".join(lines)).stdout.strip() == "1.0"
+
+
+def _dit_like():
+    return make_model(depth=1).blocks[0], {}
+
+
+def _flux_like():
+    return FluxLikeBlock().to(DEVICE), {"matrices": randn(2, 1, 8, WIDTH // HEADS // 2, 2, 2)}
+
+
+def _wan_like():
+    turns = torch.view_as_complex(randn(5, 1, WIDTH // HEADS // 2, 2).double())
+    return WanLikeBlock().to(DEVICE), {"turns": turns}
+
+
+@both_rewrites
+@pytest.mark.parametrize(
+    ("make", "with_a_norm", "others"),
+    [
+        (_dit_like, ["ada_layer_norm", "gated_residual_ada_layer_norm"], ["gated_residual"]),
+        (_flux_like, ["ada_layer_norm", "norm_rope", "norm_rope"], ["gated_residual"]),
+        (
+            _wan_like,
+            ["ada_layer_norm", "norm_rope", "norm_rope", "gated_residual_ada_layer_norm"],
+            ["gated_activation", "gated_residual"],
+        ),
+    ],
+    ids=["dit", "flux", "wan"],
+)
+def test_a_block_on_a_transposed_stream(make, with_a_norm, others, backend):
+    """A patch embedding leaves it so. `compare` holds the result to eager's strides."""
+    block, tables = make()
+    inputs = make_inputs() | {"x": randn(2, WIDTH, 5).mT.requires_grad_()} | tables
+    assert compare(block, inputs, backend=backend).launched == with_a_norm + others * (backend == "fused_ops_eager")
+
+
+def test_the_report_says_when_dynamo_ran_a_block_eagerly():
+    def broken(block, *inputs):
+        torch._dynamo.graph_break()
+        return block(*inputs)
+
+    for call, has_a_break in [(broken, True), (lambda block, *inputs: block(*inputs), False)]:
+        torch.compiler.reset()
+        model = make_model(call_block=functools.partial(checkpoint, call, use_reentrant=False))
+        with fused_ops.record_fusions() as report:
+            torch.compile(model, backend="fused_ops_eager")(**make_inputs())
+        assert ("graph break inside a checkpointed block" in str(report)) == has_a_break == (not report.fused)

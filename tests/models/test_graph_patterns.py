@@ -69,6 +69,12 @@ def embedding_between(x, y, gate, matrix):
     return ln(x) * (1 + scale)
 
 
+def written_through_a_view(x, y, gate):
+    x = x.mT + gate * y
+    x.mT.reshape(-1)[:3] = 7  # a view only in eager's layout
+    return F.linear(x, y[0])
+
+
 def residual_then(norm):
     def function(x, y, gate, scale, shift):
         x = x + gate * y
@@ -116,6 +122,11 @@ def residual_then(norm):
     gate_then_rms=(residual_then(rms), [GATED_RMS]),
     sum_then_norm=(lambda x, y, w, b: ln(x + y, w, b), [GATED_LAYER]),
     free_layout=(lambda x, y, gate, matrix: F.linear(x.mT + gate * y, matrix), ["gated_residual"]),
+    viewed_transposed=(lambda x, y, gate: (x.mT + gate * y).mT.view(-1), ["gated_residual"]),
+    dropout_mask=(lambda x, y, gate: F.dropout(x.mT + gate * y), ["gated_residual"]),
+    strides_passed_on=(lambda x, y, gate: ((x.mT + gate * y).tanh() * 2).as_strided((H,), (1,)), ["gated_residual"]),
+    written_through_a_view=(written_through_a_view, ["gated_residual"]),
+    transposed_modulation=(lambda x, scale, shift: x.mT * (1 + scale) + shift, ["modulate"]),
 )
 def test_recognised(function, expected):
     report, launched = compare(function, inputs_of(function))
@@ -232,8 +243,6 @@ def updated_in_place(x, y, gate):
     one_dimension=(lambda w, b: ln(w) * (1 + b), "fewer than two"),
     float64=(lambda x, scale: ln(x.double()) * (1 + scale), "float64"),
     integer_scale=(lambda x, scale: ln(x) * (1 + scale.long()), "int64"),
-    strides=(lambda x, y, gate: (x.mT + gate * y).mT.view(-1), "strides"),
-    dropout_mask=(lambda x, y, gate: F.dropout(x.mT + gate * y), "strides"),
     product_used=(lambda x, y, gate: (x + (update := gate * y), update), "used elsewhere"),
     factor_returned=(lambda x, scale: (ln(x) * (factor := 1 + scale), factor[0]), "lose part of its gradient"),
     factor_written=(factor_written, "setitem comes in the middle"),

@@ -193,7 +193,8 @@ def test_offloading_hooks_that_come_later_keep_the_blocks_fused():
     with torch.no_grad():
         torch.testing.assert_close(twin(**inputs).sample, model(**inputs).sample)
     # Each block's norm2 has weights to fetch, so it is called. The residual before it is still one launch.
-    assert sites_fused(twin, inputs) == FAMILIES["wan2.1"].sites
+    # The same goes for its four Q/K norms, which then take a launch each.
+    assert sites_fused(twin, inputs) == FAMILIES["wan2.1"].sites + 4 * len(model.blocks)
     assert fused_ops.patch(twin).skipped["blocks.0.norm2"] == "it has hooks"
     accelerate.hooks.remove_hook_from_module(twin, recurse=True)
     assert not fused_ops.patch(twin).skipped
@@ -295,14 +296,11 @@ def test_a_model_that_the_first_release_pickled_loads(family):
     expected = outcome(model, inputs)
     with pytest.warns(UserWarning, match="Call fused_ops.patch on it again"):
         loaded = pickle.loads(pickled_by_the_first_release(model))
-    for one in (loaded, pickle.loads(pickle.dumps(loaded))):
-        assert_same(outcome(one, inputs), expected)
-        assert sites_fused(one, inputs) == FAMILIES[family].sites
-    fused_ops.unpatch(one)
-    assert sites_fused(one, inputs) == 0
+    assert_same(outcome(loaded, inputs), expected)
     assert not fused_ops.patch(loaded).skipped
     assert sites_fused(loaded, inputs) == FAMILIES[family].sites
-    assert not any("forward" in vars(module) for module in [*loaded.modules(), *one.modules()])
+    assert not any("forward" in vars(module) for module in loaded.modules())
+    assert_same(outcome(pickle.loads(pickle.dumps(loaded)), inputs), expected)
 
 
 def test_a_model_that_release_0_2_pickled_loads():

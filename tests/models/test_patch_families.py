@@ -10,7 +10,7 @@ import torch
 from diffusers.models import normalization
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from support import DEVICE, randn
-from tiny_models import FAMILIES, assert_same, make, outcome, patched_copy, sites_fused
+from tiny_models import FAMILIES, assert_same, count_sites, make, outcome, patched_copy, sites_fused
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -81,7 +81,7 @@ def assert_compiled_is_same(family, backend, paths=None):
     theirs = outcome(model, inputs)
     # A compiled backward gives zeros where eager gives no gradient.
     assert_same({name: value for name, value in ours.items() if name in theirs or value.any()}, theirs)
-    assert sum(launch.kernel.endswith("forward") for launch in launches) == FAMILIES[family].sites
+    assert count_sites(launch.kernel for launch in launches) == FAMILIES[family].sites
 
 
 @families
@@ -124,8 +124,9 @@ def test_hooks_on_norms_fire_even_if_added_later(family):
     twin, our_calls, their_calls = patched_copy(model), [], []
     for one, calls in ((twin, our_calls), (model, their_calls)):
         for name, module in one.named_modules():
-            if isinstance(module, torch.nn.LayerNorm | normalization.RMSNorm):
-                module.register_forward_hook(lambda _, args, out: out.flip(1))
+            if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm | normalization.RMSNorm):
+                is_of_heads = name.endswith(("_q", "_k"))  # whose tokens are not always the second dimension
+                module.register_forward_hook(lambda _, args, out, axis=-1 if is_of_heads else 1: out.flip(axis))
                 module.register_forward_hook(lambda *_, name=name, calls=calls: calls.append(name))
     assert_same(outcome(twin, inputs), outcome(model, inputs))
     assert sorted(our_calls) == sorted(their_calls)

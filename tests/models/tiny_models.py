@@ -137,7 +137,7 @@ def _hunyuan_video_15():
 
 class Family(NamedTuple):
     build: Callable
-    sites: int  # the launches of one patched forward pass, counted from diffusers' source
+    sites: int  # the norms and gates of one patched forward pass, counted from diffusers' source
     since: str = "0.35"  # the first diffusers that has it
     traces_whole: bool = True  # False if diffusers' own code outside the blocks breaks the graph
 
@@ -188,10 +188,18 @@ def patched_copy(model):
     return twin
 
 
-def sites_fused(model, inputs):
+def kernels_of(model, inputs):
     with torch.no_grad(), fused_ops.record_launches() as launches:
         model(**inputs)
-    return len(launches)
+    return [launch.kernel for launch in launches]
+
+
+def count_sites(kernels):
+    return sum(name.endswith("forward") and not name.startswith(("norm_rope", "gated_activation")) for name in kernels)
+
+
+def sites_fused(model, inputs):
+    return count_sites(kernels_of(model, inputs))
 
 
 def outcome(model, inputs, run=None):

@@ -241,3 +241,11 @@ def test_bad_arguments(changes, message):
     with fused_ops.record_launches() as launches, pytest.raises(fused_ops.ArgumentError, match=message):
         norm_rope(**{"x": X, "cos": ones(5, 4), "sin": ones(5, 4)} | changes)
     assert launches == []
+
+
+def test_a_rotation_alone_does_not_keep_x_for_backward():
+    x, cos, sin = randn(2, 5, 3, 8).requires_grad_(), randn(5, 8), randn(5, 8)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        fused_ops.norm_rope(x, cos, sin, norm=None)
+    assert max(tensor.untyped_storage().nbytes() for tensor in saved) == cos.nbytes

@@ -2,11 +2,13 @@ import json
 import re
 import shutil
 import sys
+import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fused_ops_autotune import ascend_stack, machine, tune
-from fused_ops_autotune.benchmarking import dit_blocks, model_steps, operators
+from fused_ops_autotune.benchmarking import dit_blocks, model_steps, operators, outside_time
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
 from fused_ops_autotune.cases.modulation import row_case
@@ -14,6 +16,7 @@ from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
 from fused_ops_autotune.tuning import contest
 from support import DEVICE, ROOT, python, randn
+from torch.profiler import profile
 from typer.testing import CliRunner
 
 from fused_ops import ArgumentError, backends
@@ -231,9 +234,21 @@ def test_model_bench(tmp_path, monkeypatch):
     )
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
-    assert [result["launches"] for result in document["results"]] == [0, 9, 0, 3]
-    training, inference = (result["peak_bytes"] for result in document["results"][::2])
-    assert training > inference > 0
+    assert [result["launches"] for result in document["results"]] == [0, 9, 0, 3, 0, 10]
+    training, inference, lora = (result["peak_bytes"] for result in document["results"][::2])
+    assert training > lora > inference > 0
+    assert all(result["outside_seconds"] > 0 for result in document["results"])
+
+
+def test_the_time_outside_leaves_out_each_product_once(monkeypatch):
+    """The clock stands still, so what remains is minus the products' time."""
+    profilers = []
+    monkeypatch.setattr(outside_time, "time", types.SimpleNamespace(perf_counter=lambda: 0))
+    monkeypatch.setattr(outside_time, "profile", lambda **options: profilers.append(profile(**options)) or profilers[0])
+    x = torch.randn(1, 2, 16, 16)
+    seconds = outside_time.seconds_outside(lambda: F.scaled_dot_product_attention(x, x.sin(), x), x.device)
+    (attention,) = [event for event in profilers[0].events() if event.name.startswith("aten::_scaled_dot_product")]
+    assert seconds == pytest.approx(-attention.cpu_time_total / 1e6)
 
 
 def test_model_memory(tmp_path):
@@ -256,7 +271,7 @@ def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_
     with pytest.raises(KeyboardInterrupt):
         model_steps.run("dit-blocks", 1, True, tmp_path / "m.json")
     results = json.loads((tmp_path / "m.json").read_text())["results"]
-    assert [bool(result["configs"]) for result in results] == [False, True, False, True]
+    assert [bool(result["configs"]) for result in results] == [False, True] * 3
     assert "eager inference" in capsys.readouterr().out
 
 

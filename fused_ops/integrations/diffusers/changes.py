@@ -34,7 +34,9 @@ def _read(folder: Path) -> _Release:
     for path in sorted(root.rglob("*.py")):
         module = ".".join(path.relative_to(root).with_suffix("").parts)
         for kind in ast.parse(path.read_text(encoding="utf-8")).body:
-            if isinstance(kind, ast.ClassDef):
+            if isinstance(kind, ast.FunctionDef):
+                methods[_Method(module, kind.name)] = kind
+            elif isinstance(kind, ast.ClassDef):
                 for function in kind.body:
                     if isinstance(function, ast.FunctionDef):
                         methods[_Method(f"{module}.{kind.name}", function.name)] = function
@@ -45,8 +47,11 @@ def _checked_digests() -> dict[_Method, set[str]]:
     checked = {_Method(path, "forward"): set(digests) for path, digests in norms.DIGESTS.items()}
     for rule in RULES:
         for path in rule.classes:
-            for name, digests in {"forward": rule.digests, **rule.inlined}.items():
+            for name, digests in {rule.method: rule.digests, **rule.inlined}.items():
                 checked.setdefault(_Method(path, name), set()).update(digests)
+            for name, digests in rule.inlined_functions.items():
+                for module in (path.rpartition(".")[0], "embeddings"):  # which defines it, or is imported from
+                    checked.setdefault(_Method(module, name), set()).update(digests)
     return checked
 
 
@@ -72,7 +77,7 @@ def _new_names(old: _Release, new: _Release) -> list[str]:
     owners = {digest: rule.classes[0] for rule in RULES for digest in rule.digests}
     found = []
     for method, definition in new.items():
-        is_new = method.name == "forward" and method not in old and method not in checked
+        is_new = method.name in ("forward", "__call__") and method not in old and method not in checked
         if is_new and (owner := owners.get(digest_of_definition(definition))):
             found.append(f"{method.class_path} is new, and has the forward of {owner}.")
     return found

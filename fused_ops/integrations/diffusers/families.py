@@ -8,6 +8,8 @@ from fused_ops.integrations.diffusers import (
     hunyuan_video,
     hunyuan_video_i2v,
     ltx,
+    parts,
+    processors,
     qwen_image,
     sd3,
     wan,
@@ -16,7 +18,7 @@ from fused_ops.integrations.diffusers import (
 from fused_ops.integrations.diffusers.rule import Rule
 
 FAMILIES = (adaln_modules, dit, flux, flux2, hunyuan_video, hunyuan_video_i2v, ltx, qwen_image, sd3, wan, z_image)
-RULES = [rule for family in FAMILIES for rule in family.RULES]
+RULES = [rule for module in (*FAMILIES, processors, parts) for rule in module.RULES]
 
 
 def rules_for(class_path: str) -> list[Rule]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.fusions import finish_zero_stream, gated_add, kept_finite
-from fused_ops.integrations.diffusers.rule import Rule
+from fused_ops.integrations.diffusers.fusions import finish_zero_stream, gated, gated_add, is_plain_silu, kept_finite
+from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, Rule
 
 
 def double_forward(
@@ -79,8 +79,13 @@ def ovis_single_forward(
     """Its MLP is a gated one."""
     x = torch.cat([encoder_hidden_states, hidden_states], dim=1)
     normed, gate = self.norm(x, emb=temb)
-    value, mlp_gate = self.proj_mlp(normed).split(self.mlp_hidden_dim, dim=-1)
-    x = _finish_single(self, x, normed, self.act_mlp(mlp_gate) * value, gate, image_rotary_emb, joint_attention_kwargs)
+    packed = self.proj_mlp(normed)
+    if is_plain_silu(self.act_mlp):
+        wide = gated(packed, None, "silu", gate_first=False)
+    else:
+        value, mlp_gate = packed.split(self.mlp_hidden_dim, dim=-1)
+        wide = self.act_mlp(mlp_gate) * value
+    x = _finish_single(self, x, normed, wide, gate, image_rotary_emb, joint_attention_kwargs)
     return _parted(x, encoder_hidden_states)
 
 
@@ -147,5 +152,6 @@ RULES = [
         classes=("transformers.transformer_ovis_image.OvisImageSingleTransformerBlock",),
         digests=("c6d0e922a547",),
         forward=ovis_single_forward,
+        fuses=(NORMS_AND_GATES, GATED_ACTIVATION),
     ),
 ]

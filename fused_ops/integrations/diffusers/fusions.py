@@ -9,16 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
 
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.diffusers import norms
+from fused_ops.ops import gated_activation
 from fused_ops.ops.modulation import operators
 from fused_ops.ops.modulation.records import Operands
 from fused_ops.rows.dispatch import call
 from fused_ops.rows.operator import RowOperator
+from fused_ops.rows.records import Record
 
 
 class Modulation(NamedTuple):
@@ -42,7 +45,7 @@ def _broadcasts(size: int, full: int) -> bool:
     return _surely(size == 1) or (_surely(size != 1) and _surely(size == full))
 
 
-def _fit(x: Tensor, *operands: Tensor | None) -> bool:
+def fit(x: Tensor, *operands: Tensor | None) -> bool:
     """Whether the kernels take these, and would broadcast them as PyTorch does."""
     if x.dim() < 2 or x.is_meta or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return False
@@ -59,10 +62,10 @@ def _fit(x: Tensor, *operands: Tensor | None) -> bool:
 
 
 def _branch_fits(residual: Tensor, x: Tensor, gate: Tensor | None) -> bool:
-    return _fit(residual, x, gate) and x.shape == residual.shape
+    return fit(residual, x, gate) and x.shape == residual.shape
 
 
-def _launch(operator: RowOperator, operands: Operands[Tensor], *settings: object) -> Sequence[Tensor]:
+def launch(operator: RowOperator, operands: Record, *settings: object) -> Sequence[Tensor]:
     return call(operator, operands, settings, has_second_derivative=True)
 
 
@@ -70,24 +73,29 @@ def _promoted(x: Tensor, *operands: Tensor | None) -> Tensor:
     return x.float() if any(tensor is not None and tensor.dtype != x.dtype for tensor in operands) else x
 
 
-def _is_fusable(norm: Any, x: Tensor, *operands: Tensor | None) -> bool:
-    if norms.obstacle(norm) is not None or not _fit(x, norm.weight, norm.bias, *operands):
+def promoted_unless_autocast(x: Tensor, *operands: Tensor | None) -> Tensor:
+    """Under autocast, the next layer would cast a promoted result straight down again."""
+    return x if torch.is_autocast_enabled(x.device.type) else _promoted(x, *operands)
+
+
+def takes_norm(norm: Any, x: Tensor, *operands: Tensor | None) -> bool:
+    """Whether the kernels take these tensors, for a norm of a kind that they compute."""
+    if not fit(x, norm.weight, norms.bias_of(norm), *operands):
         return False
-    if norms.is_rms(norm):
-        # diffusers casts down to a 16-bit weight's dtype, where the kernels would promote.
-        return norm.weight is None or norm.weight.dtype in (torch.float32, x.dtype)
-    return norm.normalized_shape[0] == x.shape[-1]
+    if hasattr(norm, "normalized_shape"):
+        return norm.normalized_shape[0] == x.shape[-1]
+    # diffusers' RMS norm casts down to a 16-bit weight's dtype, where the kernels would promote.
+    return norm.weight is None or norm.weight.dtype in (torch.float32, x.dtype)
 
 
-def _promoting_weight(norm: Any) -> Tensor | None:
-    """An RMS norm's result takes on its weight's dtype, and a layer norm's does not."""
-    return norm.weight if norms.is_rms(norm) else None
+def is_fusable(norm: Any, x: Tensor, *operands: Tensor | None) -> bool:
+    return norms.obstacle(norm) is None and takes_norm(norm, x, *operands)
 
 
-def _launch_norm(norm: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+def launch_norm(norm: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     operator = operators.ADA_RMS_NORM if norms.is_rms(norm) else operators.ADA_LAYER_NORM
-    out, *_ = _launch(
-        operator, Operands(x=x, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias), float(norm.eps)
+    out, *_ = launch(
+        operator, Operands(x=x, scale=scale, shift=shift, weight=norm.weight, bias=norms.bias_of(norm)), float(norm.eps)
     )
     return out
 
@@ -96,24 +104,23 @@ def ada_norm(
     norm: Any, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, keep_dtype: bool = False
 ) -> Tensor:
     """norm(x) * (1 + scale) + shift. With `keep_dtype`, that is done in float32 and cast back to x's dtype."""
-    if not _is_fusable(norm, x, scale, shift):
+    if not is_fusable(norm, x, scale, shift):
         result = norm(x.float() if keep_dtype else x)
         if scale is not None:
             result = result * (1 + scale)
         if shift is not None:
             result = result + shift
         return result.type_as(x) if keep_dtype else result
-    # Under autocast the next layer would cast a promoted result straight down again.
-    if not keep_dtype and not (x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type)):
-        x = _promoted(x, scale, shift, _promoting_weight(norm))
-    return _launch_norm(norm, x, scale, shift)
+    if not keep_dtype:
+        x = promoted_unless_autocast(x, scale, shift, norms.promoting_weight(norm))
+    return launch_norm(norm, x, scale, shift)
 
 
 def branch_norm(norm: Any, x: Tensor) -> Tensor:
     """norm(x), for a result that is added to the stream. No layer casts that, so it is promoted under autocast too."""
-    if not _is_fusable(norm, x):
+    if not is_fusable(norm, x):
         return norm(x)
-    return _launch_norm(norm, _promoted(x, _promoting_weight(norm)), None, None)
+    return launch_norm(norm, _promoted(x, norms.promoting_weight(norm)), None, None)
 
 
 def gated_add(residual: Tensor, x: Tensor, gate: Tensor | None, keep_dtype: bool = False) -> Tensor:
@@ -122,7 +129,7 @@ def gated_add(residual: Tensor, x: Tensor, gate: Tensor | None, keep_dtype: bool
         return residual + x
     if _branch_fits(residual, x, gate):
         stream = residual if keep_dtype else _promoted(residual, x, gate)
-        (total,) = _launch(operators.GATED_RESIDUAL, Operands(x=stream, branch=x, gate=gate))
+        (total,) = launch(operators.GATED_RESIDUAL, Operands(x=stream, branch=x, gate=gate))
         return total
     return (residual.float() + gate * x.float()).type_as(residual) if keep_dtype else residual + gate * x
 
@@ -140,14 +147,14 @@ def gated_add_norm(
     if _branch_fits(residual, x, gate):
         stream = residual if keep_dtype and gate is not None else _promoted(residual, x, gate)
         # The kernel's two outputs share a dtype.
-        if _is_fusable(norm, stream, scale, shift) and (
-            keep_dtype or _promoted(stream, scale, shift, _promoting_weight(norm)).dtype == stream.dtype
+        if is_fusable(norm, stream, scale, shift) and (
+            keep_dtype or _promoted(stream, scale, shift, norms.promoting_weight(norm)).dtype == stream.dtype
         ):
             operator = operators.GATED_RMS_NORM if norms.is_rms(norm) else operators.GATED_LAYER_NORM
             operands = Operands(
-                x=stream, branch=x, gate=gate, scale=scale, shift=shift, weight=norm.weight, bias=norm.bias
+                x=stream, branch=x, gate=gate, scale=scale, shift=shift, weight=norm.weight, bias=norms.bias_of(norm)
             )
-            normed, total, *_ = _launch(operator, operands, float(norm.eps))
+            normed, total, *_ = launch(operator, operands, float(norm.eps))
             return normed, total
     total = gated_add(residual, x, gate, keep_dtype)
     return ada_norm(norm, total, scale, shift, keep_dtype), total
@@ -167,6 +174,22 @@ def finish_zero_stream(
     """`finish_stream`, where `chunks` are what AdaLayerNormZero returns after x."""
     gate, shift, scale, ff_gate = (chunk[:, None] for chunk in chunks)
     return finish_stream(norm, layer, x, update, gate, Modulation(shift=shift, scale=scale, gate=ff_gate))
+
+
+def is_plain_silu(activation: Any) -> bool:
+    return type(activation) is torch.nn.SiLU and not norms.has_hooks(activation)
+
+
+def gated(x: Tensor, up: Tensor | None, activation: str, gate_first: bool = True) -> Tensor:
+    """activation(x) * up, where x holds both halves if `up` is None. The activation is "silu" or "gelu"."""
+    if fit(x, up) and (x.shape[-1] % 2 == 0 if up is None else up.shape == x.shape):
+        operands = gated_activation.Operands(_promoted(x, up), up)
+        (out,) = launch(gated_activation.GATED_ACTIVATION, operands, activation, gate_first)
+        return out
+    if up is None:
+        first, second = x.chunk(2, -1)
+        x, up = (first, second) if gate_first else (second, first)
+    return (F.silu(x) if activation == "silu" else F.gelu(x)) * up
 
 
 def kept_finite(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`patch` and `unpatch`."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from fused_ops.integrations.diffusers.blocks import transformer_blocks
 from fused_ops.integrations.diffusers.families import rules_for
 from fused_ops.integrations.diffusers.old_pickles import is_old_forward
 from fused_ops.integrations.diffusers.report import ADVICE, PatchReport
-from fused_ops.integrations.diffusers.rule import Rule
-from fused_ops.integrations.diffusers.sources import class_path
+from fused_ops.integrations.diffusers.rule import QK_NORMS, Rule
+from fused_ops.integrations.diffusers.sources import class_path, original_of
 
+_QK_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
 _DENOISER_WORDS = ("transformer", "unet", "controlnet")
 
 
@@ -35,9 +36,12 @@ def _joined(*names: str) -> str:
     return ".".join(name for name in names if name)
 
 
-def _known_class(module: Module) -> type | None:
-    """The module's class, or its nearest base, if that has a rule."""
-    return next((kind for kind in type(module).__mro__ if rules_for(class_path(kind))), None)
+def _known_class(owner: object, is_part: bool = False) -> type | None:
+    """Returns the class of a module or a processor, or its nearest base, if that has a rule."""
+    for kind in type(owner).__mro__:
+        if any(rule.is_part == is_part for rule in rules_for(class_path(kind))):
+            return kind
+    return None
 
 
 def _is_denoiser(name: str, model: Module) -> bool:
@@ -55,7 +59,7 @@ def _drop_spare_forward(module: Module) -> None:
     """A removed hook leaves the class's forward bound on the instance, where it would hide a new switch."""
     own: Any = module.__dict__.get("forward")
     is_bound = getattr(own, "__self__", None) is module
-    is_left_over = is_bound and switch.original_of(own.__func__) is switch.original_of(type(module).forward)
+    is_left_over = is_bound and original_of(own.__func__) is original_of(type(module).forward)
     if is_left_over or is_old_forward(own):
         del module.__dict__["forward"]
 
@@ -72,9 +76,9 @@ def _obstacle(module: Module, kind: type, rule: Rule) -> str | None:
     return rule.obstacle(module)
 
 
-def _unfused_norms(name: str, module: Module, rule: Rule) -> dict[str, str]:
+def _unfused_norms(name: str, module: Module, attributes: Sequence[str]) -> dict[str, str]:
     found = {}
-    for attribute in rule.norms:
+    for attribute in attributes:
         norm = getattr(module, attribute, None)
         is_norm = norm is not None and type(norm) is not torch.nn.Identity and _known_class(norm) is None
         if is_norm and (reason := norms.obstacle(norm)):
@@ -82,26 +86,63 @@ def _unfused_norms(name: str, module: Module, rule: Rule) -> dict[str, str]:
     return found
 
 
-def _patch_module(name: str, module: Module, kind: type, report: PatchReport) -> None:
-    _drop_spare_forward(module)
+def _mark(name: str, module: Module, kind: type, report: PatchReport) -> Rule | None:
+    """Returns the module's rule, unless it must be left alone."""
     rule = switch.matching_rule(kind)
     reason = switch.UNRECOGNISED if rule is None else _obstacle(module, kind, rule)
-    if reason is not None:
+    if rule is None or reason is not None:
         module.__dict__.pop(switch.MARK, None)
-        report.skipped[name] = reason
-    elif rule is not None:
+        report.skipped[name] = str(reason)
+        return None
+    switch.install(kind, rule)
+    module.__dict__[switch.MARK] = switch.Mark(kind)
+    return rule
+
+
+def _patch_attention(name: str, attention: Any, report: PatchReport) -> tuple[str, ...]:
+    """Returns what is fused in it."""
+    fused: tuple[str, ...] = ()
+    for attribute in _QK_NORMS:
+        norm = getattr(attention, attribute, None)
+        kind = _known_class(norm, is_part=True)
+        if isinstance(norm, Module) and kind is type(norm) and _mark(_joined(name, attribute), norm, kind, report):
+            fused = (QK_NORMS,) if norms.obstacle_in_settings(norm) is None else ()
+    report.skipped |= _unfused_norms(name, attention, _QK_NORMS)
+    processor = attention.processor
+    kind = _known_class(processor)
+    rule = None if kind is None else switch.matching_rule(kind)
+    if kind is not None and rule is not None:
         switch.install(kind, rule)
-        module.__dict__[switch.MARK] = switch.Mark(kind)
-        report.patched.append(name)
-        report.skipped |= _unfused_norms(name, module, rule)
+        attention.__dict__[switch.MARK] = switch.Mark(kind)
+        if type(processor).__call__ is kind.__call__:
+            return rule.fuses
+    if fused:
+        report.skipped[name] = f"its processor, {type(processor).__name__}, runs as it is, with fused norms"
+    return fused
+
+
+def _patch_module(name: str, module: Module, kind: type, report: PatchReport) -> None:
+    rule = _mark(name, module, kind, report)
+    if rule is None:
+        return
+    report.patched.append(name)
+    report.skipped |= _unfused_norms(name, module, rule.norms)
+    fused = list(rule.fuses)
+    for inner_name, inner in module.named_modules(prefix=name):
+        part = _known_class(inner, is_part=True)
+        if hasattr(inner, "processor"):
+            fused += _patch_attention(inner_name, inner, report)
+        elif part is not None and not part.__name__.endswith("Norm"):
+            part_rule = _mark(inner_name, inner, part, report)
+            fused += part_rule.fuses if part_rule else ()
+    report.fused[name] = list(dict.fromkeys(fused))
 
 
 def _patch_model(prefix: str, model: Module, report: PatchReport) -> None:
+    for module in model.modules():
+        _drop_spare_forward(module)
     for name, module in model.named_modules(prefix=prefix):
-        kind = _known_class(module)
-        if kind is None:
-            _unpatch_module(module)  # Release 0.1 patched whole models too.
-        else:
+        if kind := _known_class(module):
             _patch_module(name, module, kind, report)
 
     blocks = {_joined(prefix, name): block for name, block in transformer_blocks(model).items()}
@@ -123,7 +164,7 @@ def _warn_if_little_is_fused(target: Any, report: PatchReport) -> None:
 
 
 def patch(model: Any) -> PatchReport:
-    """Put the norms, modulation and gated residuals of a diffusers model, or of a pipeline, on the fused kernels.
+    """Puts the memory-bound work of a diffusers model's blocks, or of a pipeline's, on the fused kernels.
 
     Other instances run as before. Each module keeps its class, its parameters and its `state_dict` keys.
 
@@ -131,8 +172,9 @@ def patch(model: Any) -> PatchReport:
         model: A module, or a pipeline, whose denoising models are then patched.
 
     Returns:
-        A report, with `.patched` (module names), `.skipped` (name -> reason), `.blocks` (the names of all transformer
-        blocks) and `.unfused_blocks`. There is also a warning if nothing is patched, or most blocks are unfused.
+        A report, with `.patched` (module names), `.fused` (name -> what was fused in it), `.skipped` (name -> reason),
+        `.blocks` (the names of all transformer blocks) and `.unfused_blocks`.
+        There is also a warning if nothing is patched, or most blocks are unfused.
 
     Raises:
         ArgumentError: `model` is neither a module nor a pipeline.
@@ -143,12 +185,6 @@ def patch(model: Any) -> PatchReport:
             _patch_model(name, component, report)
     _warn_if_little_is_fused(model, report)
     return report
-
-
-def _unpatch_module(module: Module) -> None:
-    module.__dict__.pop(switch.MARK, None)
-    if is_old_forward(module.__dict__.get("forward")):
-        del module.__dict__["forward"]
 
 
 def unpatch(model: Any) -> None:
@@ -162,4 +198,4 @@ def unpatch(model: Any) -> None:
     """
     for component in _models(model).values():
         for module in component.modules():
-            _unpatch_module(module)
+            module.__dict__.pop(switch.MARK, None)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+TORCHS_OWN = "torch"  # stands for the digest of a function of torch, whose meaning does not change between releases
+
 
 def class_path(kind: type) -> str:
     """A diffusers class's name under `diffusers.models`."""
@@ -55,6 +57,8 @@ def runs(method: Any, code: CodeType) -> bool:
 @functools.lru_cache(maxsize=256)
 def digest(function: Callable[..., Any] | None) -> str | None:
     """None if the function's source is missing, or someone outside diffusers wrapped it."""
+    if function is not None and comes_from("torch", function):
+        return TORCHS_OWN
     if function is None or not comes_from("diffusers", function):
         return None
     try:
@@ -62,3 +66,11 @@ def digest(function: Callable[..., Any] | None) -> str | None:
     except (OSError, TypeError, SyntaxError):
         return None
     return digest_of_definition(tree.body[0])
+
+
+# A switch -> the method that it replaced
+ORIGINALS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def original_of(method: Any) -> Any:
+    return ORIGINALS.get(method, method)

@@ -1,7 +1,8 @@
 """How a fused forward is attached.
 
 The class's `forward` becomes a switch, which runs the fused forward for a marked instance and diffusers' own for any
-other. So the mark is all that sets a patched module apart, and it refers to no instance. The two other ways both show:
+other. A processor's `__call__` looks for the mark on the attention that it is given. So the mark is all that sets a
+patched module apart, and it refers to no instance. The two other ways both show:
 
 - A `forward` on the instance is bound to it. Copies and replicas then run the original's weights, the cycle keeps
   those weights alive, and torch.compile compiles each block again.
@@ -14,45 +15,49 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn import Module
-
 from fused_ops.integrations.diffusers import norms
 from fused_ops.integrations.diffusers.families import rules_for
 from fused_ops.integrations.diffusers.rule import Rule
-from fused_ops.integrations.diffusers.sources import class_path, digest, runs
+from fused_ops.integrations.diffusers.sources import ORIGINALS, class_path, digest, original_of, runs
 
 MARK = "_fused_ops_patched"
 UNRECOGNISED = "its forward is not a version that fused_ops was checked against"
 
-# A switch -> the forward that it replaced
-_ORIGINALS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+def _globals_of(kind: Any, rule: Rule) -> dict[str, Any]:
+    return original_of(getattr(kind, rule.method)).__globals__
 
 
-def original_of(forward: Any) -> Any:
-    return _ORIGINALS.get(forward, forward)
+def _matches(kind: Any, rule: Rule) -> bool:
+    if digest(original_of(getattr(kind, rule.method))) not in rule.digests:
+        return False
+    functions = _globals_of(kind, rule)
+    methods_match = all(digest(getattr(kind, name, None)) in known for name, known in rule.inlined.items())
+    return methods_match and all(digest(functions.get(name)) in known for name, known in rule.inlined_functions.items())
 
 
 def matching_rule(kind: Any) -> Rule | None:
-    """The rule that was checked against this class's source as it is now."""
-    for rule in rules_for(class_path(kind)):
-        inlined_match = all(digest(getattr(kind, name, None)) in known for name, known in rule.inlined.items())
-        if inlined_match and digest(original_of(kind.forward)) in rule.digests:
-            return rule
-    return None
+    """Returns the rule that was checked against this class's source as it is now."""
+    return next((rule for rule in rules_for(class_path(kind)) if _matches(kind, rule)), None)
 
 
 def _switch(kind: Any, rule: Rule) -> Callable[..., Any]:
-    original, fused = kind.forward, rule.forward
+    original, fused, functions = getattr(kind, rule.method), rule.forward, _globals_of(kind, rule)
     inlined = {name: getattr(kind, name).__code__ for name in rule.inlined}
+    inlined_functions = {name: functions[name].__code__ for name in rule.inlined_functions}
 
-    def is_fused(module: Module) -> bool:
+    def is_fused(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        module = owner
+        if rule.is_processor:
+            module = args[0] if args else kwargs.get("attn")
         # torch.compile guards on `hasattr`, so a compiled block follows `patch` and `unpatch`.
         if not hasattr(module, MARK) or rule.obstacle(module) is not None:
             return False
-        return all(runs(getattr(module, name), code) for name, code in inlined.items())
+        has_its_methods = all(runs(getattr(owner, name), code) for name, code in inlined.items())
+        return has_its_methods and all(runs(functions[name], code) for name, code in inlined_functions.items())
 
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if is_fused(self):
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_fused(self, args, kwargs):
             result = fused(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -67,11 +72,14 @@ def _switch(kind: Any, rule: Rule) -> Callable[..., Any]:
 
 def install(kind: Any, rule: Rule) -> None:
     """The switch stays, since a copy of a patched model may outlive `unpatch`."""
-    norms.recognise()
-    if kind.forward not in _ORIGINALS:
+    original = getattr(kind, rule.method)
+    if original not in ORIGINALS:
         switch = _switch(kind, rule)
-        _ORIGINALS[switch] = kind.forward
-        kind.forward = switch
+        ORIGINALS[switch] = original
+        setattr(kind, rule.method, switch)
+        if rule.is_processor:
+            kind._fused_ops_globals = original.__globals__
+    norms.recognise()
 
 
 class Mark:

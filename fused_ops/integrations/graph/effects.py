@@ -67,11 +67,11 @@ class Effects:
         """Whether the node may write to a tensor."""
         return bool(self._writes.get(node))
 
-    def first_among(self, nodes: Iterable[Node]) -> Node | None:
-        """A node with an effect that comes between the first of these and the last."""
+    def among(self, nodes: set[Node]) -> list[Node]:
+        """Returns the other nodes with an effect that come between the first of these and the last."""
         positions = [self.position[node] for node in nodes]
         first, last = min(positions), max(positions)
-        return next((node for node in self._writes if first < self.position[node] < last), None)
+        return [node for node in self._writes if first < self.position[node] < last and node not in nodes]
 
     def _writers_after(self, start: Node, values: Iterable[Node]) -> list[Node]:
         memory = storages(values)

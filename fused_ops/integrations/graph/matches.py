@@ -1,14 +1,19 @@
 """An expression in the graph, described as a call of a row operator."""
 
+import abc
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from typing_extensions import Self
 
 from fused_ops.integrations.graph.nodes import example, widened_input
+from fused_ops.ops.gated_activation import GATED_ACTIVATION
 from fused_ops.ops.modulation import operators
 from fused_ops.ops.modulation.records import Operands
+from fused_ops.ops.norm_rope.operator import NORM_ROPE
 from fused_ops.rows.operator import RowOperator
 
 
@@ -39,21 +44,57 @@ def operand(node: Node) -> Operand:
     return Operand(node) if source is None else operand(source).bypassing(node)
 
 
-@dataclass(frozen=True)
-class Match:
+@dataclass(frozen=True, kw_only=True)
+class Match(abc.ABC):
     root: Node  # whose value the operator gives
     anchor: Node  # the multiplication or the norm at its heart, whose source line is the one reported
     inner: tuple[Node, ...]  # the arithmetic that the operator takes over, the root included
-    operands: Operands[Operand]
     norm: str | None = None  # "layer" or "rms"
     eps: float | Node = 0.0  # with dynamic shapes, a module's eps is an input of the graph
-    is_one_call: bool = False  # a norm that torch already runs as one operator
     summed: Node | None = None  # the residual sum that a gated norm gives too
+    assignment: Node | None = None  # the write that completes the root, if it is filled in place
     flaw: str | None = None  # why it is only nearly that operator
+
+    @property
+    @abc.abstractmethod
+    def operator(self) -> RowOperator: ...
+
+    @property
+    @abc.abstractmethod
+    def inputs(self) -> list[Operand]:
+        """All that the operator reads. The first is x."""
+
+    @property
+    def x(self) -> Operand:
+        return self.inputs[0]
+
+    @property
+    def saved(self) -> list[Operand]:
+        """The inputs that the operator's backward may need."""
+        return self.inputs if self.result.requires_grad else []
 
     @property
     def result(self) -> Tensor:
         return example(self.root)
+
+    @property
+    def end(self) -> Node:
+        return self.assignment or self.root
+
+    @property
+    def nodes(self) -> set[Node]:
+        """All that lies between the inputs and the result."""
+        return {*self.inner, *(node for given in self.inputs for node in given.bypassed)}
+
+    def through(self, root: Node, *others: Node) -> Self:
+        """Returns the match with more of the expression around it."""
+        return replace(self, root=root, inner=(*self.inner, *others, root), assignment=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModulationMatch(Match):
+    operands: Operands[Operand]
+    is_one_call: bool = False  # a norm that torch already runs as one operator
 
     @property
     def operator(self) -> RowOperator:
@@ -65,17 +106,91 @@ class Match:
         return operators.GATED_RESIDUAL if has_branch else operators.MODULATE
 
     @property
-    def nodes(self) -> set[Node]:
-        """All that lies between the operands and the result."""
-        return {*self.inner, *(node for given in self.operands.given().values() for node in given.bypassed)}
+    def inputs(self) -> list[Operand]:
+        return list(self.operands.given().values())
 
     @property
-    def saved(self) -> list[str]:
-        """The operands that the operator's backward may need. A gated norm needs `summed` too."""
+    def saved(self) -> list[Operand]:
+        """A gated norm needs `summed` too."""
         unread = ("shift",) if self.operands.branch is None else ("shift", "x")
-        return [name for name in self.operands.given() if name not in unread] if self.result.requires_grad else []
+        needed = [given for name, given in self.operands.given().items() if name not in unread]
+        return needed if self.result.requires_grad else []
 
-    def extended(self, root: Node, *others: Node, **operands: Operand) -> "Match":
-        """With more of the expression around it."""
+    def extended(self, root: Node, *others: Node, **operands: Operand) -> "ModulationMatch":
         changed: Operands[Operand] = Operands(**(self.operands.given() | operands))
-        return replace(self, root=root, inner=(*self.inner, *others, root), operands=changed, is_one_call=False)
+        return replace(self.through(root, *others), operands=changed, is_one_call=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationMatch(Match):
+    gate: Operand
+    up: Operand | None  # None if `gate` holds both halves
+    activation: str
+    gate_first: bool = True
+
+    @property
+    def operator(self) -> RowOperator:
+        return GATED_ACTIVATION
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [self.gate] if self.up is None else [self.gate, self.up]
+
+
+class Entries(NamedTuple):
+    """Some of each row of a table. A complex one counts as real and imaginary parts in turns."""
+
+    table: Node
+    rank: int  # to which the table is broadcast. All that follows the rows is one dimension of lanes
+    lanes: range
+    is_negated: bool
+
+    def rows(self, count: int) -> tuple[int, ...]:
+        """Returns the table's sizes along the first `count` dimensions of x."""
+        shape = tuple(example(self.table).shape)
+        return ((1,) * (self.rank - len(shape)) + shape)[:count]
+
+
+class Rotation(NamedTuple):
+    """`cos` and `sin` each have one piece, or one for the first partners and one for the second."""
+
+    cos: tuple[Entries, ...]
+    sin: tuple[Entries, ...]
+    interleaved: bool
+    rotary_dim: int
+
+    @property
+    def table_width(self) -> int:
+        return sum(len(piece.lanes) for piece in self.cos)
+
+
+class Stream(NamedTuple):
+    x: Operand  # with its dimensions in the root's order
+    weight: Operand | None = None
+    bias: Operand | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadsMatch(Match):
+    streams: tuple[Stream, ...]
+    token_dims: tuple[int, ...]  # the dimensions of the root that can be taken for its tokens
+    rotations: tuple[Rotation, ...] = ()  # of tokens that follow each other
+    turned_tokens: Literal["all", "first", "last"] = "all"
+    other_eps: float | Node = 0.0  # the second stream's, which was equal to `eps` in the traced call
+
+    @property
+    def operator(self) -> RowOperator:
+        return NORM_ROPE
+
+    @property
+    def pieces(self) -> list[Entries]:
+        return [piece for rotation in self.rotations for piece in (*rotation.cos, *rotation.sin)]
+
+    @property
+    def inputs(self) -> list[Operand]:
+        own = [given for stream in self.streams for given in stream if given is not None]
+        return own + [Operand(table) for table in dict.fromkeys(piece.table for piece in self.pieces)]
+
+    @property
+    def saved(self) -> list[Operand]:
+        return super().saved if self.norm else super().saved[len(self.streams) :]

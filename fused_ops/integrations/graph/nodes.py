@@ -1,5 +1,6 @@
 """Reads one node of Dynamo's graph, in which the same call has many spellings."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from fused_ops.checks import FLOATS
 
 # A function from anywhere else may do anything, whatever its name.
 _KNOWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins", "math")
-_SYNONYMS = {"multiply": "mul", "subtract": "sub", "truediv": "div", "true_divide": "div", "divide": "div"}
-_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
-_VIEWS = (
-    *("getitem", "narrow", "select", "split", "chunk", "unbind", "transpose", "permute"),
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-)
+_SYNONYMS = {
+    **{"multiply": "mul", "subtract": "sub", "truediv": "div", "true_divide": "div", "divide": "div"},
+    **{"negative": "neg", "concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},
+}
+_CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16")
+RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_VIEWS = ("getitem", "narrow", "select", "split", "chunk", "unbind", "transpose", "permute", "expand", *RESHAPES)
 
 
 def example(node: Node) -> Any:
@@ -48,19 +50,42 @@ def same_size(first: int, second: int) -> bool:
     return traced_value(first) == traced_value(second) and traced_value(first) not in (None, 1)
 
 
-def same_shape(first: torch.Size, second: torch.Size) -> bool:
+def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     return len(first) == len(second) and all(map(same_size, first, second))
 
 
-def is_contiguous(tensor: Tensor) -> bool:
-    """Whether a fresh result is contiguous. It adds no guard, since tracing has fixed the order in memory."""
+def constant(value: object) -> int | None:
+    """Returns an integer that is the same in every call, and None for anything else."""
+    number = example(value) if isinstance(value, Node) else value
+    if isinstance(number, torch.SymInt):
+        traced = traced_value(number)
+        return traced if traced is not None and statically_known_true(number == traced) else None
+    return number if type(number) is int else None
+
+
+def are_surely_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Compares sizes that nothing in the graph has made equal."""
+    if len(first) != len(second):
+        return False
+    return all(statically_known_true(one == other) for one, other in zip(first, second, strict=True))
+
+
+def lies_in_order(tensor: Tensor, order: Sequence[int]) -> bool:
+    """Whether it is dense, with its dimensions in that order in memory. Tracing has fixed that, so it adds no guard."""
     expected_stride = 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+    for dim in reversed(order):
+        size, stride = tensor.shape[dim], traced_value(tensor.stride()[dim])
         traced_size = traced_value(size)
-        if traced_size is None or not (statically_known_true(size == 1) or traced_value(stride) == expected_stride):
+        if traced_size is None or not (statically_known_true(size == 1) or stride == expected_stride):
             return False
         expected_stride *= max(traced_size, 1)
     return True
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """Returns its dimensions from the outermost in memory to the innermost, or None if it is not dense."""
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -(traced_value(tensor.stride()[dim]) or 0)))
+    return order if lies_in_order(tensor, order) else None
 
 
 def name_of(value: object) -> str | None:
@@ -95,8 +120,8 @@ def tensor_pairs(node: Node, name: str) -> list[tuple[Node, Node]]:
     return [(left, right) for left, right in either_order(node, name) if is_tensor(left) and is_tensor(right)]
 
 
-def cast_input(node: Node) -> Node | None:
-    """What the node casts, if it does no more than go from one of the kernels' dtypes to another."""
+def cast_input(node: Node, dtypes: Sequence[torch.dtype] = FLOATS) -> Node | None:
+    """What the node casts, if it does no more than go from one of those dtypes to another."""
     if name_of(node) not in _CASTS or not node.args or not set(node.kwargs) <= {"dtype", "device"}:
         return None
     source: Any = node.args[0]
@@ -104,7 +129,7 @@ def cast_input(node: Node) -> Node | None:
     if has_flags or not (is_tensor(node) and is_tensor(source)):
         return None
     before, after = example(source), example(node)
-    return source if before.dtype in FLOATS and after.dtype in FLOATS and before.device == after.device else None
+    return source if before.dtype in dtypes and after.dtype in dtypes and before.device == after.device else None
 
 
 def widened_input(node: Node) -> Node | None:
@@ -128,3 +153,35 @@ def view_input(node: Node) -> Node | None:
     if name_of(node) == "getitem" and not _is_basic_index(options[0]):
         return None
     return node.args[0]
+
+
+def copy_input(node: Node) -> Node | None:
+    """Returns the tensor whose values the node repeats, perhaps in another layout."""
+    is_copy = name_of(node) in ("contiguous", "clone") and len(node.args) == 1
+    return node.args[0] if is_copy and isinstance(node.args[0], Node) else None
+
+
+def dimension(given: object, rank: int) -> int | None:
+    """Returns a constant `dim` argument, counted from the front."""
+    dim = constant(given)
+    return None if dim is None else dim % rank
+
+
+def is_shape_query(node: Node) -> bool:
+    """Whether the node reads a tensor's sizes, or computes with sizes."""
+    return (
+        node.op != "placeholder" and isinstance(example(node), (torch.Size, torch.SymInt)) and not depends_on_data(node)
+    )
+
+
+def full_index(index: object, rank: int) -> list[Any]:
+    """Returns the parts of an index, with a whole slice for each dimension that it leaves out."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    at = next((place for place, part in enumerate(parts) if part is ...), len(parts))
+    named = sum(part is not None and part is not ... for part in parts)
+    return [*parts[:at], *[slice(None)] * (rank - named), *parts[at + 1 :]]
+
+
+def is_only_for(node: Node, going: set[Node]) -> bool:
+    """Whether the node is one of those, or only reads sizes for them, and so goes with them."""
+    return node in going or (is_shape_query(node) and all(is_only_for(user, going) for user in node.users))

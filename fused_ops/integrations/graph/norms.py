@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_ops.integrations.graph.matches import Match, operand
+from fused_ops.integrations.graph.matches import ModulationMatch, operand
 from fused_ops.integrations.graph.nodes import (
     arguments,
     cast_input,
@@ -21,7 +21,7 @@ _LAYER_NORM_PARAMETERS = ("input", "normalized_shape", "weight", "bias", "eps", 
 _LAYER_NORM_EPS = 1e-5  # torch's default
 
 
-def _one_call(node: Node) -> Match | None:
+def _one_call(node: Node) -> ModulationMatch | None:
     norm, given = "layer", arguments(node, "layer_norm", *_LAYER_NORM_PARAMETERS)
     if given is None:
         norm, given = "rms", arguments(node, "rms_norm", "input", "normalized_shape", "weight", "eps")
@@ -39,7 +39,7 @@ def _one_call(node: Node) -> Match | None:
         flaw = "it normalises more than one dimension"
     affine = {name: operand(given[name]) for name in AFFINE if given.get(name) is not None}
     operands = Operands(x=operand(given["input"]), **affine)
-    return Match(
+    return ModulationMatch(
         root=node, anchor=node, inner=(node,), operands=operands, norm=norm, eps=eps, is_one_call=True, flaw=flaw
     )
 
@@ -49,7 +49,7 @@ def _streams_and_vectors(node: Node, name: str) -> list[tuple[Node, Node]]:
     return [(stream, vector) for stream, vector in pairs if example(stream).dim() > example(vector).dim() == 1]
 
 
-def _weighted(node: Node) -> Match | None:
+def _weighted(node: Node) -> ModulationMatch | None:
     for stream, weight in _streams_and_vectors(node, "mul"):
         norm = find_norm(stream, affine=())
         if norm is not None and norm.operands.weight is None and norm.operands.bias is None:
@@ -57,7 +57,7 @@ def _weighted(node: Node) -> Match | None:
     return None
 
 
-def _biased(node: Node) -> Match | None:
+def _biased(node: Node) -> ModulationMatch | None:
     for stream, bias in _streams_and_vectors(node, "add"):
         norm = find_norm(stream, affine=("weight",))
         if norm is not None and norm.norm == "layer" and norm.operands.bias is None:
@@ -65,7 +65,7 @@ def _biased(node: Node) -> Match | None:
     return None
 
 
-def norm_ending_at(node: Node, affine: tuple[str, ...] = AFFINE) -> Match | None:
+def norm_ending_at(node: Node, affine: tuple[str, ...] = AFFINE) -> ModulationMatch | None:
     """`affine` names those that may be written out after the norm, which ends the search down a long chain."""
     norm = _one_call(node) or find_written_norm(node)
     if norm is None and "weight" in affine:
@@ -90,7 +90,7 @@ def _keeps_rows(view: Node, source: Node) -> bool:
     return True
 
 
-def find_norm(node: Node, affine: tuple[str, ...] = AFFINE) -> Match | None:
+def find_norm(node: Node, affine: tuple[str, ...] = AFFINE) -> ModulationMatch | None:
     if source := cast_input(node):
         norm = find_norm(source, affine)
         return norm and norm.extended(node)

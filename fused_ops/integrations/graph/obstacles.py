@@ -8,39 +8,53 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fused_ops.checks import FLOATS, dtype_name
-from fused_ops.integrations.graph.consumers import values_of_free_layout
-from fused_ops.integrations.graph.effects import Effects
+from fused_ops.integrations.graph.effects import Effects, storages
 from fused_ops.integrations.graph.escapes import Escapes
-from fused_ops.integrations.graph.matches import Match
+from fused_ops.integrations.graph.lanes import BLANKS
+from fused_ops.integrations.graph.matches import HeadsMatch, Match, ModulationMatch
 from fused_ops.integrations.graph.nodes import (
     cast_input,
+    constant,
     depends_on_data,
     example,
-    is_contiguous,
+    is_only_for,
     is_tensor,
+    memory_order,
+    name_of,
     same_shape,
     same_size,
 )
 from fused_ops.ops.modulation.records import STREAMS
+from fused_ops.ops.norm_rope.checks import TABLE_DTYPES, WIDEST_HEAD
+
+_ROTATION_DTYPES = (*TABLE_DTYPES, torch.complex64, torch.complex128)
 
 
 def _values(match: Match) -> list[Node]:
-    return [*(given.node for given in match.operands.given().values()), *match.nodes]
+    return [*(given.node for given in match.inputs), *match.nodes]
+
+
+def _rotation_values(match: Match) -> set[Node]:
+    """Returns the tables, and what lies inside a rotation. Models often keep those in float64."""
+    if not isinstance(match, HeadsMatch) or not match.rotations:
+        return set()
+    return {*(piece.table for piece in match.pieces), *match.inner} - {match.root}
 
 
 def _of_types(match: Match) -> str | None:
-    for tensor in [example(node) for node in _values(match) if is_tensor(node)]:
+    of_rotations = _rotation_values(match)
+    for node in filter(is_tensor, _values(match)):
+        tensor = example(node)
         if type(tensor) is not FakeTensor or tensor.layout != torch.strided:
             return "it has a tensor that is not a plain dense one, such as a DTensor"
         if tensor.device != match.result.device:
             return "its tensors are on different devices"
-        if tensor.dtype not in FLOATS:
+        if tensor.dtype not in (_ROTATION_DTYPES if node in of_rotations else FLOATS):
             return f"it has a tensor of dtype {dtype_name(tensor.dtype)}"
     return None
 
 
-def _of_eps(match: Match) -> str | None:
-    eps = match.eps
+def _of_eps(eps: float | Node) -> str | None:
     if isinstance(eps, Node):
         if is_tensor(eps) or depends_on_data(eps):
             return "its eps depends on a tensor's data"
@@ -51,14 +65,39 @@ def _of_eps(match: Match) -> str | None:
 
 def _of_roundings(match: Match) -> str | None:
     """The kernel does not round on the way. A rounding to neither the input's dtype nor the result's is meant."""
-    harmless = (torch.float32, match.operands.x.dtype, match.result.dtype)
+    harmless = (torch.float64, torch.float32, match.x.dtype, match.result.dtype)
     for node in match.inner:
-        if cast_input(node) is not None and example(node).dtype not in harmless:
+        if (cast_input(node, TABLE_DTYPES) or name_of(node) in BLANKS) and example(node).dtype not in harmless:
             return f"it rounds to {dtype_name(example(node).dtype)} on the way"
     return None
 
 
+def _of_heads(match: HeadsMatch) -> str | None:
+    if any(example(piece.table).requires_grad for piece in match.pieces):
+        return "its table requires a gradient"
+    for stream in match.streams:
+        for given in (stream.weight, stream.bias):
+            if given is not None and not same_shape(given.shape, example(stream.x.node).shape[-1:]):
+                return "its weight or bias is broadcast along the last dimension"
+    width = constant(match.result.shape[-1])
+    if width is None:
+        return "the size of its heads is dynamic"
+    if width > WIDEST_HEAD and not _can_be_cut_into_heads(match, width):
+        return f"its heads have more than {WIDEST_HEAD} elements"
+    return _of_eps(match.other_eps)
+
+
+def _can_be_cut_into_heads(match: HeadsMatch, width: int) -> bool:
+    if match.result.dim() != 3 or match.token_dims[0] != 1 or (match.norm and match.streams[0].weight is None):
+        return False
+    return all(rotation.interleaved and rotation.rotary_dim == width for rotation in match.rotations)
+
+
 def _of_shapes(match: Match) -> str | None:
+    if isinstance(match, HeadsMatch):
+        return _of_heads(match)
+    if not isinstance(match, ModulationMatch):
+        return None
     shape = match.result.shape
     if len(shape) < 2:
         return "it has fewer than two dimensions"
@@ -71,24 +110,38 @@ def _of_shapes(match: Match) -> str | None:
     return None
 
 
+def _of_layout(match: Match) -> str | None:
+    return None if memory_order(match.result) is not None else "its result has gaps or overlaps in memory"
+
+
 class Obstacles:
     def __init__(self, graph: Graph, with_inductor: bool) -> None:
         self.effects = Effects(graph)
         self.escapes = Escapes(graph, self.effects)
         self._with_inductor = with_inductor
-        self._free_layouts = values_of_free_layout(graph)
+
+    def _is_unrelated_assignment(self, node: Node, match: Match) -> bool:
+        """The rotation of q often comes between the norm of k and its rotation. Any two inputs may share memory."""
+        target = node.all_input_nodes[:1]
+        if name_of(node) != "setitem" or self.escapes.is_input(target[0]):
+            return False
+        return storages(target).isdisjoint(storages(_values(match)))
 
     def _of_effects(self, match: Match) -> str | None:
         # The operator reads all its operands where the expression ends, under the modes that hold there.
-        if between := self.effects.first_among(match.nodes):
-            name = getattr(between.target, "__name__", between.target)
-            return f"{name} comes in the middle of it, and may write to a tensor or switch a mode"
-        if self.effects.reshapes_after(match.root, _values(match)):
+        for between in self.effects.among(match.nodes):
+            if not self._is_unrelated_assignment(between, match):
+                name = getattr(between.target, "__name__", between.target)
+                return f"{name} comes in the middle of it, and may write to a tensor or switch a mode"
+        position = self.effects.position
+        if any(position[user] < position[match.end] for user in match.root.users if not is_only_for(user, match.nodes)):
+            return "its result is read before it is complete"
+        if self.effects.reshapes_after(match.end, _values(match)):
             return "one of its tensors is later reshaped or detached in place"
-        saved = [getattr(match.operands, name).node for name in match.saved]
+        saved = [given.node for given in match.saved]
         if match.summed is not None and match.result.requires_grad:
             saved.append(match.summed)
-        if self.effects.writes_after(match.root, saved):
+        if self.effects.writes_after(match.end, saved):
             return "a tensor that its backward would need may be overwritten later"
         return None
 
@@ -107,19 +160,14 @@ class Obstacles:
                 return "its sum can get a gradient while its norm gets none"
         return None
 
-    def _of_layout(self, match: Match) -> str | None:
-        if is_contiguous(match.result) or match.root in self._free_layouts:
-            return None
-        return "its result is not contiguous, and later code may rely on its strides"
-
     def find(self, match: Match) -> str | None:
         return (
             match.flaw
             or _of_types(match)
-            or _of_eps(match)
+            or _of_eps(match.eps)
             or _of_roundings(match)
             or _of_shapes(match)
             or self._of_effects(match)
             or self._of_escapes(match)
-            or self._of_layout(match)
+            or _of_layout(match)
         )

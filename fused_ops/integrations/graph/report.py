@@ -9,6 +9,14 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_AFTER_A_BREAK = (
+    "Dynamo ran some code eagerly, where nothing can be fused. The usual cause is a graph break inside a checkpointed "
+    "block or a loop, which loses all of that block or loop. Compile with fullgraph=True to find it."
+)
+_NO_GRAPH = (
+    "No graph reached the backends. Either the code was compiled earlier, or Dynamo ran it eagerly, as it does after a "
+    "graph break inside a checkpointed block."
+)
 
 
 @dataclass(frozen=True)
@@ -26,13 +34,25 @@ class Expression:
 class FusionReport:
     fused: list[Expression] = field(default_factory=list)
     skipped: list[Expression] = field(default_factory=list)
+    graphs: int = 0  # that reached the backends
+    graph_breaks: int = 0  # known once the block has ended
 
     def __str__(self) -> str:
         lines = []
         for title, expressions in (("fused", self.fused), ("left alone", self.skipped)):
             lines.append(f"{len(expressions)} {title}")
             lines += [f"  {count} x {expression}" for expression, count in collections.Counter(expressions).items()]
+        if self.graph_breaks:
+            lines.append(_AFTER_A_BREAK)
+        elif not self.graphs:
+            lines.append(_NO_GRAPH)
         return "\n".join(lines)
+
+
+def _graph_breaks_so_far() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["graph_break"].total() + counters["unimplemented"].total()
 
 
 _OPEN_REPORTS: dict[int, FusionReport] = {}
@@ -47,18 +67,20 @@ def record_fusions() -> Iterator[FusionReport]:
     Yields:
         A report that fills as graphs are compiled. Its `fused` and `skipped` list the expressions that were replaced
         and those that nearly were. Each has an `operator`, a `source` and, if it was skipped, a `reason`. `print` gives
-        a summary.
+        a summary. After the block, it also says if Dynamo ran code eagerly, which `graph_breaks` counts.
     """
-    report = FusionReport()
+    report, earlier_breaks = FusionReport(), _graph_breaks_so_far()
     _OPEN_REPORTS[id(report)] = report
     try:
         yield report
     finally:
         del _OPEN_REPORTS[id(report)]
+        report.graph_breaks = max(0, _graph_breaks_so_far() - earlier_breaks)
 
 
 def publish(expressions: list[Expression]) -> None:
     for report in list(_OPEN_REPORTS.values()):
+        report.graphs += 1
         report.fused += [expression for expression in expressions if expression.reason is None]
         report.skipped += [expression for expression in expressions if expression.reason is not None]
 

@@ -1,13 +1,18 @@
 """Chooses the expressions of a graph that are to be replaced, so that no value is computed twice."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.matches import Match
+from fused_ops.integrations.graph.activations import activation_readings
+from fused_ops.integrations.graph.heads import HeadsReader, of_norm
+from fused_ops.integrations.graph.matches import HeadsMatch, Match, ModulationMatch
+from fused_ops.integrations.graph.modulations import modulation_readings
+from fused_ops.integrations.graph.nodes import depends_on_data, is_only_for, is_tensor, name_of
 from fused_ops.integrations.graph.obstacles import Obstacles
-from fused_ops.integrations.graph.patterns import readings
+from fused_ops.integrations.graph.rotations import find_rotations
 from fused_ops.runtime.scope import site_for
 
 
@@ -17,16 +22,25 @@ class Selection:
     misses: list[Match] = field(default_factory=list)  # each with its `flaw`
 
 
-def _choose(graph: Graph, obstacles: Obstacles, needed: set[Node]) -> Selection:
+def _readings(node: Node, heads: HeadsReader) -> Iterator[Match]:
+    if name_of(node) == "setitem":
+        yield from heads.readings(node)
+    elif is_tensor(node) and not depends_on_data(node):
+        yield from heads.readings(node)
+        yield from activation_readings(node)
+        yield from modulation_readings(node)
+
+
+def _choose(graph: Graph, heads: HeadsReader, obstacles: Obstacles, needed: set[Node]) -> Selection:
     """From the end, so that the whole of an expression is met before its parts."""
     selection = Selection()
     taken: set[Node] = set()
     for node in reversed(graph.nodes):
         if node in taken:
             continue
-        for match in readings(node):
+        for match in _readings(node, heads):
             flaw = obstacles.find(match)
-            if flaw is None and needed.intersection(match.inner) - {node}:
+            if flaw is None and needed.intersection(match.inner) - {match.root}:
                 flaw = "a value inside it is used elsewhere"
             if flaw is None:
                 selection.matches.append(match)
@@ -42,10 +56,10 @@ def _still_needed(matches: list[Match]) -> set[Node]:
     for match in matches:
         for node in set(match.inner) - {match.root}:
             users_going.setdefault(node, set()).update(match.inner)
-    return {node for node, going in users_going.items() if not going.issuperset(node.users)}
+    return {node for node, going in users_going.items() if not all(is_only_for(user, going) for user in node.users)}
 
 
-def _merged(residual: Match, norm: Match, obstacles: Obstacles) -> Match | None:
+def _merged(residual: ModulationMatch, norm: ModulationMatch, obstacles: Obstacles) -> ModulationMatch | None:
     """A residual and the norm of its sum as one call, which comes where the norm ends."""
     summed, x, position = residual.root, norm.operands.x, obstacles.effects.position
     # The operator stores the sum in the residual's dtype, or in float32, and gives the norm in the same.
@@ -73,9 +87,10 @@ def _merged(residual: Match, norm: Match, obstacles: Obstacles) -> Match | None:
     return merged if obstacles.find(merged) is None else None
 
 
-def _merge_residuals(matches: list[Match], obstacles: Obstacles) -> list[Match]:
+def _merge_residuals(chosen: list[Match], obstacles: Obstacles) -> list[Match]:
+    matches = [match for match in chosen if isinstance(match, ModulationMatch)]
     residuals = {match.root: match for match in matches if match.operands.branch is not None}
-    others = []
+    others: list[Match] = [match for match in chosen if not isinstance(match, ModulationMatch)]
     for match in matches:
         if match.operands.branch is not None:
             continue
@@ -87,16 +102,28 @@ def _merge_residuals(matches: list[Match], obstacles: Obstacles) -> list[Match]:
     return [*others, *residuals.values()]
 
 
-def _is_lone_norm(match: Match) -> bool:
+def _is_lone_norm(match: ModulationMatch) -> bool:
     operands = match.operands
     return match.norm is not None and operands.branch is None and operands.scale is None and operands.shift is None
 
 
-def _is_worth_a_thought(match: Match, with_inductor: bool) -> bool:
-    """False for an ordinary sum or norm, which is neither fused nor reported."""
+def _is_ordinary(match: Match, with_inductor: bool) -> bool:
+    """Whether it is a plain sum or norm, which is neither fused nor reported."""
+    if isinstance(match, HeadsMatch):
+        return with_inductor and not match.rotations
+    if not isinstance(match, ModulationMatch):
+        return False
     if match.norm is None and match.operands.branch is not None:
-        return match.operands.gate is not None
-    return not (_is_lone_norm(match) and (with_inductor or match.is_one_call))
+        return match.operands.gate is None
+    return _is_lone_norm(match) and (with_inductor or match.is_one_call)
+
+
+def _as_heads_if_they_are(match: Match, obstacles: Obstacles) -> Match:
+    """`norm_rope` reads heads where they lie, in a packed projection or transposed."""
+    if not (isinstance(match, ModulationMatch) and _is_lone_norm(match) and match.result.dim() == 4):
+        return match
+    heads = of_norm(match)
+    return match if obstacles.find(heads) else heads
 
 
 def _why_inductor_is_better(match: Match) -> str | None:
@@ -123,23 +150,24 @@ def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
 def select(graph: Graph, with_inductor: bool) -> Selection:
     """In the graph's order."""
     obstacles = Obstacles(graph, with_inductor)
+    heads = HeadsReader(find_rotations(graph, obstacles.effects.position))
     needed: set[Node] = set()
-    chosen = _choose(graph, obstacles, needed)
+    chosen = _choose(graph, heads, obstacles, needed)
     while more := _still_needed(chosen.matches):
         needed |= more
-        chosen = _choose(graph, obstacles, needed)
+        chosen = _choose(graph, heads, obstacles, needed)
 
     matches = []
-    misses = [miss for miss in chosen.misses if _is_worth_a_thought(miss, with_inductor)]
+    misses = [miss for miss in chosen.misses if not _is_ordinary(miss, with_inductor)]
     for match in _merge_residuals(chosen.matches, obstacles):
-        if not _is_worth_a_thought(match, with_inductor):
+        if _is_ordinary(match, with_inductor):
             continue
         if with_inductor and (flaw := _why_inductor_is_better(match)):
             misses.append(replace(match, flaw=flaw))
         else:
-            matches.append(match)
+            matches.append(_as_heads_if_they_are(match, obstacles))
 
     def position(match: Match) -> int:
-        return obstacles.effects.position[match.root]
+        return obstacles.effects.position[match.end]
 
     return Selection(sorted(matches, key=position), sorted(_worth_reporting(misses, matches), key=position))

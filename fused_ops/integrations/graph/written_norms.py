@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fused_ops.integrations.graph.matches import Match, Operand, operand
+from fused_ops.integrations.graph.matches import ModulationMatch, Operand, operand
 from fused_ops.integrations.graph.nodes import (
     arguments,
     cast_input,
@@ -128,7 +128,7 @@ def _divisor(node: Node) -> _Term | None:
     return _power_of_variance(node, "sqrt", 0.5)
 
 
-def find_written_norm(node: Node) -> Match | None:
+def find_written_norm(node: Node) -> ModulationMatch | None:
     readings = [(left, _power_of_variance(right, "rsqrt", -0.5)) for left, right in tensor_pairs(node, "mul")]
     given = arguments(node, "div", "input", "other")
     if given is not None and is_tensor(given["input"]) and is_tensor(given["other"]):
@@ -137,7 +137,7 @@ def find_written_norm(node: Node) -> Match | None:
         deviation = _deviation(numerator)
         if spread is not None and spread.is_like(deviation):
             whole = spread.joined(deviation).through(node)
-            return Match(
+            return ModulationMatch(
                 root=node,
                 anchor=node,
                 inner=whole.inner,

@@ -12,6 +12,7 @@ from fused_ops.kernels.norm_rope.heads import (
     load_heads,
     statistic_lanes,
     store_heads,
+    together,
     totals,
 )
 from fused_ops.kernels.norm_rope.rotation import factors, turned
@@ -117,9 +118,10 @@ def norm_rope_backward(
                         ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, True, HALVES, N, HEADS, LANES)
 
                 # Sums that span several tiles take a sweep of their own, before the one that writes.
-                level = tl.zeros((1,), tl.float32)
-                slope = level
+                level_terms, slope_terms = zeros, zeros
                 for sweep in tl.static_range(0 if SPANS_TILES and d_x is not None else 1, 2):
+                    if SPANS_TILES and sweep == 1:
+                        level, slope = totals(level_terms, True), totals(slope_terms, True)
                     for head in range(0, N, HEADS):
                         first, second = load_heads(incoming, D if d_out_head is None else d_out_head, head, origin,
                                                    N, D, SPLIT, HEADS, LANES)
@@ -149,17 +151,17 @@ def norm_rope_backward(
 
                         if sweep == 0:
                             if NORM == LAYER:
-                                level += totals(first, second, HALVES, True)
-                            slope += totals(first * first_x, second * second_x, HALVES, True)
+                                level_terms += together(first, second, HALVES)
+                            slope_terms += together(first * first_x, second * second_x, HALVES)
                         elif d_x is not None:
                             if NORM is not None:
-                                slopes = slope if SPANS_TILES else totals(first * first_x, second * second_x,
-                                                                          HALVES, ACROSS)
+                                if not SPANS_TILES:
+                                    level = totals(together(first, second, HALVES), ACROSS)
+                                    slope = totals(together(first * first_x, second * second_x, HALVES), ACROSS)
                                 if NORM == LAYER:
-                                    levels = level if SPANS_TILES else totals(first, second, HALVES, ACROSS)
-                                    mean_level = (levels * (1.0 / COUNT))[:, None]
+                                    mean_level = (level * (1.0 / COUNT))[:, None]
                                     first, second = first - mean_level, second - mean_level
-                                mean_slope = (slopes * (1.0 / COUNT))[:, None]
+                                mean_slope = (slope * (1.0 / COUNT))[:, None]
                                 first = (first - first_x * mean_slope) * rstd
                                 second = (second - second_x * mean_slope) * rstd
                             written = d_x + (sample * seq + first_row + done) * (N * D)

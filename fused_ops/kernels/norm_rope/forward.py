@@ -9,6 +9,7 @@ from fused_ops.kernels.norm_rope.heads import (
     load_heads,
     statistic_lanes,
     store_heads,
+    together,
     totals,
 )
 from fused_ops.kernels.norm_rope.rotation import factors, turned
@@ -22,17 +23,18 @@ def _statistics_across_tiles(source, x_head, origin, eps, NORM: tl.constexpr, N:
     """For a norm across more heads than a tile holds. They are read again afterwards."""
     mean = tl.zeros((1,), tl.float32)
     if NORM == LAYER:
+        total = tl.zeros((HEADS, LANES), tl.float32)
         for head in range(0, N, HEADS):
             first, second = load_heads(source, x_head, head, origin, N, D, SPLIT, HEADS, LANES)
-            mean += totals(first, second, SPLIT < D, True)
-        mean = average(mean, N * D)
-    squares = tl.zeros((1,), tl.float32)
+            total += together(first, second, SPLIT < D)
+        mean = average(totals(total, True), N * D)
+    squares = tl.zeros((HEADS, LANES), tl.float32)
     for head in range(0, N, HEADS):
         first, second = load_heads(source, x_head, head, origin, N, D, SPLIT, HEADS, LANES)
         if NORM == LAYER:
             first, second = centred(first, second, mean, head, N, D, SPLIT)
-        squares += totals(first * first, second * second, SPLIT < D, True)
-    return mean, tl.rsqrt(squares * (1.0 / (N * D)) + eps)
+        squares += together(first * first, second * second, SPLIT < D)
+    return mean, tl.rsqrt(totals(squares, True) * (1.0 / (N * D)) + eps)
 
 
 @triton.jit(do_not_specialize=["lead_seq", "lead_chunks", "lead_chunk_rows", "last_seq", "last_chunks",
@@ -93,12 +95,12 @@ def norm_rope_forward(
                     at, live = statistic_lanes(token, head, N, HEADS, ACROSS)
                     if NORM == LAYER:
                         if not SPANS_TILES:
-                            mean = average(totals(first, second, HALVES, ACROSS), COUNT)
+                            mean = average(totals(together(first, second, HALVES), ACROSS), COUNT)
                         first, second = centred(first, second, mean, head, N, D, SPLIT)
                         store_statistic(means, mean, at, live)
                     if NORM is not None:
                         if not SPANS_TILES:
-                            squares = totals(first * first, second * second, HALVES, ACROSS)
+                            squares = totals(together(first * first, second * second, HALVES), ACROSS)
                             rstd = tl.rsqrt(squares * (1.0 / COUNT) + eps)
                         first, second = first * rstd[:, None], second * rstd[:, None]
                         store_statistic(rstds, rstd, at, live)

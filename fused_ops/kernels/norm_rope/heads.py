@@ -68,11 +68,16 @@ def store_heads(pointer, head_stride, first, second, head, origin,
 
 
 @triton.jit
-def totals(first, second, HALVES: tl.constexpr, ACROSS: tl.constexpr):
-    """Returns the sum of each head, or one sum ACROSS them all."""
+def together(first, second, HALVES: tl.constexpr):
     if HALVES:
         first += second
-    sums = tl.sum(first, 1)
+    return first
+
+
+@triton.jit
+def totals(piece, ACROSS: tl.constexpr):
+    """Returns the sum of each head, or one sum ACROSS them all."""
+    sums = tl.sum(piece, 1)
     if ACROSS:
         sums = tl.zeros((1,), tl.float32) + tl.sum(sums, 0)
     return sums

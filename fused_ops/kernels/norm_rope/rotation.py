@@ -1,7 +1,7 @@
 """Turns a tile of heads: each element times a cosine, plus its partner times a signed sine.
 
-Partners are DISTANCE apart: 1, or half of ROTARY. On GPUs and CPUs, halves are the tile's two pieces, and neighbours
-change places by `tl.split` and `tl.join`. Ascend's compilers fail on those, but have one instruction for a gather. So
+Partners are DISTANCE apart: 1, or half of ROTARY. Halves are the tile's two pieces, and neighbours change places by
+`tl.split` and `tl.join`. The compilers for Atlas A2 and A3 fail on those, but have one instruction for a gather. So
 BY_GATHER, a head is always one piece, and a gather finds its partners and its table entries.
 """
 

@@ -1,7 +1,7 @@
 """The public function, and what it declares to the row engine."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -62,6 +62,14 @@ class _NormRope(RowOperator):
         read = [getattr(inputs, name) for name in ("d_out", *STREAMS, *WEIGHTS)]
         written = map(gradients.get, (*STREAMS, *WEIGHTS, *BIASES))
         return *read, *_tables(inputs), *_mean_and_rstd(inputs.statistics), *written
+
+    def saved(self, operands: Operands, results: Tensors, wanted: Collection[str]) -> BackwardInputs:
+        """Without a norm, backward needs only the sizes of x."""
+        saved = super().saved(operands, results, wanted)
+        if len(results["statistics"]):
+            return saved
+        streams = {name: getattr(operands, name) for name in STREAMS}
+        return saved._replace(**{name: x.new_empty(()).expand(x.shape) for name, x in streams.items() if x is not None})
 
     def formula(self, operands: Operands, settings: Settings) -> Tensors:
         return formula.forward(operands, Options(*settings))

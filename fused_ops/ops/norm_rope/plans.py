@@ -59,7 +59,7 @@ def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs
         tokens=tokens_of(metas),
         heads=heads,
         width=width,
-        split=rotary // 2 if in_halves and not site.compiler.turns_by_gather else width,
+        split=rotary // 2 if in_halves and not site.compiler.turns_by_gather(site.target) else width,
         across=is_across_heads(metas),
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
         is_backward=bool(wanted),
@@ -109,7 +109,8 @@ def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, wi
 
 def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> Launches:
     problem, site = configured.problem, configured.site
-    copies = layouts.copies_for(dict(read), site.backend)
+    only_sizes = STREAMS if wanted and options.norm is None else ()
+    copies = layouts.copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, site.backend)
     strides = {name: strides_of(read[name], copies.get(name)) for name in ("d_out", *STREAMS, "cos") if name in read}
     arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem.width)
     if wanted:
@@ -133,7 +134,7 @@ def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs
         "SPLIT": problem.split,
         "HEADS": _heads_of_a_tile(configured, max(one.head for one in strides.values())),
         "LANES": problem.lanes(site.compiler.takes_any_tile_width),
-        "BY_GATHER": site.compiler.turns_by_gather,
+        "BY_GATHER": site.compiler.turns_by_gather(site.target),
         "STAGES": configured.config.num_stages,
     }
     if not wanted:

@@ -102,7 +102,7 @@ def _ascend(problem: HeadsProblem, target: Target) -> HeadsConfig:
         head_lanes=lanes,
         rows_per_program=1,
         programs_per_core=1,
-        # With all the loops of a norm across several tiles, ascendnpu-ir 1.0.0 would set some flags twice.
+        # A norm across several tiles needs the room for its sums.
         multibuffer=ASCEND.buffers_twice(target) and not (problem.across and tiles > 1),
     )
 

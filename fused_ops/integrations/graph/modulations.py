@@ -1,4 +1,4 @@
-"""The ways to read a node as the result of a row operator. `obstacles` decides whether a reading is safe."""
+"""The ways to read a node as a norm, a modulation or a gated residual."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fused_ops.integrations.graph.matches import Match, Operand, operand
+from fused_ops.integrations.graph.matches import ModulationMatch, Operand, operand
 from fused_ops.integrations.graph.nodes import (
     arguments,
     cast_input,
-    depends_on_data,
     either_order,
     example,
     is_tensor,
@@ -105,7 +104,7 @@ def _modulations(node: Node) -> Iterator[_Modulation]:
                 yield scaling._replace(terms=scaling.terms | {"shift": operand(shift)}, inner=(*scaling.inner, node))
 
 
-def _modulated_norms(node: Node) -> Iterator[Match]:
+def _modulated_norms(node: Node) -> Iterator[ModulationMatch]:
     for modulation in _modulations(node):
         if norm := find_norm(modulation.stream):
             yield replace(norm.extended(node, *modulation.inner, **modulation.terms), anchor=modulation.anchor)
@@ -120,16 +119,16 @@ def _modulated_norms(node: Node) -> Iterator[Match]:
             yield norm.extended(node, shift=operand(shift))
 
 
-def _lone_modulations(node: Node) -> Iterator[Match]:
+def _lone_modulations(node: Node) -> Iterator[ModulationMatch]:
     for modulation in _modulations(node):
         scale = modulation.terms["scale"]
         # Without a shift or a broadcast it is some other arithmetic, such as a GELU's.
         if "shift" in modulation.terms or not same_shape(scale.shape, example(node).shape):
             operands = Operands(x=operand(modulation.stream), **modulation.terms)
-            yield Match(root=node, anchor=modulation.anchor, inner=modulation.inner, operands=operands)
+            yield ModulationMatch(root=node, anchor=modulation.anchor, inner=modulation.inner, operands=operands)
 
 
-def _gated_residuals(node: Node) -> Iterator[Match]:
+def _gated_residuals(node: Node) -> Iterator[ModulationMatch]:
     for product in _products(node):
         residual = product.addend
         # A sum of two products is a rotary embedding or a blend.
@@ -137,34 +136,32 @@ def _gated_residuals(node: Node) -> Iterator[Match]:
             continue
         if _fills(residual, node) and _fills(product.stream, node):
             operands = Operands(x=operand(residual), branch=operand(product.stream), gate=operand(product.factor))
-            yield Match(root=node, anchor=product.anchor, inner=product.inner, operands=operands)
+            yield ModulationMatch(root=node, anchor=product.anchor, inner=product.inner, operands=operands)
 
 
-def _plain_residuals(node: Node) -> Iterator[Match]:
+def _plain_residuals(node: Node) -> Iterator[ModulationMatch]:
     """Of use only together with the norm that follows."""
     pairs = [(operand(left), operand(right)) for left, right in tensor_pairs(node, "add")]
     # The operator's result has its residual's dtype.
     for residual, branch in sorted(pairs, key=lambda pair: pair[0].dtype != example(node).dtype):
         if same_shape(residual.shape, branch.shape):
-            yield Match(root=node, anchor=node, inner=(node,), operands=Operands(x=residual, branch=branch))
+            yield ModulationMatch(root=node, anchor=node, inner=(node,), operands=Operands(x=residual, branch=branch))
 
 
-def _updates_in_place(node: Node) -> Iterator[Match]:
+def _updates_in_place(node: Node) -> Iterator[ModulationMatch]:
     if name_of(node) in ("iadd", "add_") and len(node.args) == 2 and node.args[0] is not node.args[1]:
         residual, update = node.args
         if isinstance(residual, Node) and isinstance(update, Node) and is_tensor(residual):
             for product in _plain_products(update)[:1]:
                 operands = Operands(x=Operand(residual), branch=Operand(product.stream), gate=Operand(product.factor))
                 flaw = "it updates the residual in place"
-                yield Match(root=node, anchor=product.anchor, inner=(node,), operands=operands, flaw=flaw)
+                yield ModulationMatch(root=node, anchor=product.anchor, inner=(node,), operands=operands, flaw=flaw)
 
 
-def readings(node: Node) -> Iterator[Match]:
+def modulation_readings(node: Node) -> Iterator[ModulationMatch]:
     """The one that fuses most comes first."""
-    if not is_tensor(node) or depends_on_data(node):
-        return
     if source := cast_input(node):
-        for match in readings(source):
+        for match in modulation_readings(source):
             if match.operands.x.dtype == example(node).dtype:  # the kernel rounds to it anyway
                 yield match.extended(node)
         return

@@ -1,0 +1,146 @@
+"""The Q/K norms, rotations and gated activations of every family."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+from diffusers.models import attention
+from diffusers.models.attention_dispatch import attention_backend
+from diffusers.models.transformers import transformer_flux
+from support import DEVICE, randn
+from tiny_models import FAMILIES, assert_same, kernels_of, make, outcome, patched_copy
+
+import fused_ops
+from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, PROLOGUE, QK_NORMS
+
+
+def attentions_in(block):
+    return [module for module in block.modules() if getattr(module, "norm_q", None) is not None]
+
+
+def those_of(*names):
+    return pytest.mark.parametrize("family", [name for name in names if name in FAMILIES])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_q_and_k_take_one_launch_each_and_the_report_says_so(family):
+    model, inputs = make(family)
+    report, calls = fused_ops.patch(model), []
+    for name in report.blocks:
+        for module in attentions_in(model.get_submodule(name)):
+            module.register_forward_hook(lambda *_: calls.append(1))
+            assert PROLOGUE in report.fused[name]
+    kernels, with_picture = kernels_of(model, inputs), "encoder_hidden_states_image" in inputs
+    assert kernels.count("norm_rope_forward") == 2 * len(calls) + with_picture
+    assert bool(calls) == (family not in ("dit", "pixart", "sd3"))
+    has_gates = family.startswith(("flux2", "z-image", "ovis"))
+    assert ("gated_activation_forward" in kernels) == has_gates == (GATED_ACTIVATION in str(report))
+
+
+@those_of("flux", "flux2", "wan2.1")
+def test_fused_projections(family):
+    model, inputs = make(family)
+    twin = patched_copy(model)
+    expected = kernels_of(twin, inputs)
+    for one in (model, twin):
+        one.fuse_qkv_projections()
+    assert kernels_of(twin, inputs) == expected
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+def test_wan_with_a_picture_in_its_context():
+    options = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 8, "num_layers": 1}
+    model = diffusers.WanTransformer3DModel(image_dim=6, added_kv_proj_dim=24, **options).to(DEVICE)
+    inputs = {"hidden_states": randn(1, 16, 1, 4, 4), "timestep": torch.ones(1, device=DEVICE)}
+    inputs |= {"encoder_hidden_states": randn(1, 512, 8), "encoder_hidden_states_image": randn(1, 3, 6)}
+    twin = patched_copy(model)
+    assert kernels_of(twin, inputs).count("norm_rope_forward") == 5
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+@those_of("flux", "wan2.1", "ltx", "qwen-image")
+@pytest.mark.parametrize("how", ["for the model", "in a context"])
+def test_the_attention_backend_is_the_one_that_was_chosen(family, how, monkeypatch):
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    def halved(query, key, value, **_):
+        return value.mean(1, keepdim=True) / 2 + query * key.mean(1, keepdim=True)
+
+    monkeypatch.setitem(_AttentionBackendRegistry._backends, AttentionBackendName._NATIVE_MATH, halved)
+    monkeypatch.setattr(_AttentionBackendRegistry, "_active_backend", AttentionBackendName.NATIVE)
+    model, inputs = make(family)
+    usual, twin = outcome(model, inputs), patched_copy(model)
+    if how == "for the model":
+        for one in (model, twin):
+            one.set_attention_backend("_native_math")
+        _AttentionBackendRegistry._active_backend = AttentionBackendName.NATIVE
+    with attention_backend("native" if how == "for the model" else "_native_math"):
+        ours, theirs = outcome(twin, inputs), outcome(model, inputs)
+    assert not torch.allclose(theirs["out"], usual["out"])
+    assert_same(ours, theirs)
+
+
+class OwnProcessor:
+    """A user's, which relies on the strides of its normalised heads."""
+
+    def __call__(self, attn, hidden_states, encoder_hidden_states=None, *args):
+        heads = attn.to_q(hidden_states).unflatten(-1, (attn.heads, -1))
+        out = attn.norm_q(heads).view(hidden_states.shape)
+        return out if encoder_hidden_states is None else (out, encoder_hidden_states)
+
+
+class Subclassed(transformer_flux.FluxAttnProcessor):
+    def __call__(self, attn, hidden_states, *args):
+        return super().__call__(attn, hidden_states.flip(1), *args)
+
+
+@pytest.mark.parametrize("processor", [OwnProcessor, Subclassed])
+@pytest.mark.parametrize("is_set_first", [True, False])
+def test_a_users_processor_runs_and_its_norms_are_fused(processor, is_set_first):
+    model, inputs = make("flux")
+    twin = copy.deepcopy(model)
+    if not is_set_first:
+        fused_ops.patch(twin)
+    for one in (model, twin):
+        one.set_attn_processor(processor())
+    if is_set_first:
+        report = fused_ops.patch(twin)
+        assert report.fused["transformer_blocks.0"] == [NORMS_AND_GATES, QK_NORMS]
+        assert processor.__name__ in report.skipped["transformer_blocks.0.attn"]
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert kernels_of(twin, inputs).count("norm_rope_forward") == {OwnProcessor: 2, Subclassed: 4}[processor]
+
+
+def test_a_replaced_rotary_function_is_called(monkeypatch):
+    model, inputs = make("flux")
+    twin = patched_copy(model)
+    monkeypatch.setattr(transformer_flux, "apply_rotary_emb", lambda x, *_, **__: x.flip(-1) * x)
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+@pytest.mark.parametrize("table", ["learned", "one row", "too short"])
+def test_unusual_tables(table):
+    block = transformer_flux.FluxSingleTransformerBlock(16, 2, 8).to(DEVICE)
+    twin = copy.deepcopy(block)
+    fused_ops.patch(twin)
+    cos = randn({"learned": 7, "one row": 1, "too short": 5}[table], 8).requires_grad_(table == "learned")
+    inputs = randn(1, 4, 16), randn(1, 3, 16), randn(1, 16), (cos, cos.flip(1))
+    if table == "too short":
+        for one in (block, twin):
+            with pytest.raises(RuntimeError):
+                one(*inputs)
+        return
+    ours, theirs = twin(*inputs)[1], block(*inputs)[1]
+    torch.testing.assert_close(ours, theirs)
+    if table == "learned":
+        torch.testing.assert_close(*(torch.autograd.grad(out.sum(), cos, retain_graph=True) for out in (ours, theirs)))
+
+
+@pytest.mark.parametrize("activation", ["geglu", "swiglu"])
+def test_the_gated_activations_of_diffusers_own_mlp(activation):
+    block = attention.BasicTransformerBlock(16, 2, 8, activation_fn=activation, norm_type="ada_norm_single").to(DEVICE)
+    twin, inputs = copy.deepcopy(block), {"hidden_states": randn(2, 5, 16), "timestep": randn(2, 96)}
+    assert GATED_ACTIVATION in fused_ops.patch(twin).fused[""]
+    assert "gated_activation_forward" in kernels_of(twin, inputs)
+    torch.testing.assert_close(twin(**inputs), block(**inputs))
