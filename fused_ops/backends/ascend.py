@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_ops.backends.base import Accelerator, Traffic
+from fused_ops.backends.base import SMALLEST_TILE, Accelerator, Tile, Traffic
 from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
 
@@ -113,6 +113,10 @@ class Ascend(Accelerator):
     def turns_by_gather(self, target: Target) -> bool:
         """The 950's compiler takes split and join, and fails on a gather before a sum."""
         return not is_950(target)
+
+    def least_tile_to_split(self, target: Target) -> Tile:
+        """The 950's compiler aborts on a single row, and on halves that are narrower than a register."""
+        return Tile(rows=2, lanes=128) if is_950(target) else SMALLEST_TILE
 
     def needs_run_time_origin(self, target: Target) -> bool:
         return is_950(target)

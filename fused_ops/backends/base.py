@@ -13,6 +13,14 @@ from fused_ops.backends.config import MAX_TILE, Config
 from fused_ops.backends.targets import Target
 
 
+class Tile(NamedTuple):
+    rows: int
+    lanes: int
+
+
+SMALLEST_TILE = Tile(rows=1, lanes=16)
+
+
 class Traffic(NamedTuple):
     """Bytes of device memory."""
 
@@ -101,6 +109,9 @@ class Backend:
     def turns_by_gather(self, target: Target) -> bool:
         """See `kernels.norm_rope.rotation`."""
         return False
+
+    def least_tile_to_split(self, target: Target) -> Tile:
+        return SMALLEST_TILE
 
     def needs_run_time_origin(self, target: Target) -> bool:
         """See `kernels.rows.tiles.first_column`."""

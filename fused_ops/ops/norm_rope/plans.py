@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fused_ops.backends.base import Traffic
+from fused_ops.backends.base import SMALLEST_TILE, Traffic
 from fused_ops.backends.calls import Argument
 from fused_ops.ops.norm_rope import layouts, specs
 from fused_ops.ops.norm_rope.layouts import Strides, strides_of
@@ -60,6 +60,7 @@ def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs
         heads=heads,
         width=width,
         split=rotary // 2 if in_halves and not site.compiler.turns_by_gather(site.target) else width,
+        least_tile=site.compiler.least_tile_to_split(site.target) if turns(metas) and not in_halves else SMALLEST_TILE,
         across=is_across_heads(metas),
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
         is_backward=bool(wanted),
@@ -81,7 +82,7 @@ def _heads_of_a_tile(configured: _Configured, head_stride: int) -> int:
         heads = ceil_div(problem.heads, problem.tiles(config))
     else:
         heads = min(power_of_two_below(config.block_heads), power_of_two_above(problem.heads))
-    return rows_within_int32(heads, head_stride)
+    return rows_within_int32(max(heads, problem.least_tile.rows), head_stride)
 
 
 def _stride_arguments(name: str, strides: Strides, width: int) -> dict[str, Argument]:

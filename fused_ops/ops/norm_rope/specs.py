@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Traffic
+from fused_ops.backends.base import Backend, Tile, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config, Range, parameter
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
@@ -44,6 +44,7 @@ class HeadsProblem(Problem):
     heads: int
     width: int
     split: int  # see `kernels.norm_rope.heads`
+    least_tile: Tile
     across: bool
     sums: int  # the gradients that are summed over tokens, for each stream
     is_backward: bool
@@ -63,7 +64,7 @@ class HeadsProblem(Problem):
     def lanes(self, any_width: bool) -> int:
         """Returns the width of a piece."""
         widest = max(self.split, self.width - self.split)
-        return ceil_div(widest, 16) * 16 if any_width else max(16, power_of_two_above(widest))
+        return max(self.least_tile.lanes, ceil_div(widest, 16) * 16 if any_width else power_of_two_above(widest))
 
     def tiles(self, config: HeadsConfig) -> int:
         return ceil_div(self.heads, config.block_heads)
