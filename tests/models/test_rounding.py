@@ -26,7 +26,7 @@ def unfuse_and_record(patch):
 
         return record
 
-    patch.setattr(fusions, "_fit", lambda *_: False)
+    patch.setattr(fusions, "fit", lambda *_: False)
     for module in (fusions, *families.FAMILIES):
         for name in sorted(vars(module).keys() & {"ada_norm", "gated_add", "gated_add_norm", "branch_norm"}):
             patch.setattr(module, name, recording(getattr(module, name)))
