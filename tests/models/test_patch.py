@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import DEVICE, ROOT, python
-from tiny_models import FAMILIES, assert_same, make, outcome, patched_copy, sites_fused
+from tiny_models import FAMILIES, assert_same, kernels_of, make, outcome, patched_copy, sites_fused
 from torch._dynamo.testing import CompileCounter
 from torch.distributed.fsdp import fully_shard
 
@@ -118,7 +118,7 @@ def test_a_saved_model_makes_the_same_launches_in_a_new_process(tmp_path):
         fused_ops.patch(model)
     torch.save(cases, tmp_path / "models.pt")
     printed = python("-c", LOAD_AND_RUN, tmp_path / "models.pt").stdout
-    assert list(map(int, printed.split())) == [FAMILIES["wan2.1"].sites, FAMILIES["ltx"].sites]
+    assert list(map(int, printed.split())) == [len(kernels_of(*case)) for case in cases] == [16, 16]
 
 
 def test_weights_are_freed_without_a_collection():
