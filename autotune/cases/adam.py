@@ -19,12 +19,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import fused_ops
-from fused_ops.abi.adam import OPTIONAL_LISTS, Lists
-from fused_ops.ops.adam.dispatch import adam_step_
-from fused_ops.ops.adam.groups import Group
-from fused_ops.ops.adam.records import Control, Entries, Report
-from fused_ops.ops.adam.specs import ADVANCE, UPDATE
+from fused_ops.ops.adam.rule import ADAM, ONERT_ADAM
+from fused_ops.ops.adam.specs import UPDATE
 from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
+from fused_ops.ops.steps.dispatch import step_
+from fused_ops.ops.steps.groups import group_of
+from fused_ops.ops.steps.records import Control, Entries, Report
+from fused_ops.ops.steps.specs import COUNT_STEPS
 from fused_ops.runtime.specs import AnyKernel
 
 _LR = 1e-2
@@ -63,7 +64,7 @@ class AdamTrial(Trial):
     def covers(case: Case) -> list[AnyKernel]:
         kernels: list[AnyKernel] = [UPDATE]
         if "steps" not in dict(case.operands) and not {"functional", "eps_in_root"} & set(case.options):
-            kernels.append(ADVANCE)
+            kernels.append(COUNT_STEPS)
         if "clip" in case.options:
             kernels += [CHUNK_SQUARES, TOTAL_SQUARES]
         return kernels
@@ -112,23 +113,16 @@ class AdamTrial(Trial):
     def _run_as_recorded(self) -> None:
         options, everyone = self.case.options, range(len(self.steps))
         zeros = [0] * len(everyone)
-        owners = {name: everyone for name in OPTIONAL_LISTS if name in self.lists}
-        beta1, beta2 = _BETAS
-        group = Group(
-            lr=_LR,
-            beta1=beta1,
-            beta2=beta2,
-            eps=_EPS,
-            weight_decay=0.0 if "eps_in_root" in options else _DECAY,
-            ema_decay=_EMA_DECAY,
-            decoupled="l2" not in options,
-            stochastic="stochastic" in options or "compensations" in self.lists,
-        )
-        adam_step_(
-            Lists(**self.lists, steps=self.steps),
+        owners = {role.name: everyone for role in ADAM.roles if role.optional and role.name in self.lists}
+        decay = {"l2" if "l2" in options else "weight_decay": 0.0 if "eps_in_root" in options else _DECAY}
+        values = {"lr": _LR, "beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPS, "ema_decay": _EMA_DECAY, **decay}
+        group = group_of("stochastic" in options or "compensations" in self.lists, seed=0, **values)
+        step_(
+            ONERT_ADAM if "eps_in_root" in options else ADAM,
+            {**self.lists, "steps": self.steps},
             Entries(groups=zeros, offsets=zeros, owners=owners),
             [group, group._replace(stochastic=False)] if "nearest" in options else [group],
-            Control(eps_in_root="eps_in_root" in options),
+            Control(),
             Report(),
         )
 

@@ -14,10 +14,9 @@ from fused_ops_autotune.cases.sampling import Sample, judged_blocks
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fused_ops.abi.adam import SCALE_LISTS
 from fused_ops.abi.moment_codes import SHARED
 from fused_ops.ops.adam import block_order
-from fused_ops.ops.adam.moment_codes import STATE_KEYS
+from fused_ops.ops.adam.moment_codes import SCALE_LISTS, STATE_KEYS
 from fused_ops.ops.adam.specs import CODED_UPDATE, UPDATE
 from fused_ops.runtime.specs import AnyKernel
 

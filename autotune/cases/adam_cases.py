@@ -5,9 +5,9 @@ from typing import Any
 
 from fused_ops_autotune.cases.base import FLOATS, Case
 
-from fused_ops.abi import adam
-from fused_ops.abi.adam import SCALE_LISTS
 from fused_ops.checks import dtype_name
+from fused_ops.ops.adam.moment_codes import SCALE_LISTS
+from fused_ops.ops.adam.rule import ADAM
 
 Shapes = Sequence[Sequence[int]]
 SWITCHES = ("stochastic", "l2", "eps_in_root", "nearest")  # that a shapes file may have
@@ -66,7 +66,7 @@ def adam_variants(workload: str, shapes: Shapes) -> list[Case]:
 def recorded_dtypes(operands: dict[str, Any], is_coded: bool) -> dict[str, tuple[str, ...]]:
     """Returns those of the lists that the call must have, and of the optional ones that it has."""
     allowed: dict[str, tuple[str, ...]] = {}
-    for role in adam.ROLES:
+    for role in ADAM.roles:
         if role.name in ("exp_avgs", "exp_avg_sqs"):
             allowed[role.name] = ("int8",) if is_coded else FLOATS
         elif role.is_blockwise:

@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from fused_ops_autotune.cases import adam_cases
+from fused_ops_autotune.cases import adam_cases, rules
 from fused_ops_autotune.cases.adam import AdamTrial
 from fused_ops_autotune.cases.adam8 import Adam8Trial
 from fused_ops_autotune.cases.adam_cases import Shapes, adam_case, adam_variants, default_adam_case
@@ -15,6 +15,7 @@ from fused_ops_autotune.cases.base import DTYPES, MAX_TENSORS, Case, Trial
 from fused_ops_autotune.cases.family import Call, Family, form_in, names_in
 from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
 from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
+from fused_ops_autotune.cases.rules import RULE_OPS, RuleTrial, rule_case, rule_variants
 
 from fused_ops import ArgumentError
 from fused_ops.abi.roles import Role
@@ -27,6 +28,7 @@ _TRIALS: dict[str, type[Trial]] = {
     "clip_grad_norm_": ClipTrial,
     "adam": AdamTrial,
     "adam8": Adam8Trial,
+    **dict.fromkeys(RULE_OPS, RuleTrial),
 }
 # Name -> [count, shape] of each kind of parameter
 _PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
@@ -34,6 +36,8 @@ PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)]
 _COMMON_CASES = ("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul")
 _QUICK_CASES = ("foreach_addcmul_", "adam", "adam stochastic", "adam clip ema")
 _CPU_BYTES = 200e6
+# Aligned and odd matrices, a stack of them, kernels of convolutions, vectors and nothing
+RULE_SHAPES = [(70, 1160), (33, 130), (3, 24, 40), (40, 9, 3, 3), (24, 30, 1, 1), (1031,), (), (0,)]
 
 
 def _free_dtypes(roles: Sequence[Role]) -> dict[str, tuple[str, ...]]:
@@ -72,6 +76,7 @@ def _list_cases(workload: str, shapes: Shapes, dtype: str | None, all_ops: bool)
     if all_ops or workload == "dit-xl":
         rarer = [op for op in LIST_OPS if op != "foreach_addcmul" and dtype in (None, *dtypes_of(op))]
         cases += [list_case(op, workload, shapes, dtype or "float32") for op in rarer]
+        cases += [rule_case(op, workload, shapes, dtype or "bfloat16") for op in RULE_OPS if dtype != "int32"]
     if workload == "dit-xl" and dtype is None:
         cases += [
             adam_case(workload, shapes, "bfloat16", "kahan"),
@@ -86,7 +91,7 @@ def _in_every_dtype(workload: str, shapes: Shapes) -> list[Case]:
     lists = [list_case(op, workload, shapes, dtype) for op in LIST_OPS for dtype in dtypes_of(op)]
     mixes = [("float32", "bfloat16"), ("bfloat16", "float16"), ("float16", "float32")]
     mixed = [list_case(op, workload, shapes, *mix) for op, free in LIST_OPS.items() if len(free) > 1 for mix in mixes]
-    return [*lists, *mixed, *adam_variants(workload, shapes)]
+    return [*lists, *mixed, *adam_variants(workload, shapes), *rule_variants(workload, RULE_SHAPES)]
 
 
 def _edge_cases() -> list[Case]:
@@ -96,6 +101,9 @@ def _edge_cases() -> list[Case]:
         lists += [
             list_case(op, name, sizes, "bfloat16").having(*options)
             for op in ("foreach_addcmul_", "accumulate", "foreach_norm")
+        ]
+        lists += [
+            rule_case(op, name, [(2, *size) for size in sizes], "bfloat16", *options) for op in RULE_OPS if options
         ]
         lists.append(adam_case(name, sizes, "bfloat16", "stochastic", "clip", *options))
         lists.append(adam_case(name, sizes, "bfloat16", "stochastic", *options, moments="int8"))
@@ -138,14 +146,18 @@ class ListFamily(Family):
         if tensors > MAX_TENSORS:
             raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
         options: tuple[str, ...] = ()
-        if op in LIST_OPS:
+        shape: tuple[int, ...] = (math.ceil(elements / tensors),)
+        if op in RULE_OPS:
+            options, shape = names_in(call, "options", rules.SWITCHES), (math.ceil(shape[0] / 1024), 1024)
+            allowed = rules.recorded_dtypes(op, operands)
+        elif op in LIST_OPS:
             allowed = LIST_OPS[op]
         else:
             options = names_in(call, "options", adam_cases.SWITCHES)
             operands = {"steps": "float32"} | operands
             allowed = adam_cases.recorded_dtypes(operands, is_coded=op == "adam8")
         forms = tuple((name, form_in(operands, name, dtypes)) for name, dtypes in allowed.items())
-        return [Case(op, "recorded", ((math.ceil(elements / tensors),),) * tensors, forms, options)]
+        return [Case(op, "recorded", (shape,) * tensors, forms, options)]
 
     def cut_for_cpu(self, case: Case) -> Case:
         # Tensors are listed kind by kind, so a shuffle keeps the mix.
@@ -158,6 +170,8 @@ class ListFamily(Family):
 
     def scaled_down(self, case: Case) -> Case:
         kept = case.shapes[:: math.ceil(len(case.shapes) / 6)]
+        if case.op in RULE_OPS:  # which may treat matrices in their own way
+            return dataclasses.replace(case, shapes=tuple(tuple(min(size, 64) for size in shape) for shape in kept))
         return dataclasses.replace(case, shapes=tuple((min(math.prod(shape), 4096),) for shape in kept))
 
     def reported_shape(self, case: Case) -> list[int]:

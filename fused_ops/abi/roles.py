@@ -1,6 +1,6 @@
 """What each of its lists is to an operator."""
 
-from typing import NamedTuple, get_type_hints
+from typing import NamedTuple
 
 import torch
 
@@ -28,9 +28,3 @@ class Role(NamedTuple):
     @property
     def is_blockwise(self) -> bool:
         return self.elements_per_value not in (1, None)
-
-
-def roles_of(record: type) -> tuple[Role, ...]:
-    """Of a record of lists, each of which is `Annotated` with its role."""
-    hints = get_type_hints(record, include_extras=True)
-    return tuple(hint.__metadata__[0]._replace(name=name) for name, hint in hints.items())

@@ -33,7 +33,7 @@ class Walk(NamedTuple):
     """A kernel that walks the manifest, with its arguments other than the walk's own."""
 
     kernel: ListKernel
-    dtype_parameters: tuple[str, ...]  # for each list, the one that takes its dtype
+    dtype_parameters: tuple[str | None, ...]  # for each list, the one that takes its dtype, if any does
     arguments: tuple[tuple[str, Argument], ...] = ()
     switches: tuple[str, ...] = ()  # the options that are on, as tuned tables and shapes files name them
 
@@ -92,7 +92,7 @@ def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, stage
         "EVICT": "evict_first" if config.evict_first else "",
     }
     arguments.update(walk.arguments)
-    arguments.update(zip(walk.dtype_parameters, bucket.dtypes, strict=True))
+    arguments |= {name: dtype for name, dtype in zip(walk.dtype_parameters, bucket.dtypes, strict=True) if name}
     workspace = 8 * entries * (1 + manifest.ADDRESSES + len(roles)) + staged_bytes
     return PlannedWalk(configured.plan(arguments, chunks, workspace), config.chunk, chunks)
 

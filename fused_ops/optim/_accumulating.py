@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fused_ops.abi.adam import Lists
 from fused_ops.checks import check_shape
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
-from fused_ops.ops.adam.dispatch import adam_step_
-from fused_ops.ops.adam.groups import Group, check_ranges
-from fused_ops.ops.adam.records import Control, Entries, Report
+from fused_ops.ops.adam.rule import ONERT_ADAM
 from fused_ops.ops.foreach.accumulate import accumulate_
+from fused_ops.ops.steps.dispatch import step_
+from fused_ops.ops.steps.groups import Group
+from fused_ops.ops.steps.records import Control, Entries, Lists, Report
 from fused_ops.optim import _checkpoints, _options
 from fused_ops.optim._base import FusedOptimizer, check_parameter
 from fused_ops.optim._checkpoints import MOMENTS
@@ -42,17 +42,11 @@ def _settings(group: ParamGroup) -> Group:
     rounding = group.get("rounding", "auto")
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f"rounding is {rounding!r}; expected one of {', '.join(_ROUNDINGS)}")
-    beta1, beta2 = _options.split_betas(group)
-    settings = Group(
-        lr=_options.learning_rate(group),
-        beta1=beta1,
-        beta2=beta2,
-        eps=group["eps"],
-        stochastic=rounding != "nearest",
-        seed=_options.checked_seed(group.get("seed", 0)),
+    lacking = {"rounding": rounding, "seed": 0, "state_dtype": None, "weight_decay": 0.0, "ema_decay": None}
+    options = {name: group[name] for name in ("lr", "initial_lr", "seed") if name in group}
+    return _options.checked_settings(
+        {**lacking, **options}, ONERT_ADAM, {**_options.betas(group), "eps": group["eps"]}, ()
     )
-    check_ranges(settings)
-    return settings
 
 
 class AccumulatingAdam(FusedOptimizer):
@@ -206,13 +200,8 @@ class AccumulatingAdam(FusedOptimizer):
                 states.append(state)
                 groups.append(index)
                 offsets.append(shards.element_offset(param))
-        lists = Lists(
-            params=params,
-            grads=grads,
-            exp_avgs=[shards.local(state["exp_avg"]) for state in states],
-            exp_avg_sqs=[shards.local(state["exp_avg_sq"]) for state in states],
-            steps=[],
-        )
+        moments = {f"{key}s": [shards.local(state[key]) for state in states] for key in MOMENTS}
+        lists = {"params": params, "grads": grads, **moments}
         return lists, Entries(groups=groups, offsets=offsets, owners={})
 
     def _update(self, scaling: LossScaling) -> None:
@@ -226,13 +215,12 @@ class AccumulatingAdam(FusedOptimizer):
         lists, entries = self._gather()
         if found_inf is not None:
             memory.check_copyable("found_inf", found_inf)
-        if lists.params and (found_inf is None or not found_inf):
+        if lists["params"] and (found_inf is None or not found_inf):
             counter = self.param_groups[0]["step"]
             memory.check_copyable("step", counter, written=True)
-            lists = lists._replace(steps=[counter + 1] * len(lists.params))
-            control = Control(eps_in_root=True, grad_scale=grad_scale)
+            lists = {**lists, "steps": [counter + 1] * len(lists["params"])}
             groups = [_settings(group) for group in self.param_groups]
-            adam_step_(lists, entries, groups, control, Report())
+            step_(ONERT_ADAM, lists, entries, groups, Control(grad_scale=grad_scale), Report())
             counter.add_(not is_dry_run())
         if is_dry_run():
             return

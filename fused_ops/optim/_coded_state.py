@@ -17,14 +17,16 @@ from fused_ops.abi.moment_codes import SHARED
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
 from fused_ops.ops.adam import block_order, moment_codes
-from fused_ops.ops.adam.groups import Scheduled
 from fused_ops.ops.adam.moment_codes import STATE_KEYS, Coded
-from fused_ops.optim import _checkpoints
+from fused_ops.ops.steps.groups import Scheduled
+from fused_ops.optim import _blank_state, _checkpoints
+from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime.strides import is_dense
 
 State = dict[str, Any]
 
 KEYS = (*STATE_KEYS.values(), "block_order")
+_FLOAT_KEYS = {*_checkpoints.MOMENTS, "max_exp_avg_sq"}
 FEWEST_ELEMENTS = 4096  # smaller tensors, such as biases and norms' weights, would save next to nothing
 _PIECE = 2**18  # elements that are floats at once while a checkpoint is converted
 
@@ -47,8 +49,15 @@ def shards_cut_blocks(param: Tensor) -> bool:
     return cuts_later_dim or (pieces > 1 and not is_even)
 
 
-def suits(param: Tensor) -> bool:
-    return param.numel() >= FEWEST_ELEMENTS and param.dim() <= block_order.MOST_DIMENSIONS
+def refuse_fsdp1(params: Sequence[Tensor], group: ParamGroup) -> None:
+    if group["state_dtype"] == torch.int8:
+        shards.refuse_fsdp1(params, "8-bit moments", "Its checkpoints take only state with a value for each element")
+
+
+def _gets_codes(param: Tensor, group: ParamGroup) -> bool:
+    refuse_fsdp1([param], group)
+    suits = param.numel() >= FEWEST_ELEMENTS and param.dim() <= block_order.MOST_DIMENSIONS
+    return group["state_dtype"] == torch.int8 and suits
 
 
 def _memory_order(param: Tensor) -> tuple[int, ...]:
@@ -109,7 +118,7 @@ def _check_sharded_alike(name: str, value: Tensor, param: Tensor) -> None:
         raise ArgumentError(f"{name} is not sharded as its parameter is")
 
 
-def loaded(name: str, saved: State, param: Tensor) -> State:
+def _checked(name: str, saved: State, param: Tensor) -> State:
     """The saved codes and scales, checked, on the parameter's device."""
     number = saved["block_order"]
     order = block_order.to_dims(number) if type(number) is int and 1 <= number < 10**block_order.MOST_DIMENSIONS else []
@@ -179,3 +188,28 @@ def take_assigned_floats(state: State, param: Tensor, eps: Scheduled) -> None:
     state.update(from_floats("the assigned state", with_floats(state, param) | assigned, param, eps))
     for key in assigned:
         del state[key]
+
+
+def fill(param: Tensor, group: ParamGroup, state: State) -> None:
+    """Makes the codes of a parameter that has no moments yet and is to get codes."""
+    if _gets_codes(param, group) and not is_coded(state) and not state.keys() & _FLOAT_KEYS:
+        state.update(zeros(param))
+    if has_assigned_floats(state):
+        take_assigned_floats(state, param, group["eps"])
+
+
+def from_saved(name: str, saved: State, param: Tensor, group: ParamGroup) -> State | None:
+    """Returns the saved state with checked codes for its moments, or None if they are to be floats."""
+    if saved.keys() & set(KEYS):
+        _checkpoints.check_keys(name, saved, ("step", *KEYS))
+        if saved.keys() & _FLOAT_KEYS:
+            raise ArgumentError(f"{name} has both 8-bit and float moments; expected one kind")
+        state = saved | _checked(name, saved, param)
+        _blank_state.refuse_blank_moments(name, state)
+        return state
+    if "exp_avg" not in saved or not _gets_codes(param, group):
+        return None
+    _checkpoints.check_keys(name, saved, ("step", *_checkpoints.MOMENTS))
+    coded = from_floats(name, saved, param, group["eps"])
+    _blank_state.refuse_blank_moments(name, saved)
+    return {key: value for key, value in saved.items() if key not in _FLOAT_KEYS} | coded

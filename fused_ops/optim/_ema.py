@@ -1,4 +1,4 @@
-"""Using the moving average that the Adam kernel keeps in `state[p]["ema"]`."""
+"""Using the moving average that a step keeps in `state[p]["ema"]`."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,14 +1,15 @@
 """Small cases that reach every jit function of every registered kernel.
 
-A new list operator, or a new entry of `adam_variants`, is here without an edit. Any other kernel needs a case.
+A new list operator or update rule, or a new entry of `adam_variants`, is here without an edit. Any other kernel needs a case.
 """
 
 from fused_ops_autotune.cases import norm_rope
 from fused_ops_autotune.cases.adam_cases import adam_case, adam_variants
 from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.gated_activation import gated_case
-from fused_ops_autotune.cases.lists import LIST_OPS, dtypes_of, list_case
+from fused_ops_autotune.cases.lists import LIST_OPS, RULE_SHAPES, dtypes_of, list_case
 from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case
+from fused_ops_autotune.cases.rules import rule_variants
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 from fused_ops.ops.gated_activation import ACTIVATIONS
@@ -42,6 +43,7 @@ CASES = [
     *[list_case("foreach_addcmul_", "small", SIZES, dtype) for dtype in dtypes_of("foreach_addcmul_")],
     list_case("foreach_addcmul", "misaligned", SIZES, "bfloat16").having("misaligned"),
     *adam_variants("small", SIZES),
+    *rule_variants("small", RULE_SHAPES),
     adam_case("misaligned", SIZES, "bfloat16", "stochastic", "misaligned"),
 ]
 

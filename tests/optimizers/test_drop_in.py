@@ -60,7 +60,7 @@ def test_groups_missing_gradients_and_added_groups(name):
     with fused_ops.record_launches() as launches:
         train(range(3, 6), *pair, every=2)
     assert_same_run(*pair)
-    each_step = ["adam_update"] if launches[0].backend == "torch" else ["adam_update", "adam_advance"]
+    each_step = ["adam_update"] if launches[0].backend == "torch" else ["adam_update", "count_steps"]
     assert [launch.kernel for launch in launches] == 3 * each_step
     assert [pair[0].state[group["params"][0]]["step"].item() for group in pair[0].param_groups] == [3, 6, 3]
 

@@ -201,7 +201,7 @@ def test_launches_do_not_grow_with_tensors_or_groups():
     groups = [{"params": [randn(4096), randn(5000)], "lr": 0.1 / number} for number in range(1, 9)]
     with fused_ops.record_launches() as launches:
         stepped(AdamW8bit(groups), 1)
-    assert [launch.kernel for launch in launches] == ["adam8_update", "adam_advance"]
+    assert [launch.kernel for launch in launches] == ["adam8_update", "count_steps"]
 
 
 def test_small_tensors_keep_float32_moments():

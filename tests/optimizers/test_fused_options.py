@@ -83,7 +83,7 @@ def test_groups_with_different_options_share_launches_and_keep_their_own():
     start = copy.deepcopy(params)
     with fused_ops.record_launches() as launches:
         AdamW([{"params": [p], **own} for p, own in zip(params, options, strict=True)], max_grad_norm=1e9).step()
-    assert [launch.kernel for launch in launches] == ["chunk_squares", "total_squares", "adam_update", "adam_advance"]
+    assert [launch.kernel for launch in launches] == ["chunk_squares", "total_squares", "adam_update", "count_steps"]
     for index, own in enumerate(options):
         alone = copy.deepcopy(start)
         AdamW(alone, **own).step()

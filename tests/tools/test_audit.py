@@ -49,7 +49,7 @@ def test_every_kernel_is_reached_and_held_to_the_speed_checks(name):
     items = audit.items_for(chip(name))
     assert audit.unreached(items) == []
     held = {item.plan.report.kernel for item in items if item.is_workload and item.job.read_bytes}
-    assert set(KERNELS) - held == {"adam_advance", "total_squares", "tensor_norms"}
+    assert set(KERNELS) - held == {"count_steps", "total_squares", "tensor_norms"}
 
 
 def test_the_audit_fails_for_a_kernel_that_no_case_launches(monkeypatch, capsys):

@@ -145,7 +145,7 @@ with fused_ops.record_launches() as launches:
         x = torch.ones(2, width, seq, dtype=torch.bfloat16, requires_grad=True).mT
         fused_ops.ada_rms_norm(x, torch.ones(2, seq, width, requires_grad=True), weight=weight).sum().backward()
         optimizer.step()
-print("sources:", *{launch.config_source for launch in launches if launch.kernel != "adam_advance"})
+print("sources:", *{launch.config_source for launch in launches if launch.kernel != "count_steps"})
 """
 
 

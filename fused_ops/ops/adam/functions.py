@@ -2,36 +2,46 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_ops.abi.adam import ROLES, Lists
 from fused_ops.checks import FLOATS, check_list, check_tensors
 from fused_ops.multi_tensor.layout import check_metas
 from fused_ops.multi_tensor.snapshots import meta_of
-from fused_ops.ops.adam.counts import check_steps
-from fused_ops.ops.adam.dispatch import adam_step_
-from fused_ops.ops.adam.groups import Group, check_ranges, zero_if_rounded_below
-from fused_ops.ops.adam.records import Control, Entries, Report
+from fused_ops.ops.adam.rule import ADAM
+from fused_ops.ops.steps.counts import check_steps
+from fused_ops.ops.steps.dispatch import step_
+from fused_ops.ops.steps.groups import Group, check_ranges, group_of, zero_if_rounded_below
+from fused_ops.ops.steps.records import Control, Entries, Report
 from fused_ops.runtime.registration import constant, is_unobserved, register
 
 Tensors = Sequence[Tensor]
+
+
+class Lists(NamedTuple):
+    params: Tensors
+    grads: Tensors
+    exp_avgs: Tensors
+    exp_avg_sqs: Tensors
+    steps: Tensors
+    max_exp_avg_sqs: Tensors = ()
 
 
 def step_one_group(lists: Lists, group: Group, amsgrad: bool) -> None:
     everyone = list(range(len(lists.params)))
     zeros = [0] * len(everyone)
     entries = Entries(groups=zeros, offsets=zeros, owners={"max_exp_avg_sqs": everyone} if amsgrad else {})
-    adam_step_(lists, entries, [group], Control(), Report())
+    step_(ADAM, {name: getattr(lists, name) for name in Lists._fields}, entries, [group], Control(), Report())
 
 
 def _checked_group(
     lr: float | Tensor, beta1: float, beta2: float, eps: float, weight_decay: float, maximize: bool
 ) -> Group:
     lr = zero_if_rounded_below("lr", lr)
-    group = Group(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, maximize=maximize)
-    check_ranges(group)
+    group = group_of(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, sign=-1 if maximize else 1)
+    check_ranges(group, ADAM.settings)
     return group
 
 
@@ -57,7 +67,7 @@ def _implementation(
 
 def _fake(params: Tensors, grads: Tensors, exp_avgs: Tensors, exp_avg_sqs: Tensors, steps: Tensors, *_: object) -> None:
     lists = Lists(params, grads, exp_avgs, exp_avg_sqs, steps)
-    roles = [role._replace(dtypes=FLOATS) for role in ROLES if role.is_elementwise and not role.optional]
+    roles = [role._replace(dtypes=FLOATS) for role in ADAM.roles if role.is_elementwise and not role.optional]
     check_metas(roles, [meta_of(getattr(lists, role.name)) for role in roles])
     check_steps(steps, len(params))
 

@@ -17,6 +17,7 @@ STATE_KEYS = {
     "tops": "exp_avg_sq_tops",
     "spacings": "exp_avg_sq_spacings",
 }
+SCALE_LISTS = ("units", "tops", "spacings")
 
 
 class Coded(NamedTuple):

@@ -2,17 +2,13 @@
 
 import dataclasses
 
-from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.calls import JitFunction
-from fused_ops.backends.config import Config
 from fused_ops.backends.gpu import warp_size
 from fused_ops.backends.targets import Target
-from fused_ops.multi_tensor.specs import ListConfig, ListProblem, list_kernel
-from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, grid, register_kernel, streams_nothing
+from fused_ops.multi_tensor.specs import ListConfig, ListProblem
+from fused_ops.ops.steps.elementwise import update_kernel
+from fused_ops.runtime.specs import ChangeGroup, grid, register_kernel
 
-_MODULE = "fused_ops.kernels.lists.adam"
-
-UPDATE = register_kernel(list_kernel("adam_update", revision=3, function=JitFunction(_MODULE, "update")))
+UPDATE = update_kernel("adam_update", revision=3)
 
 
 def _coded_on_a_gpu(problem: ListProblem, target: Target) -> ListConfig:
@@ -49,24 +45,3 @@ CODED_UPDATE = dataclasses.replace(
     search_spaces=dataclasses.replace(UPDATE.search_spaces, gpu=_coded_gpu_space),
 )
 register_kernel(CODED_UPDATE)
-
-
-def _one_warp(problem: ListProblem, target: Target) -> Config:
-    return Config(num_warps=1)
-
-
-def _ascend(problem: ListProblem, target: Target) -> Config:
-    return Config(programs_per_core=1, multibuffer=ASCEND.buffers_twice(target))
-
-
-ADVANCE: KernelSpec[ListProblem, Config] = KernelSpec(
-    name="adam_advance",
-    revision=1,
-    functions=(JitFunction(_MODULE, "advance"),),
-    config_type=Config,
-    shape_rank=2,
-    heuristics=PerBackend(gpu=_one_warp, ascend=_ascend, cpu=_one_warp, interpreter=_one_warp),
-    search_spaces=None,
-    bytes_moved=streams_nothing,
-)
-register_kernel(ADVANCE)

@@ -15,6 +15,7 @@ from fused_ops.multi_tensor.batch import Batch
 from fused_ops.multi_tensor.layout import check_metas
 from fused_ops.multi_tensor.snapshots import meta_of
 from fused_ops.multi_tensor.specs import ListProblem
+from fused_ops.ops import shards
 from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TENSOR_NORMS
 from fused_ops.ops.list_norms.squares import added, by_device, squares_walk
 from fused_ops.runtime.launch import announce_torch, launch
@@ -88,3 +89,17 @@ def foreach_norm(x: Sequence[Tensor]) -> Tensor:
     check_tensors("x", x)
     refuse_derivatives("foreach_norm", x)
     return _norms(x) if is_unobserved(x) else _OP(x)
+
+
+def norms_of_whole_tensors(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns what `foreach_norm` does, where each DTensor counts with all its shards. It is the same on every rank."""
+    if not shards.any_distributed(tensors):
+        return _norms(tensors) if is_unobserved(tensors) else _OP(tensors)
+    squares = foreach_norm([shards.local(tensor) for tensor in tensors]).square()
+    shardings = [shards.sharding_of(tensor) for tensor in tensors]
+    for sharding in dict.fromkeys(shardings):
+        is_own = torch.tensor([one == sharding for one in shardings], device="cpu").to(
+            squares.device, non_blocking=True
+        )
+        squares = torch.where(is_own, shards.summed_over(sharding, squares.clone()).to(squares.device), squares)
+    return squares.sqrt()

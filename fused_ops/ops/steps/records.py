@@ -1,9 +1,12 @@
-"""What a step is given, beside its `Lists` and its groups."""
+"""What a step is given, beside its rule and its groups."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+
+Lists = Mapping[str, Sequence[Tensor]]  # by the names of the rule's roles. An optional one may be left out
+CONTROL_TENSORS = ("squares", "tensor_norms", "grad_scale", "found_inf")
 
 
 class Entries(NamedTuple):
@@ -14,14 +17,14 @@ class Entries(NamedTuple):
 
 class Control(NamedTuple):
     count_steps: bool = False  # if so, steps hold t - 1 and are advanced. Otherwise they hold t, and are only read
-    eps_in_root: bool = False
     max_norm: float = 0.0
     squares: Tensor | None = None  # of the unscaled gradients; given to clip
+    tensor_norms: Tensor | None = None  # of each unscaled gradient; given to clip it by its own
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor | None]:
-        return {"squares": self.squares, "grad_scale": self.grad_scale, "found_inf": self.found_inf}
+        return {name: getattr(self, name) for name in CONTROL_TENSORS}
 
 
 class Report(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fused_ops.abi.adam import STEP_DTYPES
+from fused_ops.abi.steps import STEP_DTYPES
 from fused_ops.checks import check_dtype, check_tensor
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.upload import refuse_capture, upload

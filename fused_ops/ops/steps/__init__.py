@@ -1,0 +1,1 @@
+"""The engine under every optimizer step. It knows no update rule."""
