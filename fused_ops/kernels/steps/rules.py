@@ -49,6 +49,13 @@ def _adam(g, m, v, v_max, rate1, rate2, eps, v_factor,
 
 
 @triton.jit
+def _lion(g, m, rate1, rate2):
+    blend = (1.0 - rate1) * m + rate1 * g
+    # Zero stays zero, and NaN stays NaN.
+    return tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend)), (1.0 - rate2) * m + rate2 * g
+
+
+@triton.jit
 def scalars(floats, integers, lr, t, RULE: tl.constexpr):
     """Returns the size of the step, and four more for `direction`. With 8-bit state, the third of those is eps."""
     rate1, rate2 = setting(floats, integers, OWN, True), setting(floats, integers, OWN + 1, True)
@@ -68,6 +75,8 @@ def direction(g, first, second, third, rate1, rate2, eps, v_factor,
     if RULE == "adam" or RULE == "adam_eps_in_root":
         way, first, second, third = _adam(g, first, second, third, rate1, rate2, eps, v_factor,
                                           RULE == "adam_eps_in_root", HAS_THIRD, APPROXIMATE)
+    elif RULE == "lion":
+        way, first = _lion(g, first, rate1, rate2)
     else:
         tl.static_assert(False, "a rule has no branch here")
     return way, first, second, third

@@ -1,0 +1,62 @@
+"""Lion, from "Symbolic Discovery of Optimization Algorithms" (Chen and others, 2023)."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fused_ops.ops.steps.elementwise import ElementwiseRule, update_kernel
+from fused_ops.ops.steps.formula import rate_of
+from fused_ops.ops.steps.groups import BETAS, Scheduled
+from fused_ops.ops.steps.rule import State
+from fused_ops.optim import _options
+from fused_ops.optim._engine import RuleOptimizer, SharedOptions
+from fused_ops.optim._options import ParamGroup
+
+
+def _formula(p: Tensor, g: Tensor, state: dict[str, Tensor], settings: Mapping[str, Scheduled], t: Tensor) -> Tensor:
+    m, rate1, rate2 = state["exp_avg"], rate_of(settings["beta1"], t), rate_of(settings["beta2"], t)
+    blend = (1 - rate1) * m + rate1 * g
+    state["exp_avg"] = (1 - rate2) * m + rate2 * g
+    way = torch.where(blend.isnan(), blend, blend.sign())
+    return p * (1 - settings["lr"] * settings["weight_decay"]) - settings["lr"] * way
+
+
+class Lion(RuleOptimizer):
+    """Moves each weight by the learning rate, against the sign of a blend of its gradient and its one moment.
+
+    Its methods are those of `Adam`, without `float_state_dict`.
+
+    Args:
+        params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
+        lr: The learning rate: a number, or a tensor of one element. It is usually a third to a tenth of AdamW's.
+        betas: The moment's share of the blend, and the moment's decay.
+        weight_decay: Each step shrinks the weights by this share of the learning rate.
+        **options: The [shared options][fused_ops.optim.SharedOptions].
+
+    Raises:
+        ArgumentError: If an option is out of range or unsupported, or a parameter is complex or float64.
+    """
+
+    _rule = ElementwiseRule(
+        name="lion",
+        state=[State("exp_avg")],
+        settings=BETAS,
+        formula=_formula,
+        kernel=update_kernel("lion_update", revision=1),
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options)
+
+    def _settings(self, group: ParamGroup) -> dict[str, Scheduled]:
+        return _options.betas(group)
