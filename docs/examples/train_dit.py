@@ -6,6 +6,7 @@ Saves loss.png and samples.png.
 """
 
 import argparse
+import functools
 import statistics
 from pathlib import Path
 
@@ -19,6 +20,11 @@ import fused_ops
 
 DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
 MAX_GRAD_NORM = 1.0
+OPTIMIZERS = {
+    "adamw": functools.partial(fused_ops.optim.AdamW, lr=1e-3),
+    "adafactor": functools.partial(fused_ops.optim.Adafactor, lr=1e-3, scale_parameter=False, relative_step=False),
+    "lion": functools.partial(fused_ops.optim.Lion, lr=3e-4),
+}
 
 
 def make_model(seed: int = 0) -> torch.nn.Module:
@@ -63,6 +69,7 @@ def sample(model: torch.nn.Module, steps: int, rows: int = 4) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--sampling-steps", type=int, default=20)
     parser.add_argument("--out", type=Path, default=Path("out/dit"))
@@ -70,7 +77,7 @@ def main() -> None:
 
     model = make_model()
     print(fused_ops.patch(model))
-    optimizer = fused_ops.optim.AdamW(model.parameters(), lr=1e-3, max_grad_norm=MAX_GRAD_NORM, ema_decay=0.99)
+    optimizer = OPTIMIZERS[options.optimizer](model.parameters(), max_grad_norm=MAX_GRAD_NORM, ema_decay=0.99)
     losses = train(model, optimizer, options.steps, options.batch)
     with optimizer.swap_ema():
         picture = sample(model.eval(), options.sampling_steps, rows=1 if options.steps < 100 else 4)

@@ -160,12 +160,16 @@ class Batch:
         if self.has_kernels:
             self.plan(walk)
 
+    def manifest(self, tags: Tags, chunk: int = 1) -> Tensor:
+        """Returns it on the device. A kernel that has its own units of work needs no `chunk`."""
+        blank = _blank_manifest(self.roles, self.bucket, chunk, tuple(tags.items()))
+        return upload(_manifest_bytes(blank, self.bucket, self.snapshots), torch.int64, self.site.device)
+
     @replanning
     def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> Tensor:
         """Returns the manifest that the kernel walked."""
         planned = self.plan(walk)
-        blank = _blank_manifest(self.roles, self.bucket, planned.chunk, tuple(tags.items()))
-        uploaded = upload(_manifest_bytes(blank, self.bucket, self.snapshots), torch.int64, self.site.device)
+        uploaded = self.manifest(tags, planned.chunk)
         if planned.chunks:
             launch(planned.plan, uploaded, *pointers)
         return uploaded

@@ -76,9 +76,9 @@ class Layout:
 def _check_length(name: str, shape: Sequence[int], role: Role, lead_shape: Sequence[int]) -> None:
     if role.is_elementwise:
         check_shape(name, shape, lead_shape)
-    elif role.elements_per_value is not None:
+    elif role.elements_per_value:
         check_shape(name, [math.prod(shape)], [ceil_div(math.prod(lead_shape), role.elements_per_value)])
-    elif math.prod(shape) != 1:
+    elif role.elements_per_value is None and math.prod(shape) != 1:
         raise ArgumentError(f"{name} has shape {list(shape)}; expected one element")
 
 

@@ -25,9 +25,13 @@ def world_size() -> int:
     return torch.distributed.get_world_size() if is_initialized else 0
 
 
-def refuse_fsdp1(params: Iterable[Tensor], feature: str, reason: str) -> None:
+def is_fsdp1(param: Tensor) -> bool:
     """FSDP1's parameters are plain tensors that hold one rank's part, with an attribute that says so."""
-    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def refuse_fsdp1(params: Iterable[Tensor], feature: str, reason: str) -> None:
+    if any(map(is_fsdp1, params)):
         raise ArgumentError(f"{feature} cannot be used with FSDP1 (FullyShardedDataParallel). {reason}. FSDP2 works")
 
 

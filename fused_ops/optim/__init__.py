@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fused_ops.optim._accumulating import AccumulatingAdam
+from fused_ops.optim._adafactor import Adafactor
 from fused_ops.optim._adam import Adam, AdamW, AdamW8bit
 from fused_ops.optim._engine import SharedOptions
 from fused_ops.optim._lion import Lion
@@ -10,7 +11,7 @@ from fused_ops.optim._lion import Lion
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import LoadPlanner
 
-__all__ = ["AccumulatingAdam", "Adam", "AdamW", "AdamW8bit", "Lion", "SharedOptions", "load_planner"]
+__all__ = ["AccumulatingAdam", "Adafactor", "Adam", "AdamW", "AdamW8bit", "Lion", "SharedOptions", "load_planner"]
 
 
 def load_planner(allow_partial_load: bool = False) -> "LoadPlanner":

@@ -12,7 +12,7 @@ from fused_ops.errors import ArgumentError
 from fused_ops.ops.adam.rule import ADAM
 from fused_ops.ops.steps.groups import Scheduled, zero_if_rounded_below
 from fused_ops.ops.steps.records import Entries, Lists
-from fused_ops.optim import _coded_lists, _coded_state, _lists, _options, _state
+from fused_ops.optim import _bitsandbytes, _coded_lists, _coded_state, _lists, _options, _state
 from fused_ops.optim._engine import RuleOptimizer, SharedOptions
 from fused_ops.optim._options import ParamGroup
 
@@ -114,10 +114,16 @@ class Adam(RuleOptimizer):
         return options | {"state_dtype": torch.int8} if own["state_dtype"] == torch.int8 else options
 
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
+        if _bitsandbytes.is_theirs(saved):
+            saved = _bitsandbytes.converted(name, saved, param, group)
         coded = _coded_state.from_saved(name, saved, param, group)
         if coded is None:
             return super()._loaded_state(name, saved, param, group)
         return _state.loaded((), _state.Saved(name, coded), param, group)
+
+    def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
+        others = {key: saved for key, saved in checkpoint["state"].items() if not _bitsandbytes.is_theirs(saved)}
+        return super()._loaded_groups(groups, checkpoint | {"state": others})
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state and the options, as torch does. The result loads under `weights_only=True`.

@@ -135,7 +135,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As torch's, but state keeps its own dtypes, and options that the checkpoint lacks keep their values.
 
         Args:
-            state_dict: From `state_dict()` of one of our optimizers, or of torch's counterpart.
+            state_dict: From `state_dict()` of one of our optimizers, or of its counterpart in torch, transformers or
+                bitsandbytes.
 
         Raises:
             ArgumentError: If the checkpoint is foreign or damaged. The optimizer is then left as it was.

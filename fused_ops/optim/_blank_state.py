@@ -20,7 +20,7 @@ from fused_ops.ops import shards
 from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
 
-_BLANKS = {"ema": math.nan, "exp_avg_sq": -0.0, "exp_avg_units": -0.0}
+_BLANKS = {"ema": math.nan, "exp_avg_sq": -0.0, "exp_avg_units": -0.0, "exp_avg_sq_row": -0.0}
 
 
 def step_learns_nothing(groups: list[ParamGroup]) -> bool:
@@ -63,7 +63,7 @@ def start(states: list[tuple[Tensor, dict[str, Any]]]) -> None:
 
 def refuse_blank_moments(name: str, state: Mapping[str, Any]) -> None:
     """Under a late count, zero moments would give updates of many times the learning rate."""
-    signed = state.get("exp_avg_units", state.get("exp_avg_sq"))
+    signed = state.get("exp_avg_units", state.get("exp_avg_sq", state.get("exp_avg_sq_row")))
     if signed is None or not memory.parts(signed) or shards.local(signed).numel() == 0:
         return
     first = shards.local(signed)[(0,) * signed.dim()]

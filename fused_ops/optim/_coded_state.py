@@ -7,7 +7,7 @@ wherever they are loaded. A rank whose shard would cut a block works on the gath
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,10 +43,10 @@ def shards_cut_blocks(param: Tensor) -> bool:
     """Returns False only if every rank's shard is whole blocks, in order, with the matching shard of the scales."""
     # The scales' last dimension counts blocks along this one of the parameter, and those after it.
     blocks_dim = 1 if _has_whole_blocks_in_a_row(param.shape) else 0
-    pieces = shards.pieces_along(param, blocks_dim)
-    is_even = param.shape[blocks_dim] % pieces == 0 and math.prod(param.shape[blocks_dim:]) % (pieces * SHARED) == 0
+    parts = shards.pieces_along(param, blocks_dim)
+    is_even = param.shape[blocks_dim] % parts == 0 and math.prod(param.shape[blocks_dim:]) % (parts * SHARED) == 0
     cuts_later_dim = any(shards.pieces_along(param, dim) > 1 for dim in range(blocks_dim + 1, param.dim()))
-    return cuts_later_dim or (pieces > 1 and not is_even)
+    return cuts_later_dim or (parts > 1 and not is_even)
 
 
 def refuse_fsdp1(params: Sequence[Tensor], group: ParamGroup) -> None:
@@ -54,13 +54,13 @@ def refuse_fsdp1(params: Sequence[Tensor], group: ParamGroup) -> None:
         shards.refuse_fsdp1(params, "8-bit moments", "Its checkpoints take only state with a value for each element")
 
 
-def _gets_codes(param: Tensor, group: ParamGroup) -> bool:
+def gets_codes(param: Tensor, group: ParamGroup) -> bool:
     refuse_fsdp1([param], group)
     suits = param.numel() >= FEWEST_ELEMENTS and param.dim() <= block_order.MOST_DIMENSIONS
     return group["state_dtype"] == torch.int8 and suits
 
 
-def _memory_order(param: Tensor) -> tuple[int, ...]:
+def memory_order(param: Tensor) -> tuple[int, ...]:
     if shards.is_distributed(param) or param.is_contiguous() or not is_dense(param.shape, param.stride()):
         return tuple(range(param.dim()))
     return tuple(sorted(range(param.dim()), key=lambda dim: -param.stride()[dim]))
@@ -74,7 +74,7 @@ def _scales_shape(shape: Sequence[int]) -> list[int]:
 
 
 def zeros(param: Tensor) -> State:
-    order = _memory_order(param)
+    order = memory_order(param)
     shape = [param.shape[dim] for dim in order]
     by_rows = shards_cut_blocks(param)
     state: State = {"block_order": block_order.from_dims(order)}
@@ -102,7 +102,7 @@ def _write_back(tensor: Tensor, workable: Tensor, param: Tensor) -> None:
         shards.copy_own_part(tensor, workable)
 
 
-def _pieces(count: int) -> Iterator[tuple[int, int]]:
+def pieces(count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _PIECE, count)) for start in range(0, count, _PIECE))
 
 
@@ -144,14 +144,19 @@ def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State
     for key in _checkpoints.MOMENTS:
         _checkpoints.check_saved(f"in {name}, the saved {key}", saved[key], param.shape, param.device)
         _check_sharded_alike(f"in {name}, the saved {key}", saved[key], param)
+    order = memory_order(param)
+    moments = [_workable(saved[key], param).permute(order) for key in _checkpoints.MOMENTS]
+    return from_pieces(lambda start, stop: [_elements(moment, start, stop) for moment in moments], param, eps)
+
+
+def from_pieces(moments_between: Callable[[int, int], Sequence[Tensor]], param: Tensor, eps: Scheduled) -> State:
+    """Codes the two moments that the function gives for each run of elements, counted in the order of the blocks."""
     state = zeros(param)
     coded = Coded(*[_workable(state[key], param) for key in STATE_KEYS.values()])
-    order = block_order.to_dims(state["block_order"])
-    moments = [_workable(saved[key], param).permute(order) for key in _checkpoints.MOMENTS]
     eps = eps.to(param.device, torch.float32).reshape(()) if isinstance(eps, Tensor) else eps
-    for start, stop in _pieces(coded.m_codes.numel()):
-        m, v = (_elements(moment, start, stop).to(param.device, torch.float32) for moment in moments)
-        m = m.where(v > 0, 0.0)  # over a v that underflowed in float16, it would take up its block's whole range
+    for start, stop in pieces(coded.m_codes.numel()):
+        m, v = (moment.to(param.device, torch.float32) for moment in moments_between(start, stop))
+        m = m.where(v > 0, 0.0)  # over a v that underflowed, it would take up its block's whole range
         halves = torch.full_like(m, 2**15, dtype=torch.int32)
         for target, values in zip(coded.part(start, stop), moment_codes.encode(m, v, halves, halves, eps), strict=True):
             target.copy_(values)
@@ -170,7 +175,7 @@ def with_floats(state: State, param: Tensor) -> State:
         for key in _checkpoints.MOMENTS
     }
     moments = [_workable(moment, param).permute(order) for moment in floats.values()]
-    for start, stop in _pieces(coded.m_codes.numel()):
+    for start, stop in pieces(coded.m_codes.numel()):
         for moment, values in zip(moments, moment_codes.decode(coded.part(start, stop)), strict=True):
             moment.view(-1)[start:stop] = values
     for moment, workable in zip(floats.values(), moments, strict=True):
@@ -192,7 +197,7 @@ def take_assigned_floats(state: State, param: Tensor, eps: Scheduled) -> None:
 
 def fill(param: Tensor, group: ParamGroup, state: State) -> None:
     """Makes the codes of a parameter that has no moments yet and is to get codes."""
-    if _gets_codes(param, group) and not is_coded(state) and not state.keys() & _FLOAT_KEYS:
+    if gets_codes(param, group) and not is_coded(state) and not state.keys() & _FLOAT_KEYS:
         state.update(zeros(param))
     if has_assigned_floats(state):
         take_assigned_floats(state, param, group["eps"])
@@ -207,7 +212,7 @@ def from_saved(name: str, saved: State, param: Tensor, group: ParamGroup) -> Sta
         state = saved | _checked(name, saved, param)
         _blank_state.refuse_blank_moments(name, state)
         return state
-    if "exp_avg" not in saved or not _gets_codes(param, group):
+    if "exp_avg" not in saved or not gets_codes(param, group):
         return None
     _checkpoints.check_keys(name, saved, ("step", *_checkpoints.MOMENTS))
     coded = from_floats(name, saved, param, group["eps"])

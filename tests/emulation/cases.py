@@ -1,6 +1,7 @@
 """Small cases that reach every jit function of every registered kernel.
 
-A new list operator or update rule, or a new entry of `adam_variants`, is here without an edit. Any other kernel needs a case.
+A new list operator or update rule, or a new entry of `adam_variants`, is here without an edit.
+Any other kernel needs a case.
 """
 
 from fused_ops_autotune.cases import norm_rope

@@ -25,11 +25,12 @@ def test_the_example_trains_as_plain_pytorch_does():
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
 
 
-def test_the_examples_loss_falls():
+@pytest.mark.parametrize("name", ["adamw", "adafactor", "lion"])
+def test_the_examples_loss_falls(name):
     """Over enough images that the choice of batches moves either mean by only a few hundredths."""
     example = runpy.run_path(str(ROOT / "docs/examples/train_dit.py"))
     fused_ops.patch(model := example["make_model"]())
-    optimizer = fused_ops.optim.AdamW(model.parameters(), max_grad_norm=1.0, ema_decay=0.9)
+    optimizer = example["OPTIMIZERS"][name](model.parameters(), max_grad_norm=1.0, ema_decay=0.9)
     losses = torch.tensor(example["train"](model, optimizer, 80, 64))
     assert losses[-20:].mean() < 0.8 * losses[:3].mean()
 

@@ -4,6 +4,7 @@ import sys
 import types
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -69,6 +70,15 @@ def clipped_model(model, clip):
     return [whole(clip(model.parameters(), 0.1)), *(whole(param.grad) for param in model.parameters())]
 
 
+def clipped_by_tensor(model, rank=0, ranks=1):
+    """With this eps, the gradients' sizes matter."""
+    train(
+        model, fused_ops.optim.AdamW(model.parameters(), lr=0.5, eps=1.0, max_tensor_norm=0.05), range(2), rank, ranks
+    )
+    train(model, fused_ops.optim.Lion(model.parameters(), lr=0.01), range(2, 4), rank, ranks)
+    return [*map(whole, model.parameters())]
+
+
 def two_ranks(folder, rank):
     results, mesh = {}, dist.init_device_mesh("cpu", (2,))
     for dtype in (torch.float32, torch.bfloat16):
@@ -77,6 +87,13 @@ def two_ranks(folder, rank):
         with fused_ops.use_config("adam_update", block=64 << rank):
             train(model, optimizer, range(3), rank, 2)
         results[f"ddp {dtype}"] = summary(model, optimizer)
+
+    model = torch.nn.parallel.DistributedDataParallel(make_model(torch.bfloat16), gradient_as_bucket_view=True)
+    train(model, fused_ops.optim.Adafactor(model.parameters(), max_tensor_norm=0.1), range(3), rank, 2)
+    results["ddp adafactor"] = [*map(whole, model.parameters())]
+    with pytest.raises(fused_ops.ArgumentError, match="one rank's shard"):
+        fused_ops.optim.Adafactor(fully_shard(make_model(), mesh=mesh).parameters())
+    results["by tensor"] = clipped_by_tensor(fully_shard(make_model(), mesh=mesh), rank, 2)
 
     # Half replicated, as with tensor parallelism: these gradients must count once.
     params = [

@@ -46,8 +46,8 @@ def without_count(checkpoint):
 
 DAMAGE = {
     "lacks exp_avg_sq": lambda c: last(c).pop("exp_avg_sq"),
-    "lacks exp_avg and exp_avg_sq.*state1": lambda c: last(c).update(
-        state1=last(c).pop("exp_avg"), state2=last(c).pop("exp_avg_sq")
+    "lacks exp_avg and exp_avg_sq.*mu": lambda c: last(c).update(
+        mu=last(c).pop("exp_avg"), nu=last(c).pop("exp_avg_sq")
     ),
     "lacks step": without_count,
     "step is -1": with_count(-1),

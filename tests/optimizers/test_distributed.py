@@ -32,6 +32,7 @@ def test_ddp_fsdp_and_distributed_checkpoints(tmp_path):
         first["clipped fsdp"], run.clipped_model(run.make_model(), torch.nn.utils.clip_grad_norm_)
     )
     torch.testing.assert_close(first["rounded"], run.rounded_step(run.make_model(torch.bfloat16)), rtol=0, atol=0)
+    torch.testing.assert_close(first["by tensor"], run.clipped_by_tensor(run.make_model()))
 
     model = run.make_model()
     optimizer = fused_ops.optim.AdamW(model.parameters(), **run.OPTIONS)

@@ -4,8 +4,11 @@ import torch
 from fused_ops_autotune.cases.adam_cases import adam_case
 from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.gated_activation import gated_case
 from fused_ops_autotune.cases.lists import LIST_OPS, list_case
 from fused_ops_autotune.cases.modulation import row_case
+from fused_ops_autotune.cases.norm_rope import rope_case
+from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
 from support import ROOT, observed
 
 import fused_ops
@@ -17,23 +20,23 @@ def declared_functions():
 
 
 def test_every_kernel_in_the_source_has_a_spec():
-    """A jit function that no other uses is a kernel."""
+    """A jit function that no other calls is a kernel."""
     defined, used = set(), set()
     for path in (ROOT / "fused_ops/kernels").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
                 defined.add((module, node.name))
-            elif isinstance(node, ast.Name):
-                used.add(node.id)
-            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "tl":
-                used.add(node.attr)
+            elif isinstance(node, ast.Call) and not (called := ast.unparse(node.func)).startswith("tl."):
+                used.add(called.rpartition(".")[2])
     assert {(module, name) for module, name in defined if name not in used} == declared_functions()
 
 
 def test_every_kernel_runs_in_the_interpreter():
     cases = [row_case("ada_layer_norm", "", (2, 9, 64), "float32", x=x) for x in ("float32", "float32 transposed")]
     cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in LIST_OPS]
+    cases += with_backward([rope_case("", (1, 3, 2, 8), "float32"), gated_case("", (1, 3, 8), "float32", "silu")])
+    cases += [rule_case(op, "", [(9, 64), (99,)], "float32") for op in RULE_OPS]
     with fused_ops.use_backend("interpreter"), observed() as seen:
         for case in [*cases, adam_case("", [(99,)], "float32", "clip")]:
             assert all(verdict.passed for verdict in build(case, torch.device("cpu")).verdicts()), case

@@ -66,7 +66,7 @@ def test_the_command_reads_nothing_private_of_the_library():
     for name, tree in MODULES.items():
         if name.startswith("fused_ops_autotune"):
             attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-            private = [node for node in attributes if re.match(r"_(?!_|replace$|asdict$)", node.attr)]
+            private = [node for node in attributes if re.match(r"_(?!_|replace$|asdict$|fields$)", node.attr)]
             owners = {ast.unparse(node.value) for node in private}
             assert owners <= {"self", "super()", "torch"}, name
             sources = [

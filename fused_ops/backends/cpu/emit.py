@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import access_bounds, address_of, mask_of
 from fused_ops.backends.cpu.emit_loop import emit_loop, least, pitch, streams_of
-from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation
+from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation, UnsupportedKernel
 from fused_ops.backends.cpu.plan import Control, Loop, Plan, Step
 
 
@@ -19,6 +19,22 @@ def _gather(load: Operation) -> str:
         shape, strides, counts = [1, *shape], [0, *strides], ["1", *counts]
     layout = ", ".join(map(str, [shape[0], pitch(tile), *strides, *counts]))
     return f"gather((char *)scratch->{tile.name}, (char *){address.base}, sizeof({tile.element}), {layout});"
+
+
+def _scatter(store: Operation) -> str:
+    """A row whose lanes are strided in memory is copied there from its array."""
+    tile, address = store.operands[1], address_of(store)
+    if len(tile.shape) > 1:
+        raise UnsupportedKernel(store.name, "of rows whose lanes are not neighbours in memory")
+    count = least([tile.shape[0], *(bound.limit for bound in access_bounds(store))])
+    place = f"{address.base}[lane * {address.strides[0]}]"
+    return f"for (i64 lane = 0; lane < {count}; lane++) {place} = scratch->{tile.name}[lane];"
+
+
+def _bare(operation: Operation) -> str:
+    if not operation.result.shape:
+        return _scalar(operation)
+    return _scatter(operation) if operation.name == "tt.store" else _gather(operation)
 
 
 def _scalar(operation: Operation) -> str:
@@ -60,7 +76,7 @@ def _steps(steps: list[Step], plan: Plan) -> list[str]:
         elif isinstance(step, Loop):
             lines += emit_loop(step, plan.arrays)
         else:
-            lines.append(_gather(step) if step.result.shape else _scalar(step))
+            lines.append(_bare(step))
     return lines
 
 

@@ -40,7 +40,7 @@ class Control:
     blocks: list[list["Step"]]
 
 
-# A bare operation is on scalars, or is a load with strided lanes, which fills an array.
+# A bare operation is on scalars, or is an access with strided lanes, which fills or empties an array.
 Step = Operation | Loop | Control
 
 
@@ -54,7 +54,7 @@ def _loop_shape(operation: Operation) -> tuple[int, ...]:
     """Empty for an operation that is not done lane by lane."""
     if operation.name == "tt.reduce":
         return operation.operands[0].shape
-    if operation.name == "tt.load" and operation.result.shape and address_of(operation).strides[-1] != 1:
+    if operation.name in _ACCESSES and operation.result.shape and address_of(operation).strides[-1] != 1:
         return ()
     return operation.result.shape
 
@@ -176,6 +176,9 @@ class _Stages:
             for operand in operation.operands:
                 self._keep_array(operand)
             stage += any(planner.arrays.get(operand) is not None for operand in operation.operands)
+        if operation.name == "tt.store" and result.shape and not _loop_shape(operation):
+            self._keep_array(operation.operands[1])
+            stage = max(stage, self._ready(operation.operands[1]) + 1)
         self._stage[operation] = stage
 
         shape = _loop_shape(operation)

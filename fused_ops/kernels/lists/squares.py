@@ -36,18 +36,18 @@ def chunk_squares(
 
 
 @triton.jit
-def _add_up(partials, count, BLOCK: tl.constexpr):
+def add_up(partials, count, factor, BLOCK: tl.constexpr):
     sums = tl.zeros((BLOCK,), tl.float32)
     for offset in range(0, count, BLOCK):
         lanes = offset + tl.arange(0, BLOCK)
-        sums += tl.load(partials + lanes, lanes < count, other=0.0)
+        sums += tl.load(partials + lanes, lanes < count, other=0.0) * factor
     return tl.sum(sums, 0)
 
 
 @triton.jit(do_not_specialize=["count"])
 def total_squares(partials, total, norm, clip_factor, count, max_norm, BLOCK: tl.constexpr):
     """`norm` and `clip_factor` are given together, or not at all."""
-    squares = _add_up(partials, count, BLOCK)
+    squares = add_up(partials, count, 1.0, BLOCK)
     tl.store(total, squares)
     if norm is not None:
         root = tl.sqrt(squares)
@@ -61,4 +61,4 @@ def tensor_norms(manifest, partials, norms, entries, LISTS: tl.constexpr, CHUNK:
     for index in range(tl.program_id(0), entries, tl.num_programs(0)):
         entry = walk.entry_at(manifest, entries, index, LISTS)
         first, count = walk.chunks_of(manifest, entry, index, CHUNK)
-        tl.store(norms + walk.tag(entry, _NORM_INDEX), tl.sqrt(_add_up(partials + first, count, BLOCK)))
+        tl.store(norms + walk.tag(entry, _NORM_INDEX), tl.sqrt(add_up(partials + first, count, 1.0, BLOCK)))

@@ -1,0 +1,1 @@
+"""Adafactor's kernels. `abi.adafactor` describes their work."""

@@ -1,0 +1,181 @@
+"""Adafactor, against a float64 oracle written from its paper's equations. tests/trainers compares transformers' own."""
+
+import copy
+
+import pytest
+import torch
+from fused_ops_autotune.benchmarking.memory import peak_growth
+from support import DEVICE, Guarded, assert_accurate, exact, randn
+
+import fused_ops
+from fused_ops import ArgumentError
+from fused_ops.optim import Adafactor
+
+MANUAL = {"lr": 0.01, "scale_parameter": False, "relative_step": False}
+SHAPES = [(70, 264), (33, 130), (3, 24, 40), (20, 9, 3, 3), (24, 30, 1, 1), (600, 1), (1, 600), (1031,), (), (0, 4)]
+# A shape, and its dimensions from slowest to fastest in memory
+LAYOUTS = [
+    ((40, 72), (1, 0)),
+    ((3, 40, 24), (0, 2, 1)),
+    ((6, 32, 3, 3), (0, 2, 3, 1)),
+    ((3, 24, 40), (1, 0, 2)),
+    ((3, 24, 40), (1, 2, 0)),
+    ((2, 3, 4, 5, 24, 32), (3, 1, 4, 0, 2, 5)),
+    ((5, 4, 3, 6, 2, 2), (3, 4, 1, 0, 5, 2)),
+]
+
+
+class Oracle:
+    def __init__(self, param, **options):
+        self.p, self.t, self.options = exact(param), 0, Adafactor([torch.zeros(1)], **options).defaults
+        self.rows = self.columns = self.squares = self.moment = 0
+
+    def step(self, grad):
+        options, g, self.t = self.options, exact(grad), self.t + 1
+        if g.numel() == 0:
+            return
+        decay, squares = 1 - self.t ** options["decay_rate"], g**2 + options["eps"][0]
+        if g.dim() < 2:
+            estimate = self.squares = decay * self.squares + (1 - decay) * squares
+        else:
+            self.rows = decay * self.rows + (1 - decay) * squares.sum(-1, keepdim=True)
+            self.columns = decay * self.columns + (1 - decay) * squares.sum(-2, keepdim=True)
+            estimate = self.rows @ self.columns / self.rows.sum(-2, keepdim=True)
+        lr = options["lr"]
+        if options["relative_step"]:
+            lr = min(1e-6 * self.t if options["warmup_init"] else 0.01, self.t**-0.5)
+        if options["scale_parameter"]:
+            lr *= max(options["eps"][1], self.p.square().mean().sqrt())
+        update = g / estimate.sqrt()
+        update *= lr / max(1, update.square().mean().sqrt() / options["clip_threshold"])
+        if options["beta1"] is not None:
+            update = self.moment = options["beta1"] * self.moment + (1 - options["beta1"]) * update
+        self.p = self.p * (1 - lr * options["weight_decay"]) - update
+
+
+def uneven(param):
+    """Rows, columns and matrices differ in size, so that a statistic in the wrong place shows."""
+    grad = torch.randn_like(param)
+    for dim, size in enumerate(param.shape):
+        grad *= (randn(size) * 0.7).exp().view(-1, *[1] * (param.dim() - dim - 1))
+    return grad
+
+
+def assert_follows_the_oracle(params, steps=3, **options):
+    optimizer, oracles = Adafactor(params, **options), [Oracle(param, **options) for param in params]
+    starts = [exact(param) for param in params]
+    for _ in range(steps):
+        for param, oracle in zip(params, oracles, strict=True):
+            param.grad = uneven(param)
+            oracle.step(param.grad)
+        optimizer.step()
+    for param, oracle, start in zip(params, oracles, starts, strict=True):
+        assert_accurate(param, oracle.p)
+        assert (exact(param) - oracle.p).norm() <= 1e-3 * (start - oracle.p).norm() + 1e-7 * start.norm()
+    return optimizer
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_backend")
+@pytest.mark.parametrize(
+    "options",
+    [{}, MANUAL | {"beta1": 0.8, "weight_decay": 0.3, "clip_threshold": 0.5, "decay_rate": -0.5, "eps": (0.1, 1e-3)}],
+    ids=["defaults", "manual"],
+)
+def test_every_rank(options):
+    assert_follows_the_oracle([randn(*shape) if shape else randn(1)[0] for shape in SHAPES], steps=2, **options)
+
+
+def test_a_warm_up_and_the_least_scale():
+    assert_follows_the_oracle([randn(8, 80) * 1e-3], warmup_init=True, eps=(1e-30, 500.0))
+
+
+@pytest.mark.emulated
+def test_every_layout_is_stepped_where_it_lies():
+    memory = Guarded()
+    params = [memory.make(shape, torch.float32, order) for shape, order in LAYOUTS]
+    optimizer = assert_follows_the_oracle(params, steps=2)
+    memory.check()
+    with fused_ops.record_launches(dry_run=True) as launches:
+        optimizer.step()
+    assert sum(launch.workspace_bytes for launch in launches) < sum(param.nbytes for param in params) / 20
+
+
+def test_a_parameter_with_gaps():
+    assert_follows_the_oracle([randn(40, 160)[:, ::2], randn(64)[::2]], **MANUAL)
+
+
+def test_a_gradient_of_zeros_moves_nothing():
+    params = [randn(40, 72), randn(50, 3, 3), randn(9)]
+    before, optimizer = copy.deepcopy(params), Adafactor(params)
+    for param in params:
+        param.grad = torch.zeros_like(param)
+    optimizer.step()
+    torch.testing.assert_close(params, before, rtol=0, atol=0)
+
+
+def test_the_launches_do_not_grow_with_the_tensors():
+    def launches_for(copies):
+        params = [randn(*shape) for shape in SHAPES[:5] * copies]
+        for param in params:
+            param.grad = param.clone()
+        with fused_ops.record_launches() as launches:
+            Adafactor(params).step()
+        return len(launches)
+
+    assert launches_for(1) == launches_for(20) <= 10
+
+
+def test_a_step_makes_no_temporary_of_a_parameters_size():
+    params = [randn(1024, 2048, dtype=torch.bfloat16), randn(2048, 1024, dtype=torch.bfloat16).T]
+    optimizer = Adafactor(params)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert peak_growth(optimizer.step, DEVICE) < params[0].nbytes / 100
+    assert sum(value.nbytes for state in optimizer.state.values() for value in state.values()) < params[0].nbytes / 100
+
+
+def test_no_config_or_number_of_threads_changes_a_bit():
+    def stepped(threads, **config):
+        torch.manual_seed(0)
+        params, usual = (
+            [randn(*shape, dtype=torch.bfloat16) for shape in [(300, 520), *SHAPES[1:5]]],
+            torch.get_num_threads(),
+        )
+        for param in params:
+            param.grad = uneven(param)
+        torch.set_num_threads(threads)
+        with fused_ops.use_config("adafactor_update", **config):
+            Adafactor(params, **MANUAL).step()
+        torch.set_num_threads(usual)
+        return params
+
+    torch.testing.assert_close(stepped(1), stepped(3, block_rows=2, block=64), rtol=0, atol=0)
+
+
+def test_state_of_another_shape_is_refused_before_any_write():
+    params = [randn(8, 80), randn(8, 80)]
+    optimizer = assert_follows_the_oracle(params, steps=1)
+    optimizer.state[params[1]]["exp_avg_sq_col"] = randn(8)
+    before = copy.deepcopy(params)
+    with pytest.raises(ArgumentError, match=r"exp_avg_sq_col of params\[1\] has shape \[8\]"):
+        optimizer.step()
+    torch.testing.assert_close(params, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": 0.1}, "relative_step"),
+        (MANUAL | {"warmup_init": True}, "warmup_init"),
+        ({"relative_step": False}, "lr is None"),
+        ({"eps": 1e-8}, "eps is"),
+        ({"decay_rate": 0.8}, "decay_rate"),
+        ({"clip_threshold": 0}, "clip_threshold"),
+        ({"state_dtype": "int8"}, "state_dtype"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ArgumentError, match=message):
+        Adafactor([randn(4)], **options)
