@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fused_ops.backends.cpu import formulas
-from fused_ops.backends.cpu.addresses import Bound, Term, access_bounds, add, address_of, bounds_of, multiply
+from fused_ops.backends.cpu.addresses import Bound, Term, access_bounds, add, address_of, affine, bounds_of, multiply
 from fused_ops.backends.cpu.parse import JOIN, MAXIMUM, SPLIT, SUM, SWAP, Operation, UnsupportedKernel, Value
 from fused_ops.backends.cpu.plan import Loop
 
@@ -88,6 +88,7 @@ class _Body:
         self.lines: list[str] = []
         self.counts: dict[str, str] = {}  # C expression -> name, for the live lanes of a mask in this row
         self.pointers: dict[str, str] = {}  # C expression -> name, for where an access starts in this row
+        self.row_constants: dict[str, str] = {}  # C expression -> name
         for effect in loop.effects:
             self._effect(effect)
 
@@ -111,7 +112,10 @@ class _Body:
             return f"splat_{element}({value.name})"
         if source is None or self._arrays.get(value, self._loop) is not self._loop:
             cell = _cell(value, indices)
-            return f"load_{element}(&{cell})" if indices[-1] == "lane" else f"repeat_{element}({cell})"
+            if indices[-1] == "lane":
+                return f"load_{element}(&{cell})"
+            # Read once for the row, since the compiler must assume that any store changes it.
+            return self.row_constants.setdefault(f"repeat_{element}({cell})", f"constant{len(self.row_constants)}")
         if source.name == "tt.load":
             pointer, count = self._access(source)
             return {
@@ -146,7 +150,20 @@ class _Body:
         if source.name == "arith.select" and (condition := formulas.uniform(source.operands[0])):
             first, second = (self._vector(operand, indices) for operand in source.operands[1:])
             return f"{condition.name} ? {first} : {second}"
+        if source.name == "arith.muli" and element == "i32" and indices == ("lane",) and (line := affine(value)):
+            (step,) = line.strides
+            return f"splat_i32((i32)({line.base} + lane * {step})) + LANE_NUMBERS * (i32){step}"
+        if (found := formulas.shortcut(value)) and self._is_in_registers(value, found[1]):
+            return found[0].format(self._vector(found[1], indices))
         return formulas.formula(source, [self._vector(operand, indices) for operand in source.operands])
+
+    def _is_in_registers(self, value: Value, earlier: Value) -> bool:
+        """Whether this loop computes all the way from the earlier value, and reads none of that from an array."""
+        while value is not earlier and value.source is not None:
+            if self._arrays.get(value, self._loop) is not self._loop:
+                return False
+            value = value.source.operands[0]
+        return True
 
     def _reshaped(self, value: Value, original: Value, indices: Indices) -> str:
         """Whole strips are laid out alike in any shape, so it reads the original's array."""
@@ -227,7 +244,7 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
         lines += [f"follow(&{name}, {address_of(access).base}, {rows * width});" for name, access in streams.items()]
     lines.append(f"for (i64 row = 0; row < {rows}; row++) {{")
     lines += [f"const i64 {name} = {count};" for count, name in whole.counts.items()]
-    lines += [f"const __auto_type {name} = {start};" for start, name in whole.pointers.items()]
+    lines += [f"const __auto_type {name} = {start};" for start, name in (whole.pointers | whole.row_constants).items()]
     for name, access in streams.items():
         lines.append(f"const __auto_type {name}_row = AHEAD_OF({name}, {_row_start(access)});")
     lines += [how.start.format(f"{total.name}_so_far") for total, how in totals.items()]

@@ -83,6 +83,11 @@ _FIRST_WINS = {
     "arith.minimumf": "({0} < {1}) | ({0} != {0})",
     "arith.maximumf": "({0} > {1}) | ({0} != {0})",
 }
+_ON_FLOAT_VECTORS = {
+    "arith.select": "blend({0}, {1}, {2})",
+    "arith.minnumf": "minimum({0}, {1})",
+    "arith.maxnumf": "maximum({0}, {1})",
+}
 _PREDICATES = {
     "arith.cmpi": {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="},
     "arith.cmpf": {"oeq": "==", "une": "!=", "olt": "<", "ole": "<=", "ogt": ">", "oge": ">="},
@@ -140,6 +145,28 @@ def _fits_bfloat16(value: Value) -> bool:
     return source.name in ("tt.bitcast", "arith.andi") and any(map(_fits_bfloat16, source.operands))
 
 
+def _second_is(value: Value, name: str, bits: int) -> Value | None:
+    """Returns the first operand, if the value is that operation on int32 with that constant."""
+    source = value.source
+    if source is None or source.name != name or value.element != "i32":
+        return None
+    second = source.operands[1].source
+    is_that_constant = second is not None and second.name == "arith.constant" and _bits(second) == bits
+    return source.operands[0] if is_that_constant else None
+
+
+def shortcut(value: Value) -> tuple[str, Value] | None:
+    """Returns C that gives a vector from an earlier one in fewer instructions, and that earlier one."""
+    source = value.source
+    if (shifted := _second_is(value, "arith.andi", 0xFFFF)) and (bits := _second_is(shifted, "arith.shrsi", 16)):
+        return "(vi32)((vui32){0} >> 16)", bits
+    if source is not None and source.name == "arith.truncf" and value.element == "bf16":
+        cast = source.operands[0].source
+        if cast and cast.name == "tt.bitcast" and (bits := _second_is(cast.operands[0], "arith.andi", -0x10000)):
+            return "upper_halves({0})", bits
+    return None
+
+
 def _template(operation: Operation, on_vectors: bool) -> str | None:
     name = operation.name
     elements = {value.element for value in (*operation.operands, operation.result)}
@@ -158,6 +185,8 @@ def _template(operation: Operation, on_vectors: bool) -> str | None:
         return None
     if name in ("arith.extui", "arith.uitofp") and "i1" in elements:
         return "CONVERT(-{0}, v{type})" if on_vectors else "{0}"
+    if on_vectors and operation.result.element == "f32" and name in _ON_FLOAT_VECTORS:
+        return _ON_FLOAT_VECTORS[name]
     if name in _FIRST_WINS:
         condition = _FIRST_WINS[name]
         return (

@@ -39,6 +39,7 @@ typedef float f32;
 typedef short f16, bf16;
 
 #define VECTOR_OF(T) typedef T v##T __attribute__((vector_size(LANES * sizeof(T))))
+VECTOR_OF(ui32);
 VECTOR_OF(i1); VECTOR_OF(i8); VECTOR_OF(i16); VECTOR_OF(i32); VECTOR_OF(f32); VECTOR_OF(f16); VECTOR_OF(bf16);
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
@@ -115,6 +116,14 @@ INLINE i64 staggered_half(i64 lanes) { return lanes < 2048 ? 0 : lanes / 2048 * 
   }
 HELPERS_OF(i1, i32) HELPERS_OF(i8, i8) HELPERS_OF(i16, i16) HELPERS_OF(i32, i32)
 HELPERS_OF(f32, i32) HELPERS_OF(f16, i16) HELPERS_OF(bf16, i16)
+
+/* AVX2 blends in one instruction. Against zero, a mask is cheaper still. */
+INLINE vf32 blend(vi1 mask, vf32 a, vf32 b) {
+#if LANES == 8
+  if (!(__builtin_constant_p(b[0]) && b[0] == 0)) return __builtin_ia32_blendvps256(b, a, (vf32)mask);
+#endif
+  return where_f32(mask, a, b);
+}
 
 /* A kernel's own stores. An ordinary one first reads its cache line from memory, which a streaming one does not. */
 #if defined(STREAM_STORES) && defined(__AVX2__)
@@ -263,6 +272,21 @@ INLINE vf32 larger(vf32 so_far, vf32 lanes) {
 #endif
 }
 
+/* These give a where b is NaN. That test folds away for a constant, and leaves the loop for a scalar. */
+INLINE vf32 maximum(vf32 a, vf32 b) {
+  return __builtin_constant_p(b[0]) && b[0] == b[0] ? larger(b, a) : blend(b != b, a, larger(b, a));
+}
+
+INLINE vf32 minimum(vf32 a, vf32 b) {
+  vf32 smaller = b;
+#if defined(__AVX2__)
+  __asm__("vminps %0, %1, %0" : "+v"(smaller) : "v"(a));
+#else
+  smaller = where_f32(a < b, a, b);
+#endif
+  return __builtin_constant_p(b[0]) && b[0] == b[0] ? smaller : blend(b != b, a, smaller);
+}
+
 INLINE void raise_to(vf32 *so_far, vf32 lanes) { *so_far = larger(*so_far, lanes); }
 
 /* 2^n * e^r, where n is a whole number and |r| <= ln(2) / 2. The polynomial is a least-squares fit, good to 7e-9. */
@@ -368,8 +392,9 @@ INLINE vi16 upper_halves(vi32 words) {
   __asm__("vpermw %1, %2, %g0" : "=v"(halves) : "v"(words), "v"(LANE_NUMBERS * 0x40004 + 0x30001));
   return halves;
 #elif defined(__AVX2__)
+  const vi32 places = {0x07060302, 0x0F0E0B0A, 0, 0, 0x07060302, 0x0F0E0B0A, 0, 0};
   vi16 halves;
-  __asm__("vextracti128 $1, %1, %0\n\tvpackssdw %0, %x1, %0" : "=&x"(halves) : "x"(words >> 16));
+  __asm__("vpshufb %2, %1, %t0\n\tvpermq $8, %t0, %t0" : "=x"(halves) : "x"(words), REGISTER_OR_MEMORY(places));
   return halves;
 #else
   return CONVERT(words >> 16, vi16);

@@ -45,17 +45,18 @@ def tiled_ys(
         height, strips = pieces.size(piece, pieces.X), (pieces.size(piece, pieces.Y) + (LANES - 1)) // LANES
         column = (number % strips).to(tl.int32) * LANES
         start, _, ys = pieces.places(piece, entry, number // strips, 0)
-        rows, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)
+        lanes = tl.arange(0, LANES)
         for path in tl.static_range(PATHS):
             width, stride = pieces.on_path(piece, entry, path, PATHS)
             if width > 0:
-                sums = tl.zeros((ROWS, LANES), tl.float32)
-                for row in range(0, height, ROWS):
+                rows = tl.arange(0, ROWS // 8 if path + 1 < PATHS else ROWS)[:, None]  # few, to need few registers
+                sums = tl.zeros((rows.shape[0], LANES), tl.float32)
+                for row in range(0, height, rows.shape[0]):
                     grads = walk.address(entry, 1, GRADS, start + tl.cast(row, tl.int64) * stride + column, path)
                     mask = (rows < height - row) & (lanes[None, :] < width - column)
                     g = _load(grads, rows * stride + lanes[None, :], mask) * factor
                     sums += g * g
-                _updated(ys + column, lanes, lanes < width - column, tl.sum(sums, 0), height, rate, eps)
+                _y = _updated(ys + column, lanes, lanes < width - column, tl.sum(sums, 0), height, rate, eps)
 
 
 @triton.jit(do_not_specialize=_COUNTS[:4])
@@ -75,18 +76,19 @@ def tiled_xs(
         bands = (height + (ROWS - 1)) // ROWS
         row = (number % bands).to(tl.int32) * ROWS
         start, xs, ys = pieces.places(piece, entry, number // bands, 0)
-        rows, lanes = tl.arange(0, ROWS), tl.arange(0, LANES)
+        rows = tl.arange(0, ROWS)
         for path in tl.static_range(PATHS):
             width, stride = pieces.on_path(piece, entry, path, PATHS)
             if width > 0:
                 first = start + tl.cast(row, tl.int64) * stride
+                lanes = tl.arange(0, LANES // 8 if path + 1 < PATHS else LANES)
                 offsets = rows[:, None] * stride + lanes[None, :]
                 sums = tl.zeros((ROWS,), tl.float32)
                 sums_over_ys, weight_sums = sums, sums
-                for column in range(0, width, LANES):
+                for column in range(0, width, lanes.shape[0]):
                     mask = (rows[:, None] < height - row) & (lanes[None, :] < width - column)
                     y = _load(ys + column, lanes, lanes < width - column)
-                    inverse = 1.0 / tl.where(pieces.are_below(width - column, LANES), y, 1.0)
+                    inverse = 1.0 / tl.where(pieces.are_below(width - column, lanes.shape[0]), y, 1.0)
                     g = _load(walk.address(entry, 1, GRADS, first + column, path), offsets, mask) * factor
                     sums += tl.sum(g * g, 1)
                     sums_over_ys += tl.sum(g * g * inverse[None, :], 1)

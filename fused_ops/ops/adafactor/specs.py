@@ -70,7 +70,8 @@ def _reads_gradients(problem: ListProblem, config: TileConfig) -> Traffic:
     return Traffic(read=problem.per_element.read * config.tile_elements, written=0)
 
 
-_LANES = PerBackend(gpu=(1, 256), ascend=(1, 256), cpu=(1, 256), interpreter=(1, 4096))
+# On Ascend, each lane of a strided access takes 32 bytes of the buffer.
+_LANES = PerBackend(gpu=(1, 256), ascend=(1, 64), cpu=(1, 256), interpreter=(1, 4096))
 YS = _fixed_kernel(
     "ys", "statistics", "tiled_ys", PerBackend(gpu=(32, 64), ascend=(16, 256), cpu=(4, 1024), interpreter=(64, 512))
 )

@@ -23,7 +23,7 @@ class HeadsConfig(Config):
     block_heads: int = parameter(Range(1, 4096))  # at most. Where a tile cannot have any size, the power of two below
     rows_per_program: int = parameter(Range(1, 2**20))  # tokens
     num_stages: int = parameter(Range(1, 8), default=1, only_on="gpu")
-    head_lanes: int  # of a head's pieces together
+    head_lanes: int = 16  # of a head's pieces together
 
     @property
     def tile_elements(self) -> int:
