@@ -11,15 +11,15 @@ from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking import configs, memory, results
 from fused_ops_autotune.benchmarking.lora import with_adapters
 from fused_ops_autotune.benchmarking.models import build_model, patched_twin
-from fused_ops_autotune.benchmarking.outside_time import seconds_outside
+from fused_ops_autotune.benchmarking.outside_time import Profile, can_profile, profiled
 from fused_ops_autotune.terminal import print_table, say
-from fused_ops_autotune.timing import Clock
+from fused_ops_autotune.timing import Clock, Timing
 from torch import Tensor
 
 import fused_ops
 
 _Model = Callable[..., Sequence[Tensor]]
-_PROFILED_STEPS = 5
+_TURNS = 3
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
@@ -52,11 +52,14 @@ class _Work(NamedTuple):
             if self.trains:
                 out.float().square().mean().backward()
 
-    def step(self, model: _Model) -> None:
-        self.passes(model)
+    def update(self) -> None:
         if self.trains:
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+    def step(self, model: _Model) -> None:
+        self.passes(model)
+        self.update()
 
 
 def _kinds_of_work(model: torch.nn.Module, inputs: dict[str, Any]) -> dict[str, _Work]:
@@ -84,37 +87,36 @@ def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[
     }
 
 
-def _outside_seconds(work: _Work, sides: dict[str, _Model], device: torch.device) -> dict[str, float | None]:
-    """Returns the median for each side's forward and backward, taken in turns. The optimizer is left out."""
-    found: dict[str, list[float]] = {side: [] for side in sides}
-    for _ in range(_PROFILED_STEPS):
+def _times(work: _Work, sides: dict[str, _Model], clock: Clock) -> dict[str, dict[str, float | None]]:
+    """A CPU's steps take seconds, so there the profiled ones are also the timed ones."""
+    profiles: dict[str, list[Profile]] = {side: [] for side in sides}
+    for _ in range(_TURNS if can_profile(clock.device) else 0):
         for side, model in sides.items():
-            if (seconds := seconds_outside(functools.partial(work.passes, model), device)) is not None:
-                found[side].append(seconds)
-            work.optimizer.zero_grad()
-    return {side: statistics.median(seconds) if seconds else None for side, seconds in found.items()}
+            profiles[side].append(profiled(functools.partial(work.passes, model), work.update, clock.device))
+    times = {}
+    for side, model in sides.items():
+        outside = statistics.median(one.outside for one in profiles[side]) if profiles[side] else None
+        if clock.device.type == "cpu":
+            timing = Timing(statistics.median(one.wall for one in profiles[side]), None)
+        else:
+            timing = clock.time([functools.partial(work.step, model)], 0.5)
+        times[side] = {"wall_seconds": timing.wall, "device_seconds": timing.device, "outside_seconds": outside}
+    return times
 
 
 def _measure(work: _Work, form: str, clock: Clock) -> dict[str, dict[str, Any]]:
     """Returns each side's figures."""
     work.plain.train(work.trains)
     work.patched.train(work.trains)
-    sides = _sides(form, work.plain, work.patched)
-    steps = {side: functools.partial(work.step, model) for side, model in sides.items()}
-    timings = clock.time_in_turns({side: [step] for side, step in steps.items()}, 0.5, quick=True)
-    outside, figures = _outside_seconds(work, sides, clock.device), {}
-    for side, step in steps.items():
+    sides, figures = _sides(form, work.plain, work.patched), {}
+    for side, model in sides.items():
+        step = functools.partial(work.step, model)
+        if form != "eager" or not work.optimizer.state:  # it compiles, or makes the state
+            step()
         with fused_ops.record_launches() as launches:
             peak = memory.peak_of_step(step, work.plain, work.inputs, work.optimizer)
-        figures[side] = {
-            "wall_seconds": timings[side].wall,
-            "device_seconds": timings[side].device,
-            "outside_seconds": outside[side],
-            "launches": len(launches),
-            "configs": configs.timed_configs(launches),
-            "peak_bytes": peak,
-        }
-    return figures
+        figures[side] = {"launches": len(launches), "configs": configs.timed_configs(launches), "peak_bytes": peak}
+    return {side: times | figures[side] for side, times in _times(work, sides, clock).items()}
 
 
 def _print(document: results.Document) -> None:

@@ -41,7 +41,7 @@ def build_model(
             labels = torch.randint(1000, (2, batch))
             inputs = {"hidden_states": noise(batch, 4, side, side), "timestep": labels[0], "class_labels": labels[1]}
         elif name == "flux1":  # FLUX.1 has two single-stream blocks for each double one
-            image, text = {None: (4096, 512), CpuWork.REAL: (256, 64), CpuWork.TINY: (16, 8)}[work]
+            image, text = {None: (4096, 512), CpuWork.REAL: (1024, 128), CpuWork.TINY: (16, 8)}[work]
             model = diffusers.FluxTransformer2DModel(num_layers=-(-blocks // 3), num_single_layers=blocks * 2 // 3)
             inputs = {"hidden_states": noise(1, image, 64), "encoder_hidden_states": noise(1, text, 4096)}
             inputs |= {"pooled_projections": noise(1, 768), "timestep": torch.rand(1)}

@@ -246,7 +246,7 @@ def test_the_time_outside_leaves_out_each_product_once(monkeypatch):
     monkeypatch.setattr(outside_time, "time", types.SimpleNamespace(perf_counter=lambda: 0))
     monkeypatch.setattr(outside_time, "profile", lambda **options: profilers.append(profile(**options)) or profilers[0])
     x = torch.randn(1, 2, 16, 16)
-    seconds = outside_time.seconds_outside(lambda: F.scaled_dot_product_attention(x, x.sin(), x), x.device)
+    _, seconds = outside_time.profiled(lambda: F.scaled_dot_product_attention(x, x.sin(), x), x.cos, x.device)
     (attention,) = [event for event in profilers[0].events() if event.name.startswith("aten::_scaled_dot_product")]
     assert seconds == pytest.approx(-attention.cpu_time_total / 1e6)
 

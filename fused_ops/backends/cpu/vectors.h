@@ -180,24 +180,37 @@ INLINE vf32 every_second(const f32 *from, int is_odd) {
   return is_odd ? SHUFFLE(vi32, low, high, FOR_EACH_PAIR(ODDS)) : SHUFFLE(vi32, low, high, FOR_EACH_PAIR(EVENS));
 }
 
-/* Transposes a square whose side is 16 bytes. Each round interleaves the upper rows with the lower. */
-#define TRANSPOSE_OF(T, SIDE, LOW, HIGH) \
+/* x86 interleaves within each 16 bytes of a register, and so can transpose several squares at once. */
+#define SQUARES (LANES / 4)
+#if defined(__AVX2__)
+#define ZIP(NAME, a, b, ORDER) ({ Row both; __asm__("vpunpck" NAME " %2, %1, %0" : "=v"(both) : "v"(a), "v"(b)); both; })
+#else
+#define ZIP(NAME, a, b, ORDER) SHUFFLE(Row, a, b, LISTED ORDER)
+#endif
+
+/* Transposes SQUARES squares whose side is 16 bytes. Each round interleaves the upper rows with the lower. */
+#define TRANSPOSE_OF(T, SIDE, SUFFIX, LOW, HIGH) \
   INLINE void transpose_##T(T *to, i64 pitch, const T *from, i64 stride) { \
-    typedef T Row __attribute__((vector_size(16))); \
+    typedef T Row __attribute__((vector_size(16 * SQUARES))); \
+    typedef T Part __attribute__((vector_size(16))); \
     Row rows[SIDE], zipped[SIDE]; \
-    UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(&rows[row], from + row * stride, 16); \
+    UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(&rows[row], from + row * stride, sizeof(Row)); \
     UNROLLED for (int round = 1; round < SIDE; round *= 2) { \
       UNROLLED for (int row = 0; row < SIDE / 2; row++) { \
-        zipped[2 * row] = SHUFFLE(Row, rows[row], rows[row + SIDE / 2], LISTED LOW); \
-        zipped[2 * row + 1] = SHUFFLE(Row, rows[row], rows[row + SIDE / 2], LISTED HIGH); \
+        zipped[2 * row] = ZIP("l" SUFFIX, rows[row], rows[row + SIDE / 2], LOW); \
+        zipped[2 * row + 1] = ZIP("h" SUFFIX, rows[row], rows[row + SIDE / 2], HIGH); \
       } \
       UNROLLED for (int row = 0; row < SIDE; row++) rows[row] = zipped[row]; \
     } \
-    UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(to + row * pitch, &rows[row], 16); \
+    UNROLLED for (int row = 0; row < SIDE; row++) { \
+      union { Row whole; Part parts[SQUARES]; } done = {rows[row]}; \
+      UNROLLED for (int square = 0; square < SQUARES; square++) \
+        __builtin_memcpy(to + (square * SIDE + row) * pitch, &done.parts[square], 16); \
+    } \
   }
 #define LISTED(...) __VA_ARGS__
-TRANSPOSE_OF(i16, 8, (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
-TRANSPOSE_OF(i32, 4, (0, 4, 1, 5), (2, 6, 3, 7))
+TRANSPOSE_OF(i16, 8, "wd", (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
+TRANSPOSE_OF(i32, 4, "dq", (0, 4, 1, 5), (2, 6, 3, 7))
 
 /* Copies a tile whose lanes are strided in memory, and fills the padding with zeros. */
 INLINE void gather(char *tile, const char *from, i64 size, i64 rows, i64 pitch, i64 row_stride, i64 lane_stride,
@@ -205,9 +218,10 @@ INLINE void gather(char *tile, const char *from, i64 size, i64 rows, i64 pitch, 
   if (live_rows < rows || live_lanes < pitch) __builtin_memset(tile, 0, rows * pitch * size);
   if (live_rows <= 0 || live_lanes <= 0) return;
   i64 side = 16 / size, is_transposed = row_stride == 1 && (size == 2 || size == 4);
-  i64 square_rows = is_transposed ? live_rows / side * side : 0, square_lanes = live_lanes / side * side;
+  i64 height = side * SQUARES;
+  i64 square_rows = is_transposed ? live_rows / height * height : 0, square_lanes = live_lanes / side * side;
   for (i64 lane = 0; lane < square_lanes; lane += side)
-    for (i64 row = 0; row < square_rows; row += side) {
+    for (i64 row = 0; row < square_rows; row += height) {
       if (size == 2) transpose_i16((i16 *)tile + row * pitch + lane, pitch, (i16 *)from + row + lane * lane_stride, lane_stride);
       else transpose_i32((i32 *)tile + row * pitch + lane, pitch, (i32 *)from + row + lane * lane_stride, lane_stride);
     }
