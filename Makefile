@@ -8,6 +8,7 @@ PIP_INSTALL := -m pip install -q --no-compile
 DEV := .venvs/dev
 ASCEND := .venvs/ascend
 OLD_TRITON := .venvs/triton-3.6
+WINDOWS_TRITON := .venvs/triton-3.8
 OLDEST := .venvs/oldest
 NEWEST := .venvs/newest
 OLD_DIFFUSERS := .venvs/diffusers-0.35
@@ -16,7 +17,7 @@ NEXT_DIFFUSERS := .venvs/diffusers-next
 NPU_IRS := 1.0.0 1.1.0 1.2.0
 NPU_IRS_READY := $(NPU_IRS:%=.venvs/npu-ir-%/ready)
 bishengir = $(abspath .venvs)/npu-ir-$(1)/ascendnpuir/bin
-GPUS := sm_80 sm_90 sm_100 gfx942
+GPUS := sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx942
 CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
 WORKERS := 2
@@ -33,11 +34,11 @@ LAUNCH_TESTS := tests/ptx/test_launch.py
 VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.py tests/operators/test_memory.py \
   tests/optimizers/test_fresh_gradients.py tests/optimizers/test_in_backward.py tests/optimizers/test_loss_scaling.py \
   tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py \
-  tests/models/test_graph_autograd.py tests/optimizers/test_releases.py
+  tests/models/test_graph_autograd.py tests/optimizers/test_releases.py tests/runtime/test_torch_internals.py
 PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
 
 .PHONY: run test test-integration test-ptx test-hivm test-slow test-compilers test-triton-3.6 test-oldest test-newest \
-  test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
+  test-triton-3.8 test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
   audit-ascend audit-full tables ascend-counts ci ci-other-stacks
 
 run: $(DEV)/ready
@@ -77,6 +78,10 @@ test-newest: $(NEWEST)/ready
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
+
+# The newest release that triton-windows has.
+test-triton-3.8: $(DEV)/ready $(WINDOWS_TRITON)/ready
+	PYTHONPATH=$(abspath $(WINDOWS_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
 
 # The newest huggingface-hub registers a pytest plugin that the old one lacks.
 test-diffusers-0.35: $(DEV)/ready $(OLD_DIFFUSERS)/ready
@@ -123,8 +128,12 @@ bench: $(DEV)/ready
 # Each target takes a different part, so each vendor's compilers see every launch once between them.
 audit: audit-gpu audit-cpu audit-ascend
 
-audit-gpu: $(DEV)/ready
-	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); $(DEV)/bin/fused-ops audit --target $$target --part $$n/4; done
+# sm_90 gets the Triton of a plain install, and sm_120 the oldest that has a direct launch.
+audit-gpu: $(DEV)/ready $(NEWEST)/ready $(OLD_TRITON)/ready
+	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); case $$target in \
+	  sm_90) $(NEWEST)/bin/fused-ops audit --target $$target --part $$n/7;; \
+	  sm_120) PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/fused-ops audit --target $$target --part $$n/7;; \
+	  *) $(DEV)/bin/fused-ops audit --target $$target --part $$n/7;; esac; done
 
 audit-cpu: $(DEV)/ready
 	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx512-bf16 --part 1/5
@@ -160,19 +169,20 @@ ascend-counts: $(ASCEND)/ready $(NPU_IRS_READY)
 # The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
 ci: lint bench
 	$(MAKE) --jobs=2 --output-sync WORKERS=1 ci-other-stacks docs test test-integration test-ptx test-install \
-	  test-compilers audit-cpu audit-gpu
+	  test-compilers audit-cpu
 
 # One at a time, since installing each of their environments writes to the checkout.
 ci-other-stacks:
-	$(MAKE) --jobs=1 test-triton-3.6 test-oldest test-newest test-diffusers-0.35 test-ascend test-hivm audit-ascend
+	$(MAKE) --jobs=1 test-triton-3.6 test-triton-3.8 test-oldest test-newest test-diffusers-0.35 test-ascend test-hivm audit-ascend \
+	  audit-gpu
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
 	$(DEV)/bin/python $(PIP_INSTALL) -r requirements-dev.txt
 	touch $@
 
-$(OLD_TRITON)/ready: | $(DEV)/ready
-	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
+.venvs/triton-%/ready: | $(DEV)/ready
+	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==$*.0
 	touch $@
 
 # All that pyproject.toml promises at its lowest. With micromamba, that is a CPU build, and Python comes with it.

@@ -8,8 +8,11 @@ from fused_ops.backends.targets import Target
 
 CHIPS = {
     "sm_80": Target("gpu", "NVIDIA A100-SXM4-80GB", "sm_80", 108),
+    "sm_86": Target("gpu", "NVIDIA GeForce RTX 3090", "sm_86", 82),
+    "sm_89": Target("gpu", "NVIDIA GeForce RTX 4090", "sm_89", 128),
     "sm_90": Target("gpu", "NVIDIA H100 80GB HBM3", "sm_90", 132),
     "sm_100": Target("gpu", "NVIDIA B200", "sm_100", 148),
+    "sm_120": Target("gpu", "NVIDIA GeForce RTX 5090", "sm_120", 170),
     "gfx942": Target("gpu", "AMD Instinct MI300X", "gfx942", 304),
     "Ascend910B2": Target("ascend", "Ascend910B2", "Ascend910B2", 48),
     "Ascend910B4": Target("ascend", "Ascend910B4", "Ascend910B4", 40),

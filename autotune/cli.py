@@ -1,5 +1,6 @@
 """The `fused-ops` command."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -143,7 +144,14 @@ def audit(
     _exit(auditing.audit(chip(target), op, workload, part, json_path, verbose))
 
 
+def _restart_with_huge_pages() -> None:
+    """Our outputs ask for huge pages, so the peers' must get them too. torch reads this variable only as it starts."""
+    if sys.argv[1:2] == ["bench"] and sys.platform == "linux" and "THP_MEM_ALLOC_ENABLE" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"THP_MEM_ALLOC_ENABLE": "1"})
+
+
 def main() -> None:
+    _restart_with_huge_pages()
     machine.pin_triton_cache()
     try:
         app(prog_name="fused-ops")

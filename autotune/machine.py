@@ -58,7 +58,7 @@ def device_name(where: torch.device) -> str:
 
 def versions() -> dict[str, str]:
     found = {"fused_ops": fused_ops.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", "triton-ascend", "torch_npu", "ascendnpu-ir", "numpy"):
+    for package in ("triton", "triton-windows", "triton-ascend", "torch_npu", "ascendnpu-ir", "numpy"):
         try:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

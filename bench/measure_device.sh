@@ -63,8 +63,8 @@ tests=() cases=() model=(--blocks 4)
 if [ "${REHEARSE:-}" = 1 ]; then
   export FUSED_OPS_BACKEND=interpreter # for which the workloads are made tiny
   tests=(-k "example or decay_comes or test_ema or nothing_to_patch")
-  cases=(--workload dit-xl --dtype bfloat16)
-  model=(--blocks 1 --no-compile)
+  cases=(--dtype bfloat16)
+  model=(--blocks 1)
   kept_tables=${KEPT_TABLES:-$scratch/kept} # so that no real run finds this table
 elif ! within 50 "$python" -c 'import sys, torch; sys.exit(not torch.accelerator.is_available())'; then
   echo "There is no accelerator here. Set REHEARSE=1 to try the stages in the interpreter." >&2
@@ -95,8 +95,8 @@ sanitize() {
     return
   fi
   local file job jobs=() status=0
-  for file in tests/operators/test_{rows,lists,foreach,list_norms,aclnn,properties}.py \
-    tests/optimizers/test_fused_options.py; do
+  for file in tests/operators/test_{rows,norm_rope,gated_activation,lists,foreach,list_norms,aclnn,properties}.py \
+    tests/optimizers/test_{fused_options,adafactor}.py; do
     # Side by side, as each is slow. Without the caching allocator, every tensor has bounds of its own.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 within 100 compute-sanitizer --tool memcheck --error-exitcode 1 \
       "${pytest[@]}" "$file" >"$scratch/${file##*/}.log" 2>&1 &

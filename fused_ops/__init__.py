@@ -3,6 +3,7 @@
 from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
 from fused_ops.integrations.diffusers.patching import patch, unpatch
+from fused_ops.integrations.graph.registration import register_backends
 from fused_ops.integrations.graph.report import record_fusions
 from fused_ops.ops.adam.functions import adamw_step_
 from fused_ops.ops.foreach.functions import (
@@ -63,6 +64,7 @@ __all__ = [
     "patch",
     "record_fusions",
     "record_launches",
+    "register_backends",
     "unpatch",
     "use_backend",
     "use_config",

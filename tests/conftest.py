@@ -1,5 +1,6 @@
 import collections
 import gc
+import importlib.metadata
 import os
 import sys
 
@@ -8,10 +9,14 @@ import pytest
 import torch
 from support import DEVICE, ROOT
 
+import fused_ops
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fused_ops"):  # an uninstalled copy
+    fused_ops.register_backends()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -78,6 +78,7 @@ def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[
     if form == "eager":
         return {"plain": plain, "patched": patched}
     torch.compiler.reset()
+    fused_ops.register_backends()
     if form == "traced":
         return {"plain": plain, "fused_ops_eager": torch.compile(plain, backend="fused_ops_eager")}
     return {

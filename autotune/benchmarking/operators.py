@@ -1,14 +1,16 @@
-"""Times each operator beside its peers and a plain copy, all in one run."""
+"""Times each operator beside its peers and the memory's ceiling, all in one run."""
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
+from fused_ops_autotune.benchmarking.ceiling import Ceiling, cache_bytes
 from fused_ops_autotune.benchmarking.configs import timed_configs
 from fused_ops_autotune.benchmarking.results import Result, Times
 from fused_ops_autotune.cases import too_large
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import FAMILY_OF
+from fused_ops_autotune.machine import CpuWork, cpu_work
 from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
 
@@ -48,8 +50,13 @@ def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -
                 contenders[name] = runs
             except Exception as error:  # another library's fault must not cost the rest of the run
                 unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    timings = clock.time_in_turns(contenders, 0.02 if quick else 0.05, quick)
-    ours = timings.pop("ours")
+    # Each byte is read or written, so this is about what the trials touch between two uses of one buffer.
+    working_bytes = min(trials[0].bytes_moved, trials[0].bytes_held) * len(trials)
+    ceiling = Ceiling(working_bytes) if cpu_work() is CpuWork.REAL else None
+    probes = {} if ceiling is None else ceiling.contenders()
+    timings = clock.time_in_turns({**contenders, **probes}, 0.02 if quick else 0.05, quick)
+    bandwidth = clock.copy_bandwidth if ceiling is None else ceiling.bandwidth(timings)
+    ours, timings = timings["ours"], {name: timings[name] for name in contenders if name != "ours"}
     if "compile" not in left_out:
         torch.compiler.reset()
     return {
@@ -63,7 +70,8 @@ def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -
         "bytes": trials[0].bytes_moved,
         "wall_seconds": ours.wall,
         "device_seconds": ours.device,
-        "share_of_copy": trials[0].bytes_moved / ours.seconds / clock.copy_bandwidth,
+        "share_of_copy": trials[0].bytes_moved / ours.seconds / bandwidth,
+        "fits_cache": ceiling is not None and working_bytes <= (cache_bytes() or 0),
         "peers": {name: _figures(timing) for name, timing in timings.items()},
         "unavailable_peers": unavailable,
     }

@@ -56,7 +56,7 @@ def draw(document: Document, path: Path) -> None:
     speed.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     speed.set_yticks(range(len(rows)), list(rows), fontsize=9)
     speed.minorticks_off()
-    bandwidth.set(xlabel="% of copy bandwidth", xlim=(0, 1.1 * max(100, bandwidth.get_xlim()[1])))
+    bandwidth.set(xlabel="% of the memory's ceiling", xlim=(0, 1.1 * max(100, bandwidth.get_xlim()[1])))
     for axes in (speed, bandwidth):
         axes.grid(alpha=0.25)
     workloads = list(dict.fromkeys(result["workload"] for result in document["results"]))

@@ -83,14 +83,20 @@ def _row(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
         _microseconds(result["device_seconds"]),
         _microseconds(result["wall_seconds"]),
         f"{result['bytes'] / seconds_of(result) / 1e9:,.1f}",
-        f"{result['share_of_copy']:.0%}",
+        f"{result['share_of_copy']:.0%}" + "*" * result.get("fits_cache", False),
         result["launches"],
     )
 
 
 def _print_notes(document: Document) -> None:
     results = document["results"]
-    say(f"\nCopy bandwidth: {document['copy_bandwidth'] / 1e9:.4g} GB/s. native is torch's fused or foreach operator.")
+    say("\nnative is torch's fused or foreach operator.")
+    if document["backend"] == "cpu":
+        say("The ceiling is the bandwidth of scaling a buffer in place, timed in turns with each case.")
+    else:
+        say(f"The ceiling is the bandwidth of a copy: {document['copy_bandwidth'] / 1e9:.4g} GB/s.")
+    if any(result.get("fits_cache") for result in results):
+        say("* Its data fits the processor's cache, so it does not show the speed of memory.")
     timed = [times for result in results for times in (result, *result["peers"].values())]
     on_device = sum(bool(times["device_seconds"]) for times in timed)
     if on_device:
@@ -117,7 +123,7 @@ def print_results(document: Document) -> None:
     for result in results:
         _, title = _key(result)
         tables[title].append(_row(result, peers))
-    headings = ["operator", *(f"x {peer}" for peer in peers), "device µs", "wall µs", "GB/s", "of copy", "launches"]
+    headings = ["operator", *(f"x {peer}" for peer in peers), "device µs", "wall µs", "GB/s", "of ceiling", "launches"]
     for title, rows in tables.items():
         print_table(title, headings, rows)
     _print_notes(document)

@@ -1,5 +1,6 @@
 """Benchmark results: their file, and the ratios between them."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -32,7 +33,8 @@ class Result(Times):
     launches: int
     configs: list[configs.TimedConfig]  # older files lack it
     bytes: int
-    share_of_copy: float
+    share_of_copy: float  # of the ceiling, which on an accelerator is a copy
+    fits_cache: bool  # older files lack it
     peers: dict[str, Times]
     unavailable_peers: dict[str, str]  # with the cause
 
@@ -43,6 +45,7 @@ def new_document(device: torch.device, **figures: object) -> Document:
     described["tuned_entries"] = configs.tuned_entries(device)
     if machine.cpu_work() is machine.CpuWork.REAL:
         described |= {"compiler": CPU.compiler(), "threads": torch.get_num_threads()}
+        described["huge_pages_for_all"] = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
     return {"format_version": FORMAT_VERSION, **described, **figures, "results": []}
 
 

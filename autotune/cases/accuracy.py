@@ -23,7 +23,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def relative_error(got: Tensor, oracle: Tensor) -> float:
-    gap, size = (got.double() - oracle).norm().item(), oracle.norm().item()
+    gap, size = (got.to(oracle.device).double() - oracle).norm().item(), oracle.norm().item()
     return gap / size if size else gap
 
 

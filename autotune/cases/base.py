@@ -64,8 +64,8 @@ class Trial(abc.ABC):
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.device = case, device
-        # torch_npu has no float64, so its oracle runs on the host.
-        self.oracle_device = torch.device("cpu") if device.type == "npu" else device
+        # Most other devices, such as Ascend's and Apple's, have no float64.
+        self.oracle_device = device if device.type in ("cuda", "meta") else torch.device("cpu")
         self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
 
     def random(self, shape: Sequence[int], dtype: str) -> Tensor:

@@ -33,7 +33,10 @@ _TRIALS: dict[str, type[Trial]] = {
 # Name -> [count, shape] of each kind of parameter
 _PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
 PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)] for name, kinds in _PARAMETERS.items()}
-_COMMON_CASES = ("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul")
+_COMMON_CASES = (
+    *("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul"),
+    *(f"{op} stochastic" for op in RULE_OPS),
+)
 _QUICK_CASES = ("foreach_addcmul_", "adam", "adam stochastic", "adam clip ema")
 _CPU_BYTES = 200e6
 # Aligned and odd matrices, a stack of them, kernels of convolutions, vectors and nothing

@@ -22,6 +22,7 @@ from fused_ops.ops.steps.dispatch import step_
 from fused_ops.ops.steps.groups import Scheduled, group_of
 from fused_ops.ops.steps.records import Control, Entries, Report
 from fused_ops.ops.steps.rule import RULES, State
+from fused_ops.ops.steps.specs import COUNT_STEPS
 from fused_ops.runtime.specs import AnyKernel
 
 RULE_OPS = tuple(name for name, rule in RULES.items() if rule not in (ADAM, ONERT_ADAM))
@@ -90,7 +91,7 @@ class RuleTrial(Trial):
 
     @staticmethod
     def covers(case: Case) -> list[AnyKernel]:
-        return list(RULES[case.op].kernels)
+        return [*RULES[case.op].kernels, COUNT_STEPS]
 
     def _owners(self, name: str) -> list[int]:
         return [place for place, entry in enumerate(self.entries) if name in entry]
@@ -187,8 +188,8 @@ class RuleTrial(Trial):
                 verdict = verdict._replace(eager_error=accuracy.relative_error(eager, expected))
             verdicts.append(verdict)
         if "emas" in after:  # the average follows the parameter as it is stored
-            start = self.exact(_joined(list(self._start.values()))["emas"])
-            average = start.lerp(self.exact(after["params"]), 1 - _SHARED["ema_decay"])
+            before = self.exact(_joined(list(self._start.values()))["emas"])
+            average = before.lerp(self.exact(after["params"]), 1 - _SHARED["ema_decay"])
             verdicts.append(accuracy.judge("emas", after["emas"], average))
         return verdicts
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from fused_ops_autotune.compilers import sass
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use_stand_in_driver
@@ -12,7 +12,23 @@ from fused_ops.backends.gpu import GPU, REGISTERS_PER_CORE, is_amd, warp_size
 from fused_ops.backends.targets import Target
 from fused_ops.sizes import ceil_div
 
-_SHARED_BYTES = {"sm_80": 164 * 1024, "sm_90": 228 * 1024, "sm_100": 228 * 1024}  # of a core
+
+class _Core(NamedTuple):
+    """The most that one of NVIDIA's cores can hold."""
+
+    shared_kib: int
+    threads: int
+    programs: int
+
+
+_CORES = {
+    "sm_80": _Core(164, 2048, 32),
+    "sm_86": _Core(100, 1536, 16),
+    "sm_89": _Core(100, 1536, 24),
+    "sm_90": _Core(228, 2048, 32),
+    "sm_100": _Core(228, 2048, 32),
+    "sm_120": _Core(100, 1536, 24),
+}
 
 # What to look for: 128-bit loads, 128-bit stores, float64, floating-point atomics
 _NVIDIA = (
@@ -35,6 +51,8 @@ def require(target: Target) -> str:
         raise MissingCompiler(
             f"{target.arch} needs Triton, in an environment without triton-ascend: pip install triton"
         )
+    if not is_amd(target) and sass.find_cuobjdump() is None:
+        raise MissingCompiler(f"reading the code for {target.arch} needs cuobjdump, which is in NVIDIA's CUDA toolkit")
     import triton
 
     return f"Triton {triton.__version__}"
@@ -44,8 +62,9 @@ def _resident_programs(registers: int, threads: int, shared: int, target: Target
     """How many one of NVIDIA's cores can hold at once."""
     # Each quarter of a core has its own registers, and gives them to whole warps, in eights.
     warps = 4 * (REGISTERS_PER_CORE // 4 // (32 * 8 * ceil_div(registers, 8)))
-    by_shared_memory = _SHARED_BYTES.get(target.arch, 100 * 1024) // (shared + 1024)  # the driver takes 1 KiB of each
-    return min(warps * 32 // threads, by_shared_memory, 2048 // threads, 32)
+    core = _CORES.get(target.arch, _CORES["sm_86"])
+    by_shared_memory = core.shared_kib * 1024 // (shared + 1024)  # the driver takes 1 KiB of each
+    return min(warps * 32 // threads, by_shared_memory, core.threads // threads, core.programs)
 
 
 def _main_loop_figures(job: Job, code: sass.Code, threads: int) -> dict[str, int]:

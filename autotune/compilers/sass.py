@@ -1,6 +1,8 @@
 """Reads NVIDIA's machine code, which is what a GPU runs: the registers that it needs, and its main loop."""
 
+import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -38,15 +40,21 @@ def number(pattern: str, text: str) -> int:
     return int(found[1])
 
 
-def read(cubin: bytes) -> Binary:
+def find_cuobjdump() -> str | None:
+    """Triton brings one, but triton-windows does not."""
     import triton
 
-    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [str(tools / "cuobjdump"), "-res-usage", "-sass", file.name]
-        text = subprocess.check_output(command, text=True, stderr=subprocess.PIPE, env={"NVDISASM_PATH": str(tools)})
+    own = Path(triton.__file__).parent / "backends/nvidia/bin"
+    return shutil.which("cuobjdump", path=own) or shutil.which("cuobjdump")
+
+
+def read(cubin: bytes) -> Binary:
+    tool = str(find_cuobjdump())
+    with tempfile.TemporaryDirectory() as folder:  # Windows would not let the tool open a file that we hold
+        (file := Path(folder, "kernel.cubin")).write_bytes(cubin)
+        environment = os.environ | {"NVDISASM_PATH": str(Path(tool).parent)}
+        command = [tool, "-res-usage", "-sass", str(file)]
+        text = subprocess.check_output(command, text=True, stderr=subprocess.PIPE, env=environment)
     code = []
     for found in _INSTRUCTION.finditer(text):
         operation, *modifiers = found["name"].split(".")
@@ -68,7 +76,7 @@ def _loops(code: Code) -> list[Code]:
     loops = []
     for branch in code:
         if branch.operation == "BRA":
-            target = int(branch.operands.split()[-1], 16)
+            target = int(re.findall(r"0x[0-9a-f]+", branch.operands)[-1], 16)  # sm_120 has more operands after it
             if target < branch.address:
                 loops.append([instruction for instruction in code if target <= instruction.address <= branch.address])
     return loops

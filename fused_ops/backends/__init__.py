@@ -1,5 +1,6 @@
 """The backends, and which of them serves a device."""
 
+import sys
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,8 @@ def _for_cpu_tensors() -> Choice:
     obstacle = CPU.obstacle()
     if obstacle is None:
         return Choice(CPU, f"the kernels are compiled by {CPU.compiler()}")
+    if sys.platform == "win32":  # where there is nothing to install
+        return Choice(TORCH, obstacle)
     # Beside an accelerator, CPU tensors are offloaded work, for which the interpreter is too slow.
     interprets = INTERPRETER.obstacle() is None and not torch.accelerator.is_available()
     lacks_only_a_compiler = triton_obstacle(compiles=True) is None

@@ -34,6 +34,7 @@ def is_950(target: Target) -> bool:
 class Ascend(Accelerator):
     name = "ascend"
     device_type = "npu"
+    host_compilers = ("g++", "clang++")
     reads_any_rows = False  # its block copies need plain rows
     list_paths = 1
     # H is compiled in, and moves the buffer use: a tile that only just fits is proven for its own H alone.

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import shutil
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +35,9 @@ class Traffic(NamedTuple):
 
 def triton_obstacle(compiles: bool) -> str | None:
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed. Run `pip install triton`"
+        if sys.platform == "darwin":
+            return "Triton has no build for macOS"
+        return f"Triton is not installed. Run `pip install {'triton-windows' if sys.platform == 'win32' else 'triton'}`"
     if compiles and os.environ.get("TRITON_INTERPRET") == "1":
         return "TRITON_INTERPRET=1 is set, so Triton compiles nothing. Unset it"
     return None
@@ -124,8 +128,15 @@ class Backend:
 class Accelerator(Backend):
     """A device with streams, on which Triton launches kernels itself."""
 
+    host_compilers: tuple[str, ...]  # one of which Triton needs to build its launchers, unless CC names another
+
     def obstacle(self) -> str | None:
-        return triton_obstacle(compiles=True)
+        if obstacle := triton_obstacle(compiles=True):
+            return obstacle
+        named = [os.environ["CC"]] if os.environ.get("CC") else self.host_compilers
+        if sys.platform == "win32" or any(map(shutil.which, named)):  # triton-windows brings its own
+            return None
+        return f"Triton needs a compiler for its launchers, and {' or '.join(named)} is not here. Install one"
 
     def run(self, call: KernelCall, pointers: Pointers) -> None:
         with torch.get_device_module(call.device).device(call.device.index):

@@ -12,6 +12,7 @@ from fused_ops.backends.targets import Target
 from fused_ops.sizes import clamp
 
 REGISTERS_PER_CORE = 2**16  # on NVIDIA's
+_BUFFER_KIB = {"sm_80": 160, "sm_90": 160, "sm_100": 160, "sm_86": 99, "sm_89": 99, "sm_120": 99}
 
 
 def is_amd(target: Target) -> bool:
@@ -37,6 +38,7 @@ def _launcher_for(call: KernelCall) -> Callable[[Pointers], None]:
 class Gpu(Accelerator):
     name = "gpu"
     device_type = "cuda"
+    host_compilers = ("gcc", "clang")
     # Broadcasting one loaded row over a tile passes the tile through shared memory. Rereading it is cheaper.
     rereads_broadcast_rows = True
 
@@ -65,7 +67,7 @@ class Gpu(Accelerator):
         return f"{threads} threads are more than a program can have" if threads > 1024 else None
 
     def buffer_bytes(self, target: Target) -> int:
-        return (160 if target.arch in ("sm_80", "sm_90", "sm_100") else 64) * 1024
+        return _BUFFER_KIB.get(target.arch, 64) * 1024
 
     def buffered_bytes(self, config: Config, tile: Traffic) -> int:
         return config.tiles_ahead * tile.read

@@ -14,7 +14,7 @@ from triton.runtime import driver
 from fused_ops.backends.calls import KernelCall, Pointers
 
 # This relies on Triton's internals, so add a release only once CI runs tests/ptx/test_launch.py on it.
-DIRECT_RELEASES = ("3.6", "3.7", "3.9")
+DIRECT_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 MAX_BINARIES = 16  # for one call
 
 
@@ -80,7 +80,7 @@ class GpuLauncher:
         )  # fmt: skip
 
     def _compile(self, key: Hashable, pointers: Pointers) -> _Binary:
-        """Or find it in Triton's own caches."""
+        """Compiles the binary for these pointers, or finds it in Triton's own caches."""
         call = self._call
         # Not `kernel.warmup`, which would treat every pointer as aligned.
         compiled = call.kernel.run(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
 from fused_ops.abi.roles import Role
 from fused_ops.multi_tensor.batch import Batch
 from fused_ops.multi_tensor.layout import Layout, Owners, Stray, layout_of
@@ -34,8 +35,10 @@ def _check_overlap(
         return Located(f"{roles[column].name}[{index}]", meta.devices[index], region)
 
     regions = [extra.region for extra in extras]
-    starts = np.concatenate([*(found.addresses for found in snapshots), np.array([r.address for r in regions], int)])
-    sizes = np.append(layout.span_bytes, np.array([r.span_bytes() for r in regions], int))
+    starts = np.concatenate(
+        [*(found.addresses for found in snapshots), np.array([r.address for r in regions], np.int64)]
+    )
+    sizes = np.append(layout.span_bytes, np.array([r.span_bytes() for r in regions], np.int64))
     for first, found in zip(firsts, snapshots, strict=False):
         sizes[[first + index for index in found.zeros]] = 0
     written = np.append(layout.written, np.zeros(len(extras), bool))
@@ -57,8 +60,8 @@ def _is_plainly_apart(
     spans, only_read = _written_spans(layout, written), ~layout.written
     starts, sizes = all_addresses(snapshots)[only_read], layout.span_bytes[only_read]
     if extras:
-        starts = np.append(starts, [extra.region.address for extra in extras])
-        sizes = np.append(sizes, [extra.region.span_bytes() for extra in extras])
+        starts = np.append(starts, np.array([extra.region.address for extra in extras], np.int64))
+        sizes = np.append(sizes, np.array([extra.region.span_bytes() for extra in extras], np.int64))
     return spans.are_apart and spans.avoid(starts, sizes)
 
 
@@ -113,7 +116,9 @@ def batches(
     `memory.check`. Afterwards, staged copies are written back, and autograd learns that the written tensors changed.
     """
     owned = tuple([tuple((owners or {}).get(role.name, ())) if role.optional else None for role in roles])
-    extras = tuple([Located.of(name, tensor) for name, tensor in also_read if not tensor._is_zerotensor()])
+    extras = tuple(
+        [Located.of(name, tensor) for name, tensor in also_read if not torch_internals.is_zero_tensor(tensor)]
+    )
     snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, lists, strict=True)])
     layout = _checked_layout(roles, snapshots, owned, extras)
     strays = _strays(lists, snapshots, owned, layout)

@@ -13,6 +13,7 @@ from fused_ops.abi.roles import Role
 from fused_ops.checks import check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.overlap import overlaps_itself
+from fused_ops.runtime.addresses import has_real_addresses
 from fused_ops.runtime.strides import contiguous_strides, is_dense, span
 from fused_ops.sizes import ceil_div
 
@@ -29,6 +30,10 @@ class ListMeta:
 
     def strides_of(self, index: int) -> Sequence[int]:
         return self.strides[index] if self.strides else contiguous_strides(self.shapes[index])
+
+    @functools.cached_property
+    def has_real_addresses(self) -> bool:
+        return all(map(has_real_addresses, set(self.devices)))
 
     @functools.cached_property
     def contiguous_bytes(self) -> tuple[int, ...] | None:

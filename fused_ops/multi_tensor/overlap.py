@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fused_ops.errors import SharedMemory
+from fused_ops.runtime.addresses import address_of
 from fused_ops.runtime.strides import is_dense, span
 
 _FEW = 8  # regions, which cost less to compare pair by pair
@@ -23,7 +24,7 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Region":
-        return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.element_size())
+        return cls(address_of(tensor), tensor.shape, tensor.stride(), tensor.element_size())
 
     def walk(self) -> list[tuple[int, int]]:
         """(size, stride) of the dimensions that matter."""
@@ -104,12 +105,12 @@ def _folded(regions: Sequence[Region], period: int, written: np.ndarray) -> _Int
             start, size = 0, period
         starts.append(start)
         sizes.append(size)
-    return _Intervals(np.array(starts), np.array(sizes), written)
+    return _Intervals(np.array(starts, np.int64), np.array(sizes, np.int64), written)
 
 
 def _suspects(regions: Sequence[Region], written: np.ndarray) -> Iterator[tuple[int, int]]:
     """The pairs that may overlap: by their spans or modulo a common stride, whichever leaves fewest."""
-    starts, sizes = np.array([r.address for r in regions]), np.array([r.span_bytes() for r in regions])
+    starts, sizes = np.array([(r.address, r.span_bytes()) for r in regions], np.int64).T
     choices = [_Intervals(starts, sizes, written)]
     if len(regions) > _FEW:
         periods = collections.Counter(stride * r.itemsize for r in regions for _, stride in r.walk() if stride > 1)

@@ -3,29 +3,28 @@
 This is the host cost of a steady optimizer step, hence the maps, which loop in C. Nothing here keeps a tensor alive.
 """
 
+import collections
 import dataclasses
-import functools
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
 from fused_ops.abi.roles import Role
 from fused_ops.checks import check_tensors
 from fused_ops.multi_tensor.layout import ListMeta
 from fused_ops.runtime import memory
+from fused_ops.runtime.addresses import address_of
 
+_Value = TypeVar("_Value")
 _shape_of = operator.attrgetter("shape")
 _dtype_of = operator.attrgetter("dtype")
 _device_of = operator.attrgetter("device")
 _RECENT = 16  # lists of one length
-
-# Compares types, dispatch keys, dtypes, devices, shapes and strides in C++, in a quarter of Python's time.
-_TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,23 +41,28 @@ def all_addresses(snapshots: Sequence[Snapshot]) -> np.ndarray:
     return np.concatenate([found.addresses for found in snapshots])
 
 
-# Each of these caches gives a list, to hold what was worked out for the key from tensors that must not be part of it.
+class _Recent(Generic[_Value]):
+    """Keeps the latest values. Unlike `lru_cache`, it can make one from tensors that must not be part of its key."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: dict[Hashable, _Value] = {}
+
+    def get(self, key: Hashable) -> _Value | None:
+        return self._values.get(key)
+
+    def put(self, key: Hashable, value: _Value) -> _Value:
+        """Returns the value that is kept, which is an earlier one if there is one."""
+        if len(self._values) >= self._size:
+            self._values = dict(list(self._values.items())[self._size // 2 :])
+        return self._values.setdefault(key, value)
 
 
-@functools.lru_cache(maxsize=64)
-def _recent_metas(count: int, has_strides: bool) -> list[tuple[Any, ListMeta]]:
-    """Not by role: gradients and moments mostly look alike, and one guard for all stays in the processor's cache."""
-    return []
-
-
-@functools.lru_cache(maxsize=64)
-def _equal_meta(*fields: object) -> list[ListMeta]:
-    return []
-
-
-@functools.lru_cache(maxsize=96)
-def _verdict(meta: ListMeta, places: memory.Places, written: bool) -> list[Snapshot]:
-    return []
+# By a list's length, and not by its role: gradients and moments mostly look alike, and one check for all stays in the
+# processor's cache. A check takes a quarter of the time that Python would.
+_CHECKS: _Recent[collections.deque[tuple[Callable[..., bool], ListMeta]]] = _Recent(128)
+_METAS: _Recent[ListMeta] = _Recent(128)
+_SNAPSHOTS: _Recent[Snapshot] = _Recent(192)
 
 
 def meta_of(
@@ -73,22 +77,19 @@ def _read_meta(tensors: Sequence[Tensor], has_strides: bool) -> ListMeta:
     contiguous = not has_strides or all(map(Tensor.is_contiguous, tensors))
     strides = None if contiguous else tuple(map(Tensor.stride, tensors))
     meta = meta_of(tensors, strides, tuple(itertools.compress(itertools.count(), map(Tensor.is_neg, tensors))))
-    known = _equal_meta(meta.shapes, meta.strides, meta.dtypes, meta.devices, meta.negated)
-    if not known:
-        known.append(meta)
-    return known[0]
+    return _METAS.put((meta.shapes, meta.strides, meta.dtypes, meta.devices, meta.negated), meta)
 
 
 def _meta(role: Role, tensors: tuple[Tensor, ...]) -> ListMeta:
     has_strides = role.elements_per_value is not None
-    recent = _recent_metas(len(tensors), has_strides)
-    for guards, meta in recent:
-        if guards.check(*tensors):
+    key = len(tensors), has_strides
+    checks = _CHECKS.get(key) or _CHECKS.put(key, collections.deque(maxlen=_RECENT))
+    for is_alike, meta in tuple(checks):
+        if is_alike(*tensors):
             return meta
     meta = _read_meta(tensors, has_strides)
-    if _TensorGuards is not None:
-        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        recent[:] = [(guards, meta), *recent[: _RECENT - 1]]
+    if check := torch_internals.metadata_check(tensors):
+        checks.appendleft((check, meta))
     return meta
 
 
@@ -100,8 +101,10 @@ def snapshot(role: Role, tensors: Sequence[Tensor]) -> Snapshot:
         for index, tensor in enumerate(tensors):
             memory.check(f"{role.name}[{index}]", tensor)
         raise
-    known = _verdict(meta, places, role.written)
-    if not known:
-        zeros = memory.check_list(role.name, tensors, places, meta.contiguous_bytes, role.written)
-        known.append(Snapshot(meta, np.fromiter(places.addresses, np.int64, len(tensors)), zeros))
-    return known[0]
+    if not meta.has_real_addresses:
+        places = places._replace(addresses=tuple(map(address_of, tensors)))
+    key = meta, places, role.written
+    if known := _SNAPSHOTS.get(key):
+        return known
+    zeros = memory.check_list(role.name, tensors, places, meta.contiguous_bytes, role.written)
+    return _SNAPSHOTS.put(key, Snapshot(meta, np.fromiter(places.addresses, np.int64, len(tensors)), zeros))

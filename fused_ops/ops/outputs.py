@@ -17,6 +17,7 @@ from fused_ops.rows.forward import forward
 from fused_ops.rows.operator import RowOperator
 from fused_ops.rows.records import Settings
 from fused_ops.runtime import memory, scope
+from fused_ops.runtime.addresses import address_of
 from fused_ops.runtime.registration import is_unobserved, register
 
 _Named = Mapping[str, Tensor]
@@ -101,7 +102,7 @@ def rows_into(
         _check_distinct(given)
         _check_apart(given, inputs, entries={"out": 0, "x": 0})
     if "out" in given and is_unobserved([*operands, given["out"]]) and not needs_gradient(operands):
-        in_place = given["out"].data_ptr() == inputs["x"].data_ptr()
+        in_place = address_of(given["out"]) == address_of(inputs["x"])
         if _is_plain(given["out"]) and not in_place:
             direct = given["out"]
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.registration import is_unobserved
 
@@ -25,13 +26,8 @@ def world_size() -> int:
     return torch.distributed.get_world_size() if is_initialized else 0
 
 
-def is_fsdp1(param: Tensor) -> bool:
-    """FSDP1's parameters are plain tensors that hold one rank's part, with an attribute that says so."""
-    return getattr(param, "_fsdp_flattened", False)
-
-
 def refuse_fsdp1(params: Iterable[Tensor], feature: str, reason: str) -> None:
-    if any(map(is_fsdp1, params)):
+    if any(map(torch_internals.is_fsdp1, params)):
         raise ArgumentError(f"{feature} cannot be used with FSDP1 (FullyShardedDataParallel). {reason}. FSDP2 works")
 
 
@@ -114,11 +110,9 @@ def wait_for_offloading(params: Sequence[_MaybeDTensor]) -> None:
 
 def reshard_modules() -> None:
     """Make FSDP2 gather its parameters afresh. After a forward with no backward, it keeps the root's gathered."""
-    # An optimizer is not told its model, and only this private registry lists the sharded modules.
-    from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FSDPModule
 
-    for module in list(_module_state_mapping):
+    for module in torch_internals.composed_modules():  # an optimizer is not told its model
         if isinstance(module, FSDPModule):
             module.reshard()
 

@@ -43,7 +43,7 @@ def _settings(group: ParamGroup) -> Group:
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f"rounding is {rounding!r}; expected one of {', '.join(_ROUNDINGS)}")
     lacking = {"rounding": rounding, "seed": 0, "state_dtype": None, "weight_decay": 0.0, "ema_decay": None}
-    options = {name: group[name] for name in ("lr", "initial_lr", "seed") if name in group}
+    options: ParamGroup = {name: group[name] for name in ("lr", "initial_lr", "seed") if name in group}
     return _options.checked_settings(
         {**lacking, **options}, ONERT_ADAM, {**_options.betas(group), "eps": group["eps"]}, ()
     )

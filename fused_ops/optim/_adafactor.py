@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from fused_ops import torch_internals
 from fused_ops.checks import is_number
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
@@ -20,7 +21,7 @@ from fused_ops.optim._options import ParamGroup
 
 def _refuse_shards(params: list[Tensor]) -> None:
     reason = "Its statistics would be those of one rank's shard. Use DDP, or AdamW8bit"
-    if any(shards.is_fsdp1(param) or shards.is_distributed(param) for param in params):
+    if any(torch_internals.is_fsdp1(param) or shards.is_distributed(param) for param in params):
         raise ArgumentError(f"Adafactor cannot be used with FSDP or tensor parallelism. {reason}")
 
 

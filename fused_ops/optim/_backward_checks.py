@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
 
@@ -37,13 +37,13 @@ class _Unreadable:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.without_subclass_overrides():
             result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         copies_metadata = name.startswith("new_") or (name in _COPY_A_DTYPE and not isinstance(args[0], cls))
         if copies_metadata or func == Tensor.grad.__get__:  # type: ignore[union-attr]
             return result
-        if name in _GIVE_NUMBERS or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+        if name in _GIVE_NUMBERS or any(isinstance(leaf, Tensor) for leaf in torch_internals.leaves(result)):
             raise RuntimeError(
                 "step_in_backward(): backward read a weight that has already been stepped. A checkpointed region may "
                 "not read a detached weight, and one that shares a weight needs use_reentrant=False."
@@ -75,7 +75,7 @@ class SteppedWeights:
 
 
 def _nodes_before(losses: Any) -> Iterator[Any]:
-    waiting: list[Any] = [loss.grad_fn for loss in tree_leaves(losses) if isinstance(loss, Tensor)]
+    waiting: list[Any] = [loss.grad_fn for loss in torch_internals.leaves(losses) if isinstance(loss, Tensor)]
     seen: set[Any] = {None}
     while waiting:
         node = waiting.pop()

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from fused_ops import torch_internals
 from fused_ops.ops import shards
 from fused_ops.ops.list_norms.clipping import refusing_to_clip
 from fused_ops.optim._backward_checks import SteppedWeights
@@ -17,21 +16,22 @@ from fused_ops.optim._backward_checks import SteppedWeights
 @contextlib.contextmanager
 def as_one_step(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Does what torch and its schedulers wrap around `step()`."""
-    arguments = (optimizer,)
-    for hook in [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]:
-        hook(optimizer, arguments, {})
+    before, _ = torch_internals.step_hooks(optimizer)
+    for hook in before:
+        hook(optimizer, (optimizer,), {})
     yield
-    vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it was stepped first
-    for hook in itertools.chain(optimizer._optimizer_step_post_hooks.values(), _global_optimizer_post_hooks.values()):
-        hook(optimizer, arguments, {})
+    torch_internals.mark_as_stepped(optimizer)
+    _, after = torch_internals.step_hooks(optimizer)
+    for hook in after:
+        hook(optimizer, (optimizer,), {})
 
 
 def _when_backward_ends(callback: Callable[[], None]) -> None:
     """It is queued twice, so that it follows the callbacks in which FSDP2 and DDP finish their gradients."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue = torch_internals.queue_after_backward
 
     def after_the_others() -> None:
-        enclosing = torch._C._current_autograd_node()
+        enclosing = torch_internals.running_autograd_node()
         if enclosing is None:
             queue(callback)
         else:  # only the inner backward of a reentrant checkpoint has ended

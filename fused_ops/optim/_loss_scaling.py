@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
+
 
 class LossScaling(NamedTuple):
     grad_scale: Tensor | None  # None if the gradients are already unscaled
@@ -18,8 +20,7 @@ def from_attributes(optimizer: torch.optim.Optimizer) -> LossScaling:
 
 def from_scaler(optimizer: torch.optim.Optimizer, scaler: Any) -> LossScaling:
     """torch_npu's scaler passes itself. It must do the unscaling, since that is how it learns of an overflow."""
-    record = scaler._per_optimizer_states[id(optimizer)]
-    if record["stage"].name == "READY":
+    if not torch_internals.has_unscaled(scaler, optimizer):
         scaler.unscale_(optimizer)
-    overflowed = getattr(scaler, "_has_overflow", False) or any(record["found_inf_per_device"].values())
+    overflowed = torch_internals.has_overflowed(scaler, optimizer)
     return LossScaling(None, torch.tensor(float(overflowed), dtype=torch.float32, device="cpu"))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
 from fused_ops.rows.backward import backward, incoming
 from fused_ops.rows.operator import RowOperator, Tensors
 from fused_ops.rows.records import Output, Outputs, Record, Settings, given, metas_of
@@ -59,10 +60,7 @@ def save(ctx: _Context, operator: RowOperator, operands: Record, results: Tensor
 
 def _is_batched(gradient: Tensor | None) -> bool:
     """Whether vmap has given the gradient a hidden dimension, as in `jacobian(..., vectorize=True)`."""
-    functorch = torch._C._functorch
-    return gradient is not None and (
-        functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
-    )
+    return gradient is not None and torch_internals.is_batched(gradient)
 
 
 def gradients(ctx: _Context, of_results: Sequence[Tensor | None]) -> Tensors:

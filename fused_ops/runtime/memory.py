@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
 from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.strides import span
@@ -32,10 +33,10 @@ def check(name: str, tensor: Tensor, written: bool = False) -> None:
         return
     itemsize = tensor.element_size()
     offset = tensor.storage_offset() * itemsize
-    if address is not None and offset + length * itemsize > available and not tensor._is_zerotensor():
+    if address is not None and offset + length * itemsize > available and not torch_internals.is_zero_tensor(tensor):
         raise ArgumentError(f"{name} has shape {list(tensor.shape)}, but its storage has been freed or shrunk")
     if address is None or address == offset:  # the storage starts at null
-        if not tensor._is_zerotensor():
+        if not torch_internals.is_zero_tensor(tensor):
             raise ArgumentError(f"{name} is a {type(tensor).__name__} with no memory of its own; expected a plain one")
         if written:
             raise ArgumentError(f"{name} is written, but it is one of autograd's zero tensors, which cannot change")
@@ -43,7 +44,7 @@ def check(name: str, tensor: Tensor, written: bool = False) -> None:
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its memory does not hold its values. A copy's does."""
-    return tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_neg() or torch_internals.is_zero_tensor(tensor)
 
 
 def plain_copy(tensor: Tensor, strides: Sequence[int] | None = None) -> Tensor:
@@ -95,7 +96,7 @@ def parts(tensor: Any) -> list[Tensor]:
 
     There are none while it is traced or transformed. The op that it then goes to checks it, when that runs.
     """
-    if torch.compiler.is_dynamo_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch.compiler.is_dynamo_compiling() or torch_internals.is_wrapped_by_a_transform(tensor):
         return []
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return [] if tensor.is_meta else [tensor]
@@ -143,4 +144,4 @@ def check_list(
         return []
     for index, tensor in enumerate(tensors):
         check(f"{name}[{index}]", tensor, written)
-    return [index for index, tensor in enumerate(tensors) if tensor._is_zerotensor()]
+    return [index for index, tensor in enumerate(tensors) if torch_internals.is_zero_tensor(tensor)]

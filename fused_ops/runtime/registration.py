@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
+from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.saved_views import recompute_views_of_inputs
 
-Op = torch._ops.OpOverload
+Op = torch_internals.Op
 
 _LIBRARY = torch.library.Library("fused_ops", "DEF")
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -23,9 +23,8 @@ def _refusing_cuda_graphs(fake: Callable[..., object]) -> Callable[..., object]:
     """Inductor traces an op with the settings of its mode in force, and before anything runs."""
 
     def checked(*arguments: object) -> object:
-        from torch._inductor import config
-
-        if config.triton.cudagraphs and any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(arguments)):
+        is_on_a_gpu = any(getattr(leaf, "is_cuda", False) for leaf in torch_internals.leaves(arguments))
+        if is_on_a_gpu and torch_internals.inductor_uses_cuda_graphs():
             raise ArgumentError(
                 f"on torch {torch.__version__}, a step or a list operator cannot be compiled with CUDA graphs, as in "
                 'the mode "reduce-overhead". Use another mode, or a torch that has torch.Tag.cudagraph_unsafe'
@@ -75,16 +74,13 @@ def is_unobserved(tensors: Iterable[object]) -> bool:
     return (
         not torch.compiler.is_compiling()
         and _PLAIN_TYPES.issuperset(map(type, tensors))
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_torch_function_mode_enabled()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
+        and not torch_internals.any_mode_is_active()
     )
 
 
 def refuse_forward_mode(tensors: Iterable[object]) -> None:
     """A custom op would drop the tangents without a word."""
-    if forward_ad._current_level >= 0 and any(
+    if torch_internals.forward_mode_is_active() and any(
         isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise ArgumentError("forward-mode differentiation is not supported")

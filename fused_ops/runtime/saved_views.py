@@ -7,17 +7,18 @@ the view is taken again in backward, so that the input itself is saved. A custom
 
 import operator
 
-import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
+
+from fused_ops import torch_internals
 
 # A node is saved after all if one of its users belongs to a later checkpoint.
 _LAST_CHECKPOINT = 2**62
 
 
 def _is_view(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
+    if isinstance(node.target, torch_internals.Op):
+        return torch_internals.makes_a_view(node.target)
     return node.target is operator.getitem
 
 
@@ -31,10 +32,10 @@ def recompute_views_of_inputs() -> None:
 
     It does not stop at the op's own operands, since Inductor may drop a copy that stands between them and a view.
     """
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if mode is None:
+    graph = torch_internals.graph_being_traced()
+    if graph is None:
         return
-    for node in reversed(mode.tracer.graph.nodes):
+    for node in reversed(graph.nodes):
         if node.meta.get("fused_ops_visited"):
             break
         node.meta["fused_ops_visited"] = True

@@ -8,7 +8,10 @@ import pytest
 from support import ROOT
 
 # Each imports only from those before it.
-LIBRARY = "errors sizes checks abi kernels backends runtime multi_tensor rows ops aclnn nn optim integrations configs"
+LIBRARY = (
+    "torch_internals errors sizes checks abi kernels backends runtime multi_tensor rows ops aclnn nn optim "
+    "integrations configs"
+)
 COMMAND = (
     "terminal machine chips ascend_stack info cases timing compilers checking benchmarking auditing tuning cli __main__"
 )

@@ -5,6 +5,7 @@ A kernel passes through `trace`, `parse`, `plan`, `emit` and `binaries`. `compil
 
 import functools
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import torch
@@ -47,6 +48,8 @@ class Cpu(Backend):
     has_streaming_stores = True
 
     def obstacle(self) -> str | None:
+        if sys.platform == "win32":
+            return "the kernels cannot be compiled for a CPU on Windows"
         if obstacle := triton_obstacle(compiles=True):
             return obstacle
         found = find_launcher()

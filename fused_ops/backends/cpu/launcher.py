@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fused_ops import torch_internals
 from fused_ops.backends.cpu import binaries
 from fused_ops.backends.cpu.toolchain import (
     FOLDER,
@@ -47,7 +48,7 @@ class Launcher:
         pointer, int32 = ctypes.c_void_p, ctypes.c_int32
         self._launch.argtypes = [pointer, ctypes.c_char_p, ctypes.c_int64, int32, int32, pointer]
         # GNU's, LLVM's and Intel's runtimes all have this entry point. The look-up goes through torch's dependencies.
-        in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        in_parallel = getattr(ctypes.CDLL(torch_internals.library_path()), "GOMP_parallel", None)
         self._in_parallel = in_parallel and ctypes.cast(in_parallel, pointer).value
 
     def threads(self) -> int:

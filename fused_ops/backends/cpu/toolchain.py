@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import torch
 
+from fused_ops import torch_internals
+
 FOLDER = Path(__file__).parent
 INSTALL_HELP = "Install gcc or clang, version 10 or later (on Debian: `apt install gcc`), or name one in CC"
 
@@ -55,7 +57,7 @@ def instruction_set() -> str:
     """The one that torch uses here, so ATEN_CPU_CAPABILITY lowers ours too."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        return "avx512-bf16" if torch.cpu._is_avx512_bf16_supported() else "avx512"
+        return "avx512-bf16" if torch_internals.has_avx512_bf16() else "avx512"
     return "avx2" if capability == "AVX2" else platform.machine().lower()
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Module
 
+from fused_ops import torch_internals
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.diffusers import norms
 from fused_ops.ops import gated_activation
@@ -47,7 +47,7 @@ def _broadcasts(size: int, full: int) -> bool:
 
 def fit(x: Tensor, *operands: Tensor | None) -> bool:
     """Whether the kernels take these, and would broadcast them as PyTorch does."""
-    if x.dim() < 2 or x.is_meta or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if x.dim() < 2 or x.is_meta or torch_internals.forward_mode_is_active() or torch_internals.transforms_are_active():
         return False
     for tensor in (x, *operands):
         if tensor is None:

@@ -4,8 +4,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules import module as every_module
 
+from fused_ops import torch_internals
 from fused_ops.integrations.diffusers.sources import TORCHS_OWN, class_path, digest, original_of, runs
 
 # Class path -> the digests of its forward
@@ -14,7 +14,6 @@ DIGESTS = {
     "normalization.RMSNorm": ("8467ffef8fe9", "959fa64c9f29"),
 }
 TORCH_RMS_NORM = "torch.nn.modules.normalization.RMSNorm"
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Recognised(NamedTuple):
@@ -49,9 +48,8 @@ def bias_of(norm: Any) -> Any:
 
 
 def has_hooks(module: Any) -> bool:
-    for table in _HOOK_TABLES:
-        if len(getattr(module, table)) or len(getattr(every_module, f"_global{table}")):
-            return True
+    if torch_internals.has_hooks(module):
+        return True
     # A removed hook leaves the class's forward bound on the instance, which is as good as none.
     return "forward" in module.__dict__ and getattr(module.forward, "__self__", None) is not module
 

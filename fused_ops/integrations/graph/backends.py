@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
+from fused_ops import torch_internals
 from fused_ops.errors import warn_once
 from fused_ops.integrations.graph.regions import call_regions_directly
 from fused_ops.integrations.graph.report import publish
@@ -19,8 +19,7 @@ def with_inductor(
 
     `mode` and `options` are those of `torch.compile`. One that Inductor does not know raises its RuntimeError.
     """
-    # What torch.compile itself makes for Inductor, so the settings are read and checked in just the same way.
-    inductor = torch._TorchCompileInductorWrapper(mode, options, dynamic=None)
+    inductor = torch_internals.inductor(mode, options)
     expressions = rewrite(module, with_inductor=True)
     compiled = inductor(module, inputs)
     publish(expressions)  # only now, since Inductor may make Dynamo capture the same code again

@@ -3,11 +3,10 @@
 import inspect
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from fused_ops import torch_internals
 from fused_ops.integrations.graph.nodes import example, name_of
 
 _WRITING_OPERATORS = (
@@ -23,8 +22,6 @@ _RESHAPERS = (
     *("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_"),
     *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
 )
-# Their effect is all in the examples' dtypes.
-_AUTOCAST_SWITCHES = ("_enter_autocast", "_exit_autocast")
 
 
 def _option(node: Node, name: str) -> object:
@@ -35,11 +32,12 @@ def _option(node: Node, name: str) -> object:
 
 def _written(node: Node) -> list[Node] | None:
     """The inputs that the node may write to. None if it surely has no effect at all."""
-    if node.op in ("placeholder", "get_attr", "output") or getattr(node.target, "__name__", "") in _AUTOCAST_SWITCHES:
+    if node.op in ("placeholder", "get_attr", "output"):
         return None
-    if isinstance(node.target, torch._ops.OpOverload):
-        is_pure = not node.target._schema.is_mutable and node.target._schema.returns
-        return None if is_pure else node.all_input_nodes
+    if getattr(node.target, "__name__", "") in torch_internals.AUTOCAST_SWITCHES:  # the examples' dtypes show theirs
+        return None
+    if isinstance(node.target, torch_internals.Op):
+        return None if torch_internals.is_pure(node.target) else node.all_input_nodes
     name = name_of(node)
     if name is None or name.startswith("_") or name in _QUIET_WRITERS or "out" in node.kwargs:
         return node.all_input_nodes
@@ -54,8 +52,8 @@ def _written(node: Node) -> list[Node] | None:
 
 
 def storages(nodes: Iterable[Node]) -> set[int]:
-    tensors = [leaf for node in nodes for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
-    return {tensor.untyped_storage()._cdata for tensor in tensors if torch._C._has_storage(tensor)}
+    tensors = [leaf for node in nodes for leaf in torch_internals.leaves(example(node)) if isinstance(leaf, Tensor)]
+    return {identity for identity in map(torch_internals.storage_identity, tensors) if identity is not None}
 
 
 class Effects:

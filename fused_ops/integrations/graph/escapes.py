@@ -2,14 +2,14 @@
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from fused_ops import torch_internals
 from fused_ops.integrations.graph.effects import Effects, storages
 from fused_ops.integrations.graph.nodes import example
 
 
 def _is_differentiable(node: Node) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(example(node)))
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in torch_internals.leaves(example(node)))
 
 
 class Escapes:

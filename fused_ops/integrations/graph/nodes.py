@@ -8,10 +8,19 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from fused_ops import torch_internals
 from fused_ops.checks import FLOATS
 
 # A function from anywhere else may do anything, whatever its name.
-_KNOWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins", "math")
+_KNOWN_MODULES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    torch_internals.FUNCTIONAL_MODULE,
+    "_operator",
+    "builtins",
+    "math",
+)
 _SYNONYMS = {
     **{"multiply": "mul", "subtract": "sub", "truediv": "div", "true_divide": "div", "divide": "div"},
     **{"negative": "neg", "concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},

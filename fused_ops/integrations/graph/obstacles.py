@@ -3,10 +3,10 @@
 import math
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from fused_ops import torch_internals
 from fused_ops.checks import FLOATS, dtype_name
 from fused_ops.integrations.graph.effects import Effects, storages
 from fused_ops.integrations.graph.escapes import Escapes
@@ -45,7 +45,7 @@ def _of_types(match: Match) -> str | None:
     of_rotations = _rotation_values(match)
     for node in filter(is_tensor, _values(match)):
         tensor = example(node)
-        if type(tensor) is not FakeTensor or tensor.layout != torch.strided:
+        if not torch_internals.is_plain_fake(tensor) or tensor.layout != torch.strided:
             return "it has a tensor that is not a plain dense one, such as a DTensor"
         if tensor.device != match.result.device:
             return "its tensors are on different devices"

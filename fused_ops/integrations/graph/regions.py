@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from fused_ops import torch_internals
 from fused_ops.integrations.graph.effects import Effects
 from fused_ops.integrations.graph.nodes import example, is_tensor
 
@@ -19,7 +19,7 @@ _ORDINARY_CODE = (*_CHECKPOINTS, *_REPEATS)
 def _calls(module: GraphModule, names: tuple[str, ...]) -> Iterator[tuple[Node, GraphModule]]:
     """Each call of one of those higher-order operators, with its body."""
     for node in module.graph.nodes:
-        if isinstance(node.target, HigherOrderOperator) and node.target.name() in names:
+        if isinstance(node.target, torch_internals.HigherOrderOp) and node.target.name() in names:
             yield node, getattr(module, node.args[0].target)
 
 
@@ -46,8 +46,8 @@ def _run_checkpointed(body: GraphModule, *inputs: object, buffers: tuple[int, ..
     def run(*passed: object) -> object:
         return body(*[kept_out.get(position, value) for position, value in enumerate(passed)])
 
-    if "_checkpoint_context_fn" in body.meta:
-        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    if context := torch_internals.checkpoint_context_of(body):
+        options["context_fn"] = context
     options["use_reentrant"] = False  # as under any other backend
     passed = [None if position in kept_out else value for position, value in enumerate(inputs)]
     return checkpoint(run, *passed, **options)

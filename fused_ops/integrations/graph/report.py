@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from fused_ops import torch_internals
+
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _AFTER_A_BREAK = (
     "Dynamo ran some code eagerly, where nothing can be fused. The usual cause is a graph break inside a checkpointed "
@@ -49,12 +51,6 @@ class FusionReport:
         return "\n".join(lines)
 
 
-def _graph_breaks_so_far() -> int:
-    from torch._dynamo.utils import counters
-
-    return counters["graph_break"].total() + counters["unimplemented"].total()
-
-
 _OPEN_REPORTS: dict[int, FusionReport] = {}
 
 
@@ -69,13 +65,13 @@ def record_fusions() -> Iterator[FusionReport]:
         and those that nearly were. Each has an `operator`, a `source` and, if it was skipped, a `reason`. `print` gives
         a summary. After the block, it also says if Dynamo ran code eagerly, which `graph_breaks` counts.
     """
-    report, earlier_breaks = FusionReport(), _graph_breaks_so_far()
+    report, earlier_breaks = FusionReport(), torch_internals.graph_breaks_so_far()
     _OPEN_REPORTS[id(report)] = report
     try:
         yield report
     finally:
         del _OPEN_REPORTS[id(report)]
-        report.graph_breaks = max(0, _graph_breaks_so_far() - earlier_breaks)
+        report.graph_breaks = max(0, torch_internals.graph_breaks_so_far() - earlier_breaks)
 
 
 def publish(expressions: list[Expression]) -> None:

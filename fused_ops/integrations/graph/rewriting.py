@@ -2,28 +2,22 @@
 
 from dataclasses import replace
 
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
+from fused_ops import torch_internals
 from fused_ops.integrations.graph.editing import drop_idle_casts, replace_matches
 from fused_ops.integrations.graph.regions import regions_of
 from fused_ops.integrations.graph.report import Expression, source_of
 from fused_ops.integrations.graph.selection import Selection, select
 
-# Dynamo starts each of vmap, torch.func's derivatives and autograd's own with one of these calls.
-_TRANSFORMS = (
-    "_vmap_increment_nesting",
-    "_grad_increment_nesting",
-    "_jvp_increment_nesting",
-    "_enter_dual_level",
-    "grad",
-)
+_TRANSFORMS = (*torch_internals.TRANSFORM_STARTS, "grad")
 
 
 def _has_transform(regions: list[GraphModule]) -> bool:
     """The operators have no rule for vmap, no forward derivative and no second one."""
     targets = [node.target for region in regions for node in region.graph.nodes if node.op == "call_function"]
-    return forward_ad._current_level >= 0 or any(getattr(target, "__name__", "") in _TRANSFORMS for target in targets)
+    starts_one = any(getattr(target, "__name__", "") in _TRANSFORMS for target in targets)
+    return starts_one or torch_internals.forward_mode_is_active()
 
 
 def rewrite(module: GraphModule, with_inductor: bool) -> list[Expression]:

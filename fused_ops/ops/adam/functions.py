@@ -128,6 +128,7 @@ def adamw_step_(
         return
     for name in Lists._fields:
         check_tensors(name, getattr(lists, name))
+    lr = group.values["lr"]
     with torch.no_grad():
         if any(isinstance(value, Tensor) for value in (beta1, beta2, eps, weight_decay)):  # the op takes only numbers
             step_one_group(lists, group, amsgrad)
@@ -139,8 +140,8 @@ def adamw_step_(
             exp_avg_sqs,
             steps,
             lists.max_exp_avg_sqs,
-            lr=0.0 if isinstance(group.lr, Tensor) else constant(group.lr),
-            lr_tensor=group.lr if isinstance(group.lr, Tensor) else None,
+            lr=0.0 if isinstance(lr, Tensor) else constant(lr),
+            lr_tensor=lr if isinstance(lr, Tensor) else None,
             beta1=constant(beta1),
             beta2=constant(beta2),
             eps=constant(eps),

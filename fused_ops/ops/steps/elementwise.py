@@ -33,7 +33,7 @@ class ElementwiseRule(Rule):
         self._dtype_parameters = tuple(parameters.get(role.name) for role in self.roles)
         places: dict[str, Argument] = {name: None for slot in _SLOTS for name in (slot, f"{slot}_AT")}
         places |= {f"{slot}_AT": self.columns[name] for name, slot in parameters.items() if self.columns[name] > 1}
-        self._places = places | {"SCALES_AT": self.columns["compensations"] + 1, "RULE": self.name}
+        self._places: dict[str, Argument] = places | {"SCALES_AT": self.columns["compensations"] + 1, "RULE": self.name}
 
     def kernel_for(self, work: Work) -> ListKernel:
         return self.kernel
@@ -46,7 +46,8 @@ class ElementwiseRule(Rule):
         is_coded = torch.int8 in work.batch.bucket.dtypes
         rounding = rounding_switches(work, is_always_random=is_coded)
         has_l2 = any(is_on(group.values["l2"]) for group in work.groups)
-        arguments = self._places | {
+        arguments: dict[str, Argument] = {
+            **self._places,
             "max_norm": float(work.control.max_norm),
             "STEP_OFFSET": int(work.control.count_steps),
             "CODED": is_coded,

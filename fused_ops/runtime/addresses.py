@@ -1,0 +1,44 @@
+"""Where a tensor lies, for telling whether two share memory.
+
+On a device that has no kernels, `data_ptr()` need not be an address: Apple's is a handle, and Intel's does not fit an
+int64. There each storage is given a range of numbers of its own, which no kernel ever sees.
+"""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from fused_ops import backends
+
+_RANGE = "fused_ops_range"  # an attribute of the storage, which lives as long as its memory does
+_GAP = 64
+
+
+class _Ranges:
+    def __init__(self) -> None:
+        self._lock, self._end = threading.Lock(), _GAP
+
+    def of(self, storage: torch.UntypedStorage) -> range:
+        with self._lock:
+            found = getattr(storage, _RANGE, None)
+            if found is None or len(found) < storage.nbytes():
+                found = range(self._end, self._end + storage.nbytes())
+                self._end = found.stop + _GAP
+                setattr(storage, _RANGE, found)
+            return found
+
+
+_RANGES = _Ranges()
+
+
+def has_real_addresses(device: torch.device) -> bool:
+    return device.type in ("cpu", "meta") or backends.has_streams(device)
+
+
+def address_of(tensor: Tensor) -> int:
+    """It is the offset alone for a storage that starts at null, as `data_ptr()` is."""
+    address, offset = tensor.data_ptr(), int(tensor.storage_offset()) * tensor.element_size()
+    if has_real_addresses(tensor.device) or address in (0, offset):
+        return address
+    return _RANGES.of(tensor.untyped_storage()).start + offset
