@@ -58,8 +58,8 @@ def test_launches_and_workspace(case, matches_baseline):
     launches = launches_of(case)
     workspace = sum(launch.workspace_bytes for launch in launches)
     matches_baseline(str(case), launches=len(launches), workspace_bytes=workspace)
-    assert sorted(launch.kernel for launch in launches) == sorted(kernel.name for kernel in covered_by(case))
-    assert len(launches) <= (4 if "clip" in case.options else 3 if case.op == "clip_grad_norm_" else 2)
+    assert {launch.kernel for launch in launches} == {kernel.name for kernel in covered_by(case)}
+    assert len(launches) <= (4 if "clip" in case.options else {"clip_grad_norm_": 3, "adafactor": 10}.get(case.op, 2))
     if (case.op, case.workload) == ("adam", "dit-xl"):
         assert workspace < 0.001 * case.elements * getattr(torch, case.dtype).itemsize
 

@@ -12,7 +12,7 @@ from fused_ops_autotune.benchmarking.models import build_model
 from fused_ops_autotune.terminal import print_table, say
 from torch import Tensor
 
-from fused_ops.optim import AdamW, AdamW8bit
+from fused_ops.optim import Adafactor, AdamW, AdamW8bit
 
 
 class Choice(NamedTuple):
@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     bucket_bytes: int | None = None  # if it steps in backward
 
 
+_ADAFACTOR = functools.partial(Adafactor, lr=1e-5, scale_parameter=False, relative_step=False, max_tensor_norm=1.0)
 _CHOICES = (
     Choice("float32, torch's fused AdamW", torch.float32, functools.partial(torch.optim.AdamW, fused=True)),
     Choice("float32, AdamW8bit", torch.float32, AdamW8bit),
@@ -29,6 +30,8 @@ _CHOICES = (
     Choice("bfloat16, AdamW8bit", torch.bfloat16, AdamW8bit),
     Choice("bfloat16, AdamW8bit, in backward by 256 MiB", torch.bfloat16, AdamW8bit, bucket_bytes=2**28),
     Choice("bfloat16, AdamW8bit, in backward by 32 MiB", torch.bfloat16, AdamW8bit, bucket_bytes=2**25),
+    Choice("bfloat16, Adafactor, in backward by 256 MiB", torch.bfloat16, _ADAFACTOR, bucket_bytes=2**28),
+    Choice("bfloat16, Adafactor, in backward by 32 MiB", torch.bfloat16, _ADAFACTOR, bucket_bytes=2**25),
 )
 
 

@@ -9,6 +9,7 @@ import torch
 from fused_ops_autotune.cases.accuracy import Verdict
 from torch import Tensor
 
+from fused_ops.backends import has_streams
 from fused_ops.runtime.specs import AnyKernel
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
@@ -66,16 +67,18 @@ class Trial(abc.ABC):
         self.case, self.device = case, device
         # Most other devices, such as Ascend's and Apple's, have no float64.
         self.oracle_device = device if device.type in ("cuda", "meta") else torch.device("cpu")
-        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        self._drawn_on = device if has_streams(device) else torch.device("cpu")  # not every device has a generator
+        self._generator = None if device.type == "meta" else torch.Generator(self._drawn_on).manual_seed(0)
 
     def random(self, shape: Sequence[int], dtype: str) -> Tensor:
         offset = int("misaligned" in self.case.options)
-        tensor = torch.empty(math.prod(shape) + offset, dtype=DTYPES[dtype], device=self.device)[offset:].view(shape)
-        if self._generator is None:
-            return tensor
-        if dtype == "int32":
-            return tensor.random_(-(2**31), 2**31, generator=self._generator)
-        return tensor.normal_(generator=self._generator)
+        where = self.device if self._generator is None else self._drawn_on
+        flat = torch.empty(math.prod(shape) + offset, dtype=DTYPES[dtype], device=where)
+        if self._generator is not None and dtype == "int32":
+            flat[offset:].random_(-(2**31), 2**31, generator=self._generator)
+        elif self._generator is not None:
+            flat[offset:].normal_(generator=self._generator)
+        return flat.to(self.device)[offset:].view(shape)
 
     def exact(self, tensor: Tensor) -> Tensor:
         wide = torch.float64 if tensor.is_floating_point() else torch.int64

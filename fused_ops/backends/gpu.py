@@ -19,6 +19,11 @@ def is_amd(target: Target) -> bool:
     return target.arch.startswith("gfx")
 
 
+def is_a_desktop_card(target: Target) -> bool:
+    """Their code needs a few more registers, and their memory needs fewer bytes in flight to keep it busy."""
+    return target.arch in ("sm_86", "sm_89", "sm_120")
+
+
 def warp_size(target: Target) -> int:
     return 64 if target.arch.startswith("gfx9") else 32
 

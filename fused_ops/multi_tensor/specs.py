@@ -7,7 +7,7 @@ from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Backend, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
-from fused_ops.backends.gpu import registers_for, warp_size
+from fused_ops.backends.gpu import is_a_desktop_card, registers_for, warp_size
 from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
@@ -63,7 +63,7 @@ def _gpu(problem: ListProblem, target: Target) -> ListConfig:
     read = problem.per_element.read
     all_narrow = read <= 2 * problem.narrow_lists <= 10
     all_wide = problem.narrow_lists == 0 and read <= 20
-    limit = registers_for(1024) if all_narrow or all_wide else 0
+    limit = registers_for(1024) if (all_narrow or all_wide) and not is_a_desktop_card(target) else 0
     return ListConfig(block=32 * warp_size(target), blocks_per_program=8, max_registers=limit)
 
 

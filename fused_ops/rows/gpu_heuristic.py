@@ -7,7 +7,7 @@ programs. Backward has few programs, since each writes a row of partial sums, an
 import dataclasses
 from typing import NamedTuple
 
-from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
+from fused_ops.backends.gpu import GPU, is_a_desktop_card, is_amd, registers_for, warp_size
 from fused_ops.backends.targets import Target
 from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem, column_block, cover
 from fused_ops.sizes import ceil_div, clamp, power_of_two_below
@@ -34,12 +34,13 @@ def _loops_over_h(problem: RowProblem) -> bool:
     return problem.transposed or (problem.is_norm and cover(problem.width) > widest)
 
 
-def _whole_row(problem: RowProblem) -> _Tile:
+def _whole_row(problem: RowProblem, target: Target) -> _Tile:
     """A thread holds one or two 128-bit vectors of the row's head."""
     columns = cover(problem.width)
     head = power_of_two_below(columns)
-    each = 8 if problem.is_backward or _is_heavy(problem) else 16
-    crowded = problem.is_backward and columns * problem.vectors > 5 * 5120  # 512 threads get only 128 registers each
+    each = 8 if problem.is_backward or _is_heavy(problem) or problem.vectors >= 4 else 16
+    # 512 threads get only 128 registers each.
+    crowded = problem.is_backward and (columns * problem.vectors > 5 * 5120 or is_a_desktop_card(target))
     threads = clamp(head // each, 64, 256 if crowded else 512)
     rows = max(1, threads * 8 // head)
     if columns > head:  # two elements of the tail for each thread, which would otherwise load 2 bytes at a time
@@ -47,20 +48,20 @@ def _whole_row(problem: RowProblem) -> _Tile:
     return _Tile(columns, rows, threads)
 
 
-def _tile(problem: RowProblem) -> _Tile:
+def _tile(problem: RowProblem, target: Target) -> _Tile:
     if _loops_over_h(problem):
         if problem.is_backward or problem.transposed:
             return _Tile(columns=64, rows=32, threads=256)
         return _Tile(columns=2048, rows=1, threads=256)
     if problem.is_norm:
-        return _whole_row(problem)
+        return _whole_row(problem, target)
     columns = column_block(problem.width, 256)
     return _Tile(columns, rows=2048 // columns, threads=256)
 
 
 def _forward_threads(problem: RowProblem, target: Target) -> int:
-    """Resident on a core. With a weight and a bias besides the modulation, sm_100's code needs over 64 registers."""
-    return 768 if target.arch == "sm_100" and problem.vectors >= 4 else 1024
+    """Returns those resident on a core. With a weight and a bias too, Blackwell's code needs over 64 registers."""
+    return 768 if target.arch in ("sm_100", "sm_120") and problem.vectors >= 4 else 1024
 
 
 def _backward_programs(problem: RowProblem, tile: _Tile, target: Target) -> int:
@@ -68,7 +69,7 @@ def _backward_programs(problem: RowProblem, tile: _Tile, target: Target) -> int:
     if not problem.is_norm:
         return 3
     read = problem.per_element.read
-    fits_128_registers = read <= 4 or (read <= 12 and problem.vectors <= 3)
+    fits_128_registers = (read <= 4 or (read <= 12 and problem.vectors <= 3)) and not is_a_desktop_card(target)
     resident = max(1, (512 if fits_128_registers else 256) // tile.threads)
     # Of one column. A partial sum is 4 bytes, written and read again.
     streamed = problem.batch * problem.seq * (read + problem.per_element.written)
@@ -93,7 +94,7 @@ def _backward(config: RowConfig, problem: RowProblem, tile: _Tile, target: Targe
 
 
 def config_for(problem: RowProblem, target: Target) -> RowConfig:
-    tile = _tile(problem)
+    tile = _tile(problem, target)
     config = problem.config_type(
         block_h=tile.columns,
         block_rows=tile.rows,

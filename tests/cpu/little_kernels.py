@@ -70,6 +70,15 @@ def strided(x, y, n, W: tl.constexpr):
 
 
 @triton.jit
+def scattered(x, y, n, W: tl.constexpr):
+    """A strided store, which a later load must see."""
+    lanes = tl.arange(0, W)
+    tl.store(y + 3 * lanes, tl.load(x + lanes) * 2, lanes < n)
+    tl.debug_barrier()
+    tl.store(y + 4 * W + lanes, tl.load(y + 3 * lanes, lanes < n, other=0.0) + 1)
+
+
+@triton.jit
 def carried(x, y, n, W: tl.constexpr):
     """Variables that swap, that accumulate, and whose old value is needed after a sum."""
     lanes = tl.arange(0, W)
@@ -217,7 +226,7 @@ class Call(NamedTuple):
 
 KERNELS = [
     *(arithmetic, not_a_number, sums, maxima, reshaped, float_mask),
-    *(strided, carried, branches, bytes_and_back, own_writes, pairs),
+    *(strided, scattered, carried, branches, bytes_and_back, own_writes, pairs),
 ]
 # Whole strips, whole vectors and part of one, in each tile.
 CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]

@@ -8,12 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fused_ops_autotune import ascend_stack, machine, tune
-from fused_ops_autotune.benchmarking import dit_blocks, model_steps, operators, outside_time
+from fused_ops_autotune.benchmarking import ceiling, dit_blocks, model_steps, operators, outside_time
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
 from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
+from fused_ops_autotune.timing import Timing
 from fused_ops_autotune.tuning import contest
 from support import DEVICE, ROOT, python, randn
 from torch.profiler import profile
@@ -301,3 +302,21 @@ def test_bad_options(arguments):
 def test_a_missing_compiler_is_not_a_pass():
     done = python("-m", "fused_ops_autotune", "audit", "--target", "Ascend910B2", check=False)
     assert (done.returncode, "pip install triton-ascend" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_a_cpus_ceiling_is_the_faster_probe_and_the_cache_is_named(tmp_path, monkeypatch):
+    probe = ceiling.Ceiling(3200)
+    timings = {name: Timing(seconds, None) for name, seconds in zip(probe.contenders(), (2.0, 4.0), strict=True)}
+    assert probe.bandwidth(timings) == 3200
+    for cache in (2**40, 1):
+        monkeypatch.setattr(operators, "cache_bytes", lambda cache=cache: cache)
+        output = command("bench", *SMALL).output
+        assert ("fits the processor's cache" in " ".join(output.split())) == (cache > 1 and DEVICE.type == "cpu")
+
+
+def test_bench_gives_both_sides_huge_pages_unless_told(tmp_path, monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    for variables, expected in [({}, True), ({"THP_MEM_ALLOC_ENABLE": "0"}, False)]:
+        arguments = "bench", *SMALL, "--quick", "--json", tmp_path / "r.json"
+        python("-m", "fused_ops_autotune", *arguments, FUSED_OPS_BACKEND="cpu", **variables)
+        assert json.loads((tmp_path / "r.json").read_text())["huge_pages_for_all"] == expected

@@ -3,6 +3,7 @@ import torch
 import toy
 from accelerate import Accelerator
 
+import fused_ops
 from fused_ops.optim import AdamW
 
 CLIPPERS = {
@@ -53,3 +54,14 @@ def test_clipping_overflow_accumulation_and_resuming(options, tmp_path):
     torch.testing.assert_close(resumed.train(toy.batches()[6:]).results(), unbroken, rtol=0, atol=0)
     with resumed.optimizer.optimizer.swap_ema():
         torch.testing.assert_close(resumed.model.state_dict(), unbroken[1], rtol=0, atol=0)
+
+
+def test_a_stance_redirects_accelerates_compilation_to_our_backend():
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.layer_norm(x, x.shape[-1:]) * (1 + x[:, :1])
+
+    accelerator = Accelerator(dynamo_backend="inductor")
+    with torch.compiler.set_stance(force_backend="fused_ops_eager"), fused_ops.record_fusions() as report:
+        accelerator.prepare(Block())(torch.randn(2, 4, 8, device=accelerator.device))
+    assert [found.operator for found in report.fused] == ["ada_layer_norm"]

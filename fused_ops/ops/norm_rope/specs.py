@@ -86,9 +86,10 @@ def _gpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
     if not problem.is_backward:
         return dataclasses.replace(config, max_registers=registers_for(1024))
     # Few programs, since each writes a row of partial sums. They load ahead instead.
-    programs = 1 if config.tile_elements > 16 * threads else 512 // threads
+    # NVIDIA's code would spill from the 128 registers that a thread has when 512 are resident.
+    programs = (512 if config.tile_elements <= 16 * threads and is_amd(target) else 256) // threads
     room = GPU.buffer_bytes(target) // programs - _SCRATCH_BYTES
-    tiles_ahead = min(3 if programs == 1 else 2, room // (config.tile_elements * problem.per_element.read))
+    tiles_ahead = min(4 if programs == 1 else 2, room // (config.tile_elements * problem.per_element.read))
     if heads < problem.heads or is_amd(target):
         tiles_ahead = 0
     return dataclasses.replace(config, rows_per_program=4, programs_per_core=programs, num_stages=1 + tiles_ahead)
