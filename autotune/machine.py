@@ -23,7 +23,7 @@ def requested_backend() -> str | None:
 
 
 def device() -> torch.device:
-    """Where the commands work: on the accelerator, unless a backend for CPU tensors was asked for."""
+    """The commands work on the accelerator, unless a backend for CPU tensors was asked for."""
     requested = requested_backend()
     if requested and backends.named(requested, "FUSED_OPS_BACKEND").device_type == "cpu":
         return torch.device("cpu")
@@ -31,7 +31,7 @@ def device() -> torch.device:
 
 
 def cpu_work() -> CpuWork | None:
-    """How large the commands' work may be. None on an accelerator, which takes the workloads whole."""
+    """Returns how large the commands' work may be, or None on an accelerator, which takes the workloads whole."""
     site = scope.site_for(device())
     if site.device.type != "cpu":
         return None
@@ -39,13 +39,14 @@ def cpu_work() -> CpuWork | None:
 
 
 def missing_kernels() -> str | None:
-    """Why no kernel can run here, unless that is what was asked for."""
+    """Returns why no kernel can run here, unless that is what was asked for."""
     choice = backends.choose(device(), requested_backend())
     return None if choice.backend.has_kernels or requested_backend() else choice.reason
 
 
 def pin_triton_cache() -> None:
-    """Unless it is set, torch.compile moves it for the whole process, away from the kernels compiled so far."""
+    """Unless the cache is named, torch.compile moves it for the whole process, away from the kernels compiled so far.
+    """
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(home, ".triton", "cache"))
 

@@ -34,7 +34,7 @@ class _Column(NamedTuple):
 
 
 def _terminal_width() -> int:
-    """80 when the output is piped, unless COLUMNS is set."""
+    """The width is 80 when the output is piped, unless COLUMNS is set."""
     return shutil.get_terminal_size().columns
 
 

@@ -32,7 +32,7 @@ class Timing(NamedTuple):
 
 
 def rotation(case: Case, device: torch.device) -> list[Trial]:
-    """Enough trials that each one's tensors have left the cache before its next turn."""
+    """Returns enough trials that each one's tensors have left the cache before its next turn."""
     first = build(case, device)
     cold_bytes = {None: _COLD_BYTES, CpuWork.REAL: _COLD_BYTES_ON_A_CPU, CpuWork.TINY: 1}[cpu_work()]
     copies = min(_MOST_COPIES, math.ceil(cold_bytes / first.bytes_moved))
@@ -64,7 +64,7 @@ class Clock:
         return (time.perf_counter() - start) / len(calls)
 
     def _intervals(self, calls: Sequence[Callable[[], object]], busy_seconds: float) -> list[float]:
-        """The device's time for each call that was queued whole before the device came to it.
+        """Returns the device's time for each call that was queued whole before the device came to it.
 
         Copies keep the device busy meanwhile. But the launch queue is finite and a call may wait for the device, so
         the device can catch up. It then idles between a call's launches, and that interval is the host's time.

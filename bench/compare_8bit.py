@@ -39,7 +39,10 @@ def optimizer_kinds() -> dict[str, OptimizerKind]:
 
 
 def step_sizes(kind: OptimizerKind) -> torch.Tensor:
-    """[window, element]: the root mean square of the steps. Every second element's gradients shrink a hundredfold."""
+    """Returns the steps' root mean square, by window and element.
+
+    Every second element's gradients shrink a hundredfold.
+    """
     generator = torch.Generator().manual_seed(0)
     sizes = 1e-3 * torch.randn(ELEMENTS, generator=generator).exp()
     param = torch.zeros(ELEMENTS, device=DEVICE, requires_grad=True)
@@ -61,7 +64,7 @@ def spread(ratios: torch.Tensor) -> dict[str, list[float]]:
 
 
 def final_loss(kind: OptimizerKind, seed: int) -> float:
-    """Of the example's DiT, as the mean of its last 200 steps. A seed sets the weights and the batches."""
+    """Returns the mean loss of the example DiT's last 200 steps. A seed sets the weights and the batches."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/train_dit.py"))
     model = example["make_model"](seed)
     losses = example["train"](model, kind(model.parameters(), lr=1e-3), DIT_STEPS, DIT_BATCH, seed)

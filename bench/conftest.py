@@ -16,14 +16,14 @@ def clock():
 
 @pytest.fixture(autouse=True)
 def _untuned(monkeypatch, tmp_path):
-    """In CI, so that no table left on the machine changes a count."""
+    """Hides the user's tables, so that none left on the machine changes a count."""
     if machine.device().type == "cpu":
         monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path))
 
 
 @pytest.fixture
 def report():
-    """For figures that depend on the machine's speed: they are printed beside their targets, and never fail."""
+    """Prints figures that depend on the machine's speed beside their targets. They never fail."""
     return lambda name, value, target: _FIGURES.append(f"{name}: {value:.3g} (target: {target})")
 
 

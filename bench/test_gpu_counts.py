@@ -29,7 +29,7 @@ def regressions(figures, baseline):
 
 @pytest.fixture(scope="module")
 def compiled():
-    """Case -> the plan, outcome and figures of each launch that streams its tensors."""
+    """Maps each case to the plan, outcome and figures of each launch that streams its tensors."""
     found = {case: [] for case in CASES}
     with Pool() as compilers:
         submitted = [

@@ -31,7 +31,7 @@ _MAX_RANK = 8
 
 
 def _check_given(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Tensor]:
-    """The tensors that were given. As in aclnn, a null pointer is reported before any other fault."""
+    """Returns the tensors that were given. As in aclnn, a null pointer is reported before any other fault."""
     # torch 2.7 cannot compile `|` on dicts.
     given = {**required, **{name: value for name, value in optional.items() if value is not None}}
     for name in [name for name, value in required.items() if value is None] + list(given):

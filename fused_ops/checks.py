@@ -66,7 +66,7 @@ def is_number(value: object) -> TypeGuard[float]:
 
 
 def check_number(name: str, value: object, below: float = math.inf, up_to: float = math.inf) -> None:
-    """A real number from zero on. NaN fails."""
+    """Refuses anything but a real number from zero on, and so refuses NaN."""
     if not is_number(value) or not (0 <= value < below and value <= up_to):
         interval = f"[0, {up_to}]" if up_to < below else f"[0, {below})"
         raise ArgumentError(f"{name} is {value!r}; expected a number in {interval}")

@@ -9,7 +9,7 @@ TILING_ERROR = 561002
 
 
 class ArgumentError(ValueError):
-    """Bad input, found before anything was written.
+    """The input is bad, and nothing has been written.
 
     Args:
         message: Names the argument, what was given and what is allowed.

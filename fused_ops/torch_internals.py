@@ -31,7 +31,7 @@ def leaves(tree: object) -> list[Any]:
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
-    """Whether it is one of autograd's tensors of zeros, which have no memory."""
+    """Returns whether it is one of autograd's tensors of zeros, which have no memory."""
     return tensor._is_zerotensor()
 
 
@@ -44,7 +44,7 @@ def is_wrapped_by_a_transform(tensor: Tensor) -> bool:
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether vmap, or autograd's older form of it, has given the tensor a hidden dimension."""
+    """Returns whether vmap, or autograd's older form of it, has given the tensor a hidden dimension."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
@@ -63,7 +63,7 @@ def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
 
 
 def any_mode_is_active() -> bool:
-    """Whether a dispatch mode, a function mode, a transform or the JIT's tracer would have to see an op."""
+    """Returns whether a dispatch mode, a function mode, a transform or the JIT's tracer would have to see an op."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
@@ -148,7 +148,7 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable[..., Any
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Otherwise a scheduler warns that it was stepped first."""
+    """Without this mark, a scheduler warns that it was stepped first."""
     vars(optimizer)["_opt_called"] = True
 
 
@@ -166,7 +166,7 @@ def has_overflowed(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether a call of the module runs any hook, its own or one for all modules."""
+    """Returns whether a call of the module runs any hook, its own or one for all modules."""
     every = torch.nn.modules.module
     return bool(
         module._forward_hooks

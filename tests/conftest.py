@@ -75,7 +75,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
-    """No user's settings, a fixed seed, and NaN in every fresh allocation, so that an unwritten output fails."""
+    """Gives no user's settings, a fixed seed, and NaN in every fresh allocation, so that an unwritten output fails."""
     monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path / "configs"))
     monkeypatch.delenv("FUSED_OPS_BACKEND", raising=False)
     monkeypatch.delenv("FUSED_OPS_RECORD", raising=False)

@@ -62,7 +62,7 @@ def observed():
 
 
 class Guarded:
-    """Random tensors inside NaN-filled buffers. A stray read spoils the result; `check` finds a stray write."""
+    """Makes random tensors inside NaN-filled buffers. A stray read spoils the result; `check` finds a stray write."""
 
     def __init__(self):
         self._buffers = []
@@ -126,7 +126,7 @@ def row_oracle(op, given, stored):
 
 
 def compare_rows(op, given, assertion=assert_accurate, frozen=(), function=None):
-    """Forward and every gradient against float64."""
+    """Compares forward and every gradient against float64."""
     given = {name: value.detach().requires_grad_(name not in frozen) for name, value in given.items()}
     wide = {name: exact(value).requires_grad_() for name, value in given.items()}
     results = (function or getattr(fused_ops, op))(**given)
@@ -145,14 +145,17 @@ def compare_rows(op, given, assertion=assert_accurate, frozen=(), function=None)
 
 
 def assert_within_rounding(got, oracle, limit):
-    """For tensors too small for a relative norm: each element, to one rounding and float32's error of the largest."""
+    """It suits tensors too small for a relative norm.
+
+    Each element may be off by a rounding and float32's error of the largest.
+    """
     assert got.shape == oracle.shape
     scale = max(1.0, oracle.abs().max().item()) if oracle.numel() else 1.0
     torch.testing.assert_close(exact(got), oracle.detach(), rtol=torch.finfo(got.dtype).eps / 2, atol=limit * scale)
 
 
 def adamw_oracle(param, grad, m, v, t, v_max=None, **options):
-    """torch's AdamW in float64. Returns the parameter and its state."""
+    """Runs torch's AdamW in float64, and returns the parameter and its state."""
     param = exact(param)
     param.grad = exact(grad)
     optimizer = torch.optim.AdamW([param], amsgrad=v_max is not None, **options)

@@ -11,7 +11,7 @@ def freed(value):
 
 
 def shrunk(value):
-    """A view that ends one element past its storage."""
+    """Returns a view that ends one element past its storage."""
     buffer = value.new_zeros(value.numel() + 2)
     view = buffer[2:].view(value.shape).copy_(value)
     buffer.untyped_storage().resize_(buffer.nbytes - value.element_size())
@@ -19,7 +19,7 @@ def shrunk(value):
 
 
 def negated(value):
-    """The same values, over memory of the other sign."""
+    """Returns the same values, over memory of the other sign."""
     return torch._neg_view(-value)
 
 
@@ -28,14 +28,14 @@ def zero_tensor(like):
 
 
 def wrapped(value):
-    """What a functional collective returns."""
+    """Returns what a functional collective returns."""
     wrapper = AsyncCollectiveTensor(value)
     wrapper.completed = True
     return wrapper
 
 
 class Opaque(torch.Tensor):
-    """A wrapper subclass that hands itself on, so that it reaches an operator's implementation."""
+    """This wrapper subclass hands itself on, so that it reaches an operator's implementation."""
 
     @staticmethod
     def __new__(cls, like):

@@ -1,1 +1,1 @@
-"""`fused-ops audit`."""
+"""The command `fused-ops audit`."""

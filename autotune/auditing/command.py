@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass
 class Item:
-    """One distinct compilation, and the cases that lead to it."""
+    """Holds one distinct compilation, and the cases that lead to it."""
 
     plan: Plan  # of those that lead to it, the one with the largest grid
     job: Job
@@ -54,7 +54,7 @@ def items_for(target: Target, op: str | None = None, workload: str | None = None
 
 
 def unreached(items: list[Item]) -> list[str]:
-    """The kernels and jit functions that none of the items compiles."""
+    """Returns the kernels and jit functions that none of the items compiles."""
     kernels = {item.plan.configured.kernel for item in items}
     functions = {item.job.function for item in items}
     names = [name for name, kernel in KERNELS.items() if kernel not in kernels]

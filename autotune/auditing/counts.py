@@ -25,7 +25,7 @@ def _fewest_bytes(case: Case) -> int:
 
 
 def extra_traffic(case: Case, plan: Plan) -> float:
-    """What the launch moves beyond the fewest bytes that the case must, as a share of those."""
+    """Returns what the launch moves beyond the fewest bytes that the case must, as a share of those."""
     kernel = plan.configured.kernel
     extra = 2 * plan.workspace_bytes  # written, and read again
     if kernel.bytes_reread is not None:
@@ -34,7 +34,7 @@ def extra_traffic(case: Case, plan: Plan) -> float:
 
 
 def residency(plan: Plan, outcome: Outcome) -> dict[str, int]:
-    """For NVIDIA's GPUs: the programs on a core at once, and what they load into shared memory ahead of need."""
+    """Returns how many programs an NVIDIA core holds at once, and what they load into shared memory ahead of need."""
     if "programs_that_fit" not in outcome.figures:
         return {}
     config, fitting = plan.call.config, outcome.figures["programs_that_fit"]
@@ -44,7 +44,7 @@ def residency(plan: Plan, outcome: Outcome) -> dict[str, int]:
 
 
 class Shortfall(NamedTuple):
-    """How far a kernel's counts are from their aims, with the gravest first. All zeros meet them."""
+    """Says how far a kernel's counts are from their aims, with the gravest first. All zeros meet them."""
 
     full_barriers: int = 0
     passes: int = 0
@@ -53,7 +53,7 @@ class Shortfall(NamedTuple):
 
 
 class VectorCounts(NamedTuple):
-    """What Ascend's vector cores do in a kernel's main loop."""
+    """Counts what Ascend's vector cores do in a kernel's main loop."""
 
     passes: float  # float32 vector operations on every element
     budget: float  # the passes that fit in the time of the least traffic
@@ -71,7 +71,7 @@ class VectorCounts(NamedTuple):
 
 
 def vector_counts(plan: Plan, outcome: Outcome) -> VectorCounts | None:
-    """The least traffic is that of the large operands, each moved once."""
+    """Returns the counts of a launch on Ascend. The least traffic is that of the large operands, each moved once."""
     if not outcome.main_loops:
         return None
     kernel, problem, config = plan.configured.kernel, plan.configured.problem, plan.call.config

@@ -1,1 +1,1 @@
-"""`fused-ops bench`."""
+"""The command `fused-ops bench`."""

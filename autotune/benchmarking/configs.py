@@ -18,7 +18,7 @@ class TimedConfig(TypedDict):
 
 
 def timed_configs(launches: Iterable[Launch]) -> list[TimedConfig]:
-    """Of the kernels that can be tuned, each once."""
+    """Returns the configs of the kernels that can be tuned, each once."""
     found: list[TimedConfig] = []
     for launch in launches:
         timed = TimedConfig(kernel=launch.kernel, config=launch.config, config_source=launch.config_source)
@@ -28,7 +28,7 @@ def timed_configs(launches: Iterable[Launch]) -> list[TimedConfig]:
 
 
 def tuned_entries(device: torch.device) -> dict[str, int]:
-    """How many each table in force has, by source."""
+    """Returns how many entries each table in force has, by source."""
     site = scope.site_for(device)
     if not site.backend.has_kernels:
         return {}
@@ -36,7 +36,7 @@ def tuned_entries(device: torch.device) -> dict[str, int]:
 
 
 def warn_if_no_table(device: torch.device) -> None:
-    """Before the timing starts, while it is not too late to stop."""
+    """Warns before the timing starts, while it is not too late to stop."""
     entries = tuned_entries(device)
     if entries and not any(entries.values()):
         say("UNTUNED: the table for this device has no entries. To tune: `fused-ops tune`.")

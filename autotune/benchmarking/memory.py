@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def peak_growth(call: Callable[[], object], device: torch.device) -> int:
-    """The most bytes that were allocated at once during the call, beyond those allocated before it."""
+    """Returns the most bytes that were allocated at once during the call, beyond those allocated before it."""
     if device.type != "cpu":
         module = torch.get_device_module(device)
         module.reset_peak_memory_stats()
@@ -28,7 +28,7 @@ def peak_growth(call: Callable[[], object], device: torch.device) -> int:
 
 
 def bytes_of(values: Iterable[object]) -> int:
-    """Of the tensors among them, with each storage counted once."""
+    """Returns the bytes of the tensors among the values, with each storage counted once."""
     storages = [value.untyped_storage() for value in values if isinstance(value, Tensor)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -36,7 +36,9 @@ def bytes_of(values: Iterable[object]) -> int:
 def peak_of_step(
     step: Callable[[], object], model: torch.nn.Module, inputs: dict[str, Any], optimizer: torch.optim.Optimizer
 ) -> int:
-    """The weights, inputs and optimizer's state that a warm step starts with, and the most that it adds to them."""
+    """Returns the weights, inputs and optimizer's state that a warm step starts with, and the most that it adds to
+    them.
+    """
     state = [value for entries in optimizer.state.values() for value in entries.values()]
     held = bytes_of([*model.parameters(), *model.buffers(), *inputs.values(), *state])
     return held + peak_growth(step, next(model.parameters()).device)

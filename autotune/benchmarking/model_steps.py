@@ -23,7 +23,7 @@ _TURNS = 3
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
-    """What autograd keeps for backward, with each storage counted once."""
+    """Returns what autograd keeps for backward, with each storage counted once."""
     storages = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) 
 
 
 class _Work(NamedTuple):
-    """A kind of step, and the two models that take it."""
+    """Holds a kind of step, and the two models that take it."""
 
     plain: torch.nn.Module
     patched: torch.nn.Module
@@ -74,7 +74,7 @@ def _kinds_of_work(model: torch.nn.Module, inputs: dict[str, Any]) -> dict[str, 
 
 
 def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[str, _Model]:
-    """Those that are timed in turns. Each is compared with the plain one."""
+    """Returns the models that are timed in turns. Each is compared with the plain one."""
     if form == "eager":
         return {"plain": plain, "patched": patched}
     torch.compiler.reset()

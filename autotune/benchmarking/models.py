@@ -17,7 +17,10 @@ NAMES = ("dit-xl", "flux1", "wan-1.3b", "dit-blocks")
 def build_model(
     name: str, blocks: int, device: torch.device, work: CpuWork | None
 ) -> tuple[torch.nn.Module, dict[str, Any]]:
-    """In bfloat16. On an accelerator the batch and sequence are the model's usual ones, and on a CPU smaller."""
+    """Builds it in bfloat16.
+
+    The batch and sequence are the model's usual ones on an accelerator, and smaller on a CPU.
+    """
     if name not in NAMES:
         raise ArgumentError(f"model is {name!r}; expected one of {', '.join(NAMES)}")
 
@@ -56,7 +59,7 @@ def build_model(
 
 
 def patched_twin(model: torch.nn.Module) -> torch.nn.Module:
-    """It shares the model's weights and buffers."""
+    """Returns a patched copy that shares the model's weights and buffers."""
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
     if isinstance(twin, dit_blocks.DitBlocks):
         twin.fused = True

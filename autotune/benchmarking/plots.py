@@ -23,7 +23,7 @@ def check_can_draw(path: Path) -> None:
 
 
 def _draw_row(axes: Any, row: int, values: Sequence[float], text: str, **style: Any) -> Any:
-    """A dot for each workload, and a marker with its figure for their geometric mean."""
+    """Draws a dot for each workload, and a marker with its figure for their geometric mean."""
     mean = statistics.geometric_mean(values)
     axes.scatter(values, [row] * len(values), s=10, alpha=0.4, color=style["color"], linewidths=0)
     label = axes.annotate(text.format(mean), (mean, row), (0, 6), textcoords="offset points", ha="center", fontsize=8)

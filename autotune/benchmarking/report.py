@@ -49,7 +49,7 @@ def _ratios(result: Result, peer: str) -> str | None:
 
 
 def _training_ratios(results: Sequence[Result], peer: str) -> list[float]:
-    """Forward plus backward, for each case that has both."""
+    """Returns the ratios of forward plus backward, for each case that has both."""
     by_key = {_key(result): result for result in results if peer in result["peers"]}
     backward_keys = {(name, title): (f"{name} backward", title) for name, title in by_key}
     pairs = [(by_key[key], by_key[other]) for key, other in backward_keys.items() if other in by_key]

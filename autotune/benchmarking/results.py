@@ -23,7 +23,7 @@ class Times(TypedDict):
 
 
 class Result(Times):
-    """An operator's case, as the file has it."""
+    """Holds an operator's case, as the file has it."""
 
     name: str
     workload: str
@@ -58,7 +58,7 @@ def seconds_of(figures: Times) -> float:
 
 
 def comparable_seconds(times: Sequence[Times]) -> list[float]:
-    """Device times if all have one. A wall time includes the host's, so it is compared only with its like."""
+    """Returns device times if all have one. A wall time includes the host's, so it is compared only with its like."""
     on_device = [one["device_seconds"] for one in times if one["device_seconds"]]
     return on_device if len(on_device) == len(times) else [one["wall_seconds"] for one in times]
 
@@ -77,7 +77,7 @@ def _is_time(value: Any) -> bool:
 
 
 def _result_fault(result: object) -> str | None:
-    """Of the fields that a comparison uses."""
+    """Returns what is wrong with the fields that a comparison uses, if anything."""
     if not isinstance(result, dict):
         return f"it is {result!r:.80}; expected an object"
     rules: dict[str, tuple[str, Callable[[Any], bool]]] = {

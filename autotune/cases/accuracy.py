@@ -32,7 +32,7 @@ def _float32_error(oracle: Tensor) -> Tensor:
 
 
 def judge(name: str, got: Tensor, oracle: Tensor, float32_limit: float = FLOAT32_LIMIT) -> Verdict:
-    """Exact for integers. 16-bit floats must be the correctly rounded oracle, but for ties and one in a hundred."""
+    """Integers must be exact. 16-bit floats must be the correctly rounded oracle, but for ties and one in a hundred."""
     got = got.to(oracle.device)
     if not got.is_floating_point():
         return Verdict(name, relative_error(got, oracle.double()), 0.0, torch.equal(got, oracle.to(got.dtype)))

@@ -1,4 +1,4 @@
-"""Trials of the Adam kernel, through whichever public door has the case's options.
+"""Trials of the Adam kernel, through whichever public function has the case's options.
 
 The operands say which state there is. The options are "stochastic", "l2", "clip", "scaled" (as under a GradScaler),
 "functional" (through `adamw_step_`) and "eps_in_root" (through AccumulatingAdam). A recorded case also names the
@@ -141,7 +141,8 @@ class AdamTrial(Trial):
         self.optimizer.step()
 
     def _torch_step(self, lists: _Lists, taken: int, **flavour: Any) -> Callable[[], None]:
-        """torch's optimizer on these tensors, between its clipping and its EMA. It needs state of the params' dtype."""
+        """Returns a step of torch's optimizer, between its clipping and its EMA. It needs state of the params' dtype.
+        """
         params = [param.detach() for param in lists["params"]]
         lists = lists | {name: [t.to(params[0].dtype) for t in lists[name]] for name in _STATE if name in lists}
         on_device = flavour.get("fused") or flavour.get("capturable")
@@ -208,7 +209,7 @@ class AdamTrial(Trial):
         return factor
 
     def _stepped(self, start: dict[str, Tensor]) -> dict[str, Tensor]:
-        """PyTorch's step from `start`, which it overwrites, at the precision of its parameters."""
+        """Takes PyTorch's step from `start`, which it overwrites, at the precision of its parameters."""
         params = start["params"]
         taken = _STEP - 1 if self.optimizer is None else _STEP  # an optimizer counts the step, and the others read t
         start |= {name: start[name].to(params.dtype) for name in ("grads", *_STATE) if name in start}

@@ -29,7 +29,7 @@ PEERS = {"torchao": "torchao.optim", "bitsandbytes": "bitsandbytes.optim"}
 
 
 def decoded(m_codes: Tensor, v_codes: Tensor, units: Tensor, tops: Tensor, spacings: Tensor) -> tuple[Tensor, Tensor]:
-    """m and v in float64, given the scales of each element's block."""
+    """Returns m and v in float64, given the scales of each element's block."""
     bits = tops.view(torch.int32) - (v_codes.int() + 128) * spacings.int()
     v, code = bits.view(torch.float32).double(), m_codes.double()
     return code * code.abs() * units * torch.exp2((v.log2() / 2).floor()), v
@@ -80,7 +80,7 @@ class Adam8Trial(AdamTrial):
         return self._peer_step(peer_optimizer(name))
 
     def peers(self) -> Peers:
-        """They make their own state, and neither clip nor average. `native` has float moments."""
+        """The peers make their own state, and neither clip nor average. `native` has float moments."""
         if "clip" in self.case.options or "emas" in self.lists:
             return {}
         peers: Peers = {"native": functools.partial(self._peer_step, torch.optim.AdamW, fused=True)}
@@ -98,7 +98,7 @@ class Adam8Trial(AdamTrial):
 
     @functools.cached_property
     def _blocks(self) -> Tensor:
-        """For each judged element, which of the judged scales is its block's."""
+        """Returns, for each judged element, which of the judged scales is its block's."""
         lengths = [view.shape[1] for view in self._samples["params"].views for _ in range(len(view))]
         return torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64)).to(self.oracle_device)
 

@@ -14,7 +14,7 @@ SWITCHES = ("stochastic", "l2", "eps_in_root", "nearest")  # that a shapes file 
 
 
 def adam_case(workload: str, shapes: Shapes, dtype: str, *options: str, moments: str = "") -> Case:
-    """Besides AdamTrial's options: "amsgrad", "ema" and "kahan", which add the state that they need."""
+    """It takes AdamTrial's options, and also "amsgrad", "ema" and "kahan", which add the state that they need."""
     moments = moments or ("float32" if "eps_in_root" in options else dtype)
     operands = {"params": dtype, "grads": dtype, "exp_avgs": moments, "exp_avg_sqs": moments}
     extras = {
@@ -38,7 +38,8 @@ def default_adam_case(workload: str, shapes: Shapes, dtype: str, *options: str) 
 
 
 def adam_variants(workload: str, shapes: Shapes) -> list[Case]:
-    """Every dtype, door and option of the Adam kernel at least once, and all options at once."""
+    """Returns cases with every dtype, public function and option of the Adam kernel, and one with all options at once.
+    """
     everything = ("amsgrad", "ema", "clip", "scaled", "l2")
     variants = [
         *[(dtype, ("functional",), "") for dtype in ("float32", "float16", "bfloat16")],

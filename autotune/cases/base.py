@@ -58,7 +58,7 @@ def with_backward(cases: Sequence[Case]) -> list[Case]:
 
 
 class Trial(abc.ABC):
-    """A case on scratch tensors of its own."""
+    """Runs a case on scratch tensors of its own."""
 
     bytes_moved: int  # the fewest that the operator must read and write
     bytes_held: int  # by the trial, its results and its oracle, roughly
@@ -87,19 +87,19 @@ class Trial(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def covers(case: Case) -> list[AnyKernel]:
-        """The kernels that the case is there to check and tune. Setting it up may launch others."""
+        """Returns the kernels that the case is there to check and tune. Setting it up may launch others."""
 
     @abc.abstractmethod
     def run(self) -> object:
-        """Our operator, once."""
+        """Runs our operator once."""
 
     @abc.abstractmethod
     def peers(self) -> Peers:
-        """For each peer, a function that sets it up and returns its equivalent of `run`."""
+        """Returns, for each peer, a function that sets it up and returns its equivalent of `run`."""
 
     @abc.abstractmethod
     def verdicts(self, with_eager: bool = False) -> list[Verdict]:
-        """Run once, and judge every result against PyTorch's own operator in float64.
+        """Runs once, and judges every result against PyTorch's own operator in float64.
 
         The oracle is computed on the first call only, so judging many configs costs little.
         """

@@ -22,7 +22,7 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def workload_cases(self, workload: str, dtype: str | None, all_ops: bool, whole: bool) -> list[Case]:
-        """Unless `all_ops`, only what the model uses. Unless `whole`, only what fits one device."""
+        """Returns only what the model uses, unless `all_ops`, and only what fits one device, unless `whole`."""
 
     @abc.abstractmethod
     def shape_cases(self, sizes: tuple[int, ...], op: str | None, dtype: str | None) -> list[Case]:
@@ -59,7 +59,7 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def is_quick(self, case: Case) -> bool:
-        """Whether `bench --quick` times it."""
+        """Returns whether `bench --quick` times it."""
 
     @abc.abstractmethod
     def slow_peers(self, op: str) -> set[str]:
@@ -70,7 +70,7 @@ class Family(abc.ABC):
         return None
 
     def priority(self, case: Case) -> int:
-        """A lower one comes first."""
+        """A case with a lower priority comes first."""
         first = self.first_workloads
         return first.index(case.workload) if case.workload in first else len(first)
 

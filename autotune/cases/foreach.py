@@ -52,7 +52,7 @@ class ElementwiseTrial(Trial):
         return [ELEMENTWISE[case.op].formula.kernel]
 
     def run(self) -> list[Tensor]:
-        """The results, wherever they are."""
+        """Returns the results, whether they are new tensors or replace an input."""
         if self.operator is ACCUMULATE:
             sums, grads = self.lists
             accumulate_(sums, grads, held=[True] * len(sums))

@@ -77,7 +77,7 @@ class ClipTrial(Trial):
 
     @functools.cached_property
     def _start(self) -> list[Tensor]:
-        """Whole, since the norm depends on every element."""
+        """Returns whole tensors, since the norm depends on every element."""
         return [grad.clone() for grad in self.grads]
 
     def _rewind(self) -> None:
@@ -86,7 +86,7 @@ class ClipTrial(Trial):
 
     @functools.cached_property
     def _oracle(self) -> tuple[Tensor, Tensor]:
-        """The norm, and the judged elements."""
+        """Returns the norm, and the judged elements."""
         norm = torch.stack([self.exact(grad).norm() for grad in self._start]).norm()
         judged = self.exact(torch.cat(Sample(self.case, self._start).views))
         return norm, judged * (self.max_norm / (norm + 1e-6)).clamp(max=1)

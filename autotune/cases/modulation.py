@@ -41,7 +41,7 @@ _GATED_NORM = "gated_residual_ada_layer_norm"
 
 
 def eager(op: str, **given: Tensor) -> Tensors:
-    """The expression that a model would have, on operands that broadcast against x."""
+    """Computes the expression that a model would have, on operands that broadcast against x."""
     x, results = given["x"], {}
     if "residual" in given:
         x = given["residual"] + (given["gate"] * x if "gate" in given else x)
@@ -74,7 +74,7 @@ def ours(op: str, **given: Tensor) -> Tensors:
 
 
 def _liger(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> Tensors:
-    """Its LayerNorm has no modulation, so it does less work than we do."""
+    """Liger's LayerNorm has no modulation, so it does less work than we do."""
     from liger_kernel.transformers import functional
 
     if op == "ada_rms_norm":

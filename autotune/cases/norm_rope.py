@@ -47,7 +47,7 @@ def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: str
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """As diffusers spells it: in the table's dtype, with a table at full width."""
+    """Rotates as diffusers does: in the table's dtype, with a table at full width."""
     if interleaved:
         even, odd = x.unflatten(-1, (x.shape[-1] // 2, 2)).unbind(-1)
         partners = torch.stack([-odd, even], -1).flatten(3)

@@ -153,7 +153,7 @@ class RowTrial(Trial):
         return whole
 
     def _judge(self, results: Tensors, stored: Tensor | None) -> list[accuracy.Verdict]:
-        """A result gets its worst piece's verdict."""
+        """A result gets the verdict of its worst piece."""
         same_sum = stored is None or (self._expected_from is not None and torch.equal(stored, self._expected_from))
         if not (self._expected and same_sum):
             self._expected, self._expected_from = self._whole_oracle(results, stored), stored

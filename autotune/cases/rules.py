@@ -1,4 +1,4 @@
-"""Cases of every update rule but Adam's, which has more doors and its own trials.
+"""Cases of every update rule but Adam's, which has more public functions and its own trials.
 
 The operands say which lists there are. The options are "stochastic", "tensor-clip", and "full", which adds the rule's
 optional state and turns on its switches. The oracle is the rule's plain formula, in float64.
@@ -149,7 +149,10 @@ class RuleTrial(Trial):
 
     @functools.cached_property
     def _start(self) -> dict[int, _Entry]:
-        """Whole tensors, since a rule may sum over them. The largest are left out, unless there are no others."""
+        """Returns whole tensors, since a rule may sum over them.
+
+        The largest are left out, unless there are no others.
+        """
         places = [place for place in sample_of(self.case) if self.entries[place]["params"].numel()]
         small = [place for place in places if self.entries[place]["params"].numel() <= 2**22]
         chosen = small or places[:1]
@@ -157,7 +160,9 @@ class RuleTrial(Trial):
 
     @functools.cached_property
     def _oracle(self) -> tuple[_Entry, Tensor]:
-        """The results, and the weights that can be judged: a rule such as Lion's jumps where a sum changes sign."""
+        """Returns the results, and the weights that can be judged: a rule such as Lion's jumps where a sum changes
+        sign.
+        """
         results, below, above = (
             _joined([self._stepped(entry, self.exact, nudge) for entry in self._start.values()])
             for nudge in (0.0, -_NUDGE, _NUDGE)

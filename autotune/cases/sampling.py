@@ -11,7 +11,7 @@ _MOST_JUDGED_ON_A_CPU, _MOST_JUDGED_ON_A_DEVICE = 2**17, 2**21
 
 
 def sample_of(case: Case) -> list[int]:
-    """The first and last entry of each shape."""
+    """Picks the first and last entry of each shape."""
     entries = list(enumerate(case.shapes))
     ends = [{shape: index for index, shape in order}.values() for order in (entries, reversed(entries))]
     return sorted({*ends[0], *ends[1]})
@@ -22,20 +22,23 @@ def _step(elements: int, tensor: Tensor) -> int:
 
 
 def _judged_elements(tensor: Tensor, elements: int) -> list[Tensor]:
-    """A view of all, or of an even spread that ends with the last. The odd step visits every lane."""
+    """Returns a view of all elements, or of an even spread that ends with the last. The odd step visits every lane."""
     step = _step(elements, tensor)
     return [tensor.detach().view(-1)[(elements - 1) % step :: step]]
 
 
 def judged_blocks(tensor: Tensor, elements: int, per_block: int, block: int) -> list[Tensor]:
-    """Views with a row for each block: an even spread of the whole ones, and then any partial one."""
+    """Returns views with a row for each block: an even spread of the whole ones, and then any partial one."""
     flat, whole = tensor.detach().view(-1), elements // block * per_block
     views = [flat[:whole].view(-1, per_block)[:: _step(elements, tensor)]]
     return [*views, flat[None, whole:]] if elements % block else views
 
 
 class Sample:
-    """The judged elements of a list. Each judged run starts from the same values, so one oracle serves them all."""
+    """Holds the judged elements of a list.
+
+    Each judged run starts from the same values, so one oracle serves them all.
+    """
 
     def __init__(
         self, case: Case, tensors: Sequence[Tensor], judged: Callable[[Tensor, int], list[Tensor]] = _judged_elements

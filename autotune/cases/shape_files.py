@@ -51,7 +51,7 @@ def read(path: Path) -> list[Case]:
 def select(
     path: Path, op: str | None, workload: str | None, dtype: str | None, shape: str | Sequence[int] | None
 ) -> list[Case]:
-    """The file's cases that suit a command's other options."""
+    """Returns the file's cases that suit a command's other options."""
     if shape is not None or workload is not None:
         raise ArgumentError("a shapes file was given with a shape or a workload; expected one of them")
     cases = [case for case in read(path) if dtype in (None, case.dtype)]

@@ -22,7 +22,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _host_bytes() -> int:
-    """What a case may take. The rest is for peers' temporaries, and for other programs."""
+    """Returns the memory that a case may take. The rest is for peers' temporaries, and for other programs."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 

@@ -48,7 +48,7 @@ def select(
     shape: str | Sequence[int] | None = None,
     whole_flux: bool = False,
 ) -> list[Case]:
-    """With no arguments, the default sweep. FLUX.1's parameters do not fit one device, so it has a tenth of them."""
+    """With no arguments, it returns the default sweep. That has a tenth of FLUX.1's parameters, to fit one device."""
     if workload is not None and workload not in NAMES:
         raise ArgumentError(f"workload is {workload!r}; expected one of {', '.join(NAMES)}")
     if dtype is not None and dtype not in DTYPES:
@@ -67,7 +67,10 @@ def select(
 
 
 def most_valuable_first(cases: Sequence[Case]) -> list[Case]:
-    """For a run that its budget may cut short. A row operator's forward and backward take turns with a list's case."""
+    """Orders a run that its budget may cut short.
+
+    A row operator's forward and backward take turns with a list's case.
+    """
     ranked = sorted(cases, key=lambda case: FAMILY_OF[case.op].priority(case))
     rows, lists = ([case for case in ranked if FAMILY_OF[case.op].kind == kind] for kind in ("rows", "lists"))
     turns = itertools.zip_longest(rows[::2], rows[1::2], lists)

@@ -1,1 +1,1 @@
-"""`fused-ops check`."""
+"""The command `fused-ops check`."""

@@ -32,7 +32,7 @@ def _is_uniform(value: str, definitions: _Definitions) -> bool:
 
 
 def _is_index(value: str, definitions: _Definitions) -> bool:
-    """An arange plus a scalar."""
+    """Returns whether the value is an arange plus a scalar."""
     operation, operands, _ = definitions.get(value, ("", [], ""))
     if operation == "arith.addi":
         return any(_is_index(a, definitions) and _is_uniform(b, definitions) for a, b in (operands, operands[::-1]))
@@ -51,7 +51,7 @@ def _is_range_mask(value: str, definitions: _Definitions) -> bool:
 
 
 def hazards(ttir: str) -> list[str]:
-    """Code that compiles without complaint and then computes something else."""
+    """Finds code that compiles without complaint and then computes something else."""
     definitions, found = _definitions(ttir), set()
     for name, (operation, operands, rest) in definitions.items():
         if operation == "arith.extf" and definitions.get(operands[0], ("",))[0] == "arith.truncf":

@@ -15,7 +15,7 @@ from fused_ops.backends.targets import Target
 
 
 class _Dialect(NamedTuple):
-    """Patterns for instructions."""
+    """Holds patterns for instructions."""
 
     vector: str  # at the full width
     single_lane: str
@@ -66,7 +66,7 @@ def _toolchain(instruction_set: str) -> Toolchain:
 
 
 def require(target: Target) -> str:
-    """The compiler's version."""
+    """Returns the compiler's version, or raises MissingCompiler."""
     if obstacle := CPU.obstacle():
         raise MissingCompiler(f"the cpu target cannot be compiled for: {obstacle}")
     if target.arch not in _DIALECTS:
@@ -75,7 +75,7 @@ def require(target: Target) -> str:
 
 
 def _loop_through(start: int, lines: list[str], dialect: _Dialect) -> list[str]:
-    """The shortest way from a line back to itself. Compilers do not keep a loop's blocks together."""
+    """Returns the shortest way from a line back to itself. Compilers do not keep a loop's blocks together."""
     labels = {line.partition(":")[0]: number for number, line in enumerate(lines) if re.match(r"\.\w+:", line)}
     came_from: dict[int, int] = {}
     waiting = collections.deque([start])

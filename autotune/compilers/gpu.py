@@ -14,7 +14,7 @@ from fused_ops.sizes import ceil_div
 
 
 class _Core(NamedTuple):
-    """The most that one of NVIDIA's cores can hold."""
+    """Gives the most that one of NVIDIA's cores can hold."""
 
     shared_kib: int
     threads: int
@@ -46,7 +46,7 @@ _AMD = (
 
 
 def require(target: Target) -> str:
-    """The compiler's version."""
+    """Returns the compiler's version, or raises MissingCompiler."""
     if importlib.util.find_spec("triton") is None or has_triton_ascend():
         raise MissingCompiler(
             f"{target.arch} needs Triton, in an environment without triton-ascend: pip install triton"
@@ -59,7 +59,7 @@ def require(target: Target) -> str:
 
 
 def _resident_programs(registers: int, threads: int, shared: int, target: Target) -> int:
-    """How many one of NVIDIA's cores can hold at once."""
+    """Returns how many programs one of NVIDIA's cores can hold at once."""
     # Each quarter of a core has its own registers, and gives them to whole warps, in eights.
     warps = 4 * (REGISTERS_PER_CORE // 4 // (32 * 8 * ceil_div(registers, 8)))
     core = _CORES.get(target.arch, _CORES["sm_86"])

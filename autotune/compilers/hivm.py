@@ -13,7 +13,7 @@ _COPIES = ("hivm.hir.load", "hivm.hir.store")
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """What one turn of a loop does, on a whole tile."""
+    """Counts what one turn of a loop does, on a whole tile."""
 
     repeats: int = 0
     full_barriers: int = 0
@@ -115,7 +115,7 @@ class Kernel:
         return any(op.name == "arith.select" and op.result_types[0].startswith("memref") for op in self._ops)
 
     def has_scalar_loop(self) -> bool:
-        """Whether a long loop's counter indexes single elements."""
+        """Returns whether a long loop's counter indexes single elements."""
         for loop in self._ops:
             if loop.name != "scf.for" or (self._constant(loop.operands[1]) or math.inf) <= _PER_ROW_VALUES:
                 continue

@@ -60,7 +60,7 @@ class Outcome:
 
 
 def _as_triton_sees(value: Argument, specialised: bool) -> Argument:
-    """The smallest value that compiles to the same code, so that equal jobs are compiled once."""
+    """Returns the smallest value that compiles to the same code, so that equal jobs are compiled once."""
     if type(value) is float:
         return 0.5
     if type(value) is not int:
@@ -95,7 +95,7 @@ def _job_of(plan: Plan, pointers: Pointers) -> Job:
 
 
 def jobs_of(case: Case, target: Target) -> list[tuple[Plan, Job]]:
-    """The launches that the case would make on the target, found on meta tensors."""
+    """Returns the launches that the case would make on the target, found on meta tensors."""
     found = []
 
     def observe(plan: Plan, pointers: Pointers) -> None:
@@ -107,7 +107,10 @@ def jobs_of(case: Case, target: Target) -> list[tuple[Plan, Job]]:
 
 
 def use_stand_in_driver(triton_backend: str, arch: str | int, warp_size: int, device: str | None = None) -> None:
-    """Enough of a driver for Triton's front end. For compiler processes only: the real one is not put back."""
+    """Installs enough of a driver for Triton's front end.
+
+    Only compiler processes call it: nothing restores the real one.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
 

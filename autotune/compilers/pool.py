@@ -27,7 +27,7 @@ COMPILERS = {  # by backend
 
 
 def require(target: Target) -> str:
-    """The compiler's name and version. Raises MissingCompiler."""
+    """Returns the compiler's name and version, or raises MissingCompiler."""
     return COMPILERS[target.backend].require(target)
 
 

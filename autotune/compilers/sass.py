@@ -20,7 +20,7 @@ class Instruction(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of a load, in bytes."""
+        """Returns the bytes that a load reads for each thread."""
         return next((_WIDTHS[modifier] for modifier in self.modifiers if modifier in _WIDTHS), 4)
 
 
@@ -41,7 +41,7 @@ def number(pattern: str, text: str) -> int:
 
 
 def find_cuobjdump() -> str | None:
-    """Triton brings one, but triton-windows does not."""
+    """Triton brings a cuobjdump, but triton-windows does not."""
     import triton
 
     own = Path(triton.__file__).parent / "backends/nvidia/bin"
@@ -63,7 +63,7 @@ def read(cubin: bytes) -> Binary:
 
 
 def loads(code: Code) -> Code:
-    """From global memory, into registers or into shared memory."""
+    """Returns the loads from global memory, into registers or into shared memory."""
     return [instruction for instruction in code if instruction.operation in ("LDG", "LDGSTS")]
 
 
@@ -72,7 +72,7 @@ def barriers(code: Code) -> int:
 
 
 def _loops(code: Code) -> list[Code]:
-    """Each runs from the target of a backward branch to that branch."""
+    """A loop runs from the target of a backward branch to that branch."""
     loops = []
     for branch in code:
         if branch.operation == "BRA":
@@ -83,6 +83,6 @@ def _loops(code: Code) -> list[Code]:
 
 
 def main_loop(code: Code, read_bytes: int) -> Code:
-    """The shortest loop in which a thread loads that much. Without one, a program takes one tile: all of its code."""
+    """Returns the shortest loop in which a thread loads that much, or all the code if a program takes just one tile."""
     loops = [loop for loop in _loops(code) if sum(load.width for load in loads(loop)) >= read_bytes]
     return min(loops, key=len, default=[instruction for instruction in code if instruction.operation != "NOP"])

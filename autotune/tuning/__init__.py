@@ -1,1 +1,1 @@
-"""`fused-ops tune`. Not named `tune`, which is the public function."""
+"""The command `fused-ops tune`. The folder is not named `tune`, which is the public function."""

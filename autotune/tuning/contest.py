@@ -103,7 +103,7 @@ class Contest:
                 self._submit(candidate, compilers)
 
     def _trusts_compilers(self) -> bool:
-        """If they fail on the default too, their verdicts say nothing about the candidates."""
+        """If the compilers fail on the default too, their failures say nothing about the candidates."""
         errors = [] if self._control.compiled is None else self._control.compiled.result().errors
         if errors:
             say(

@@ -36,7 +36,8 @@ def make_model(seed: int = 0) -> torch.nn.Module:
 def train(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, batch: int, seed: int = 0
 ) -> list[float]:
-    """Flow matching: from a point between an image and noise, predict the direction from one to the other."""
+    """Trains by flow matching: from a point between an image and noise, the model predicts the direction between them.
+    """
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32, device=DEVICE)[:, None] / 8 - 1
     labels = torch.tensor(digits.target, device=DEVICE)
@@ -57,7 +58,7 @@ def train(
 
 @torch.no_grad()
 def sample(model: torch.nn.Module, steps: int, rows: int = 4) -> torch.Tensor:
-    """A picture with a column for each digit."""
+    """Returns a picture with a column for each digit."""
     labels = torch.arange(10, device=DEVICE).repeat(rows)
     x = torch.randn(len(labels), 1, 8, 8, device=DEVICE)
     for step in range(steps, 0, -1):

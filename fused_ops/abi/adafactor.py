@@ -41,7 +41,7 @@ FIELDS = 25
 
 
 class Own(enum.IntEnum):
-    """The rule's own settings."""
+    """Names the rule's own settings."""
 
     BETA1 = 0
     EPS = 1  # added to the gradient's square

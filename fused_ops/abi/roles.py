@@ -1,4 +1,4 @@
-"""What each of its lists is to an operator."""
+"""Declares what each of an operator's lists is: its name, its dtypes, and whether it is written."""
 
 from typing import NamedTuple
 

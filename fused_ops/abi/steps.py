@@ -17,7 +17,7 @@ class Tag(enum.IntEnum):
 
 
 class Column(enum.IntEnum):
-    """Of two arrays, one float32 and one int64, which have a row for each parameter group.
+    """Names the columns of two arrays, one float32 and one int64, which have a row for each parameter group.
 
     A setting is in the floats, unless its integer is not zero: that is the address of a float32 tensor to read instead.
     For a decay, the floats hold 1 - decay, formed in double precision.

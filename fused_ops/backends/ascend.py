@@ -88,7 +88,7 @@ class Ascend(Accelerator):
         return dataclasses.replace(target, name="Ascend950PR_9579" if is_950(target) else "Ascend910B2")
 
     def room(self, per_element: Traffic, vectors: int, target: Target) -> int:
-        """Tile elements that fit the unified buffer, beside that many float32 values for each.
+        """Returns how many tile elements fit the unified buffer, beside that many float32 values for each.
 
         The costs are estimates, which `fused-ops audit` tests.
         """
@@ -96,7 +96,7 @@ class Ascend(Accelerator):
         return self.buffer_bytes(target) // (streamed + 8 * vectors + 32)
 
     def buffers_twice(self, target: Target) -> bool:
-        """Triton-Ascend's own default for `multibuffer`."""
+        """Returns Triton-Ascend's own default for `multibuffer`."""
         return not is_950(target)
 
     def max_grid(self, target: Target) -> int:

@@ -24,7 +24,7 @@ SMALLEST_TILE = Tile(rows=1, lanes=16)
 
 
 class Traffic(NamedTuple):
-    """Bytes of device memory."""
+    """Counts bytes of device memory."""
 
     read: int
     written: int
@@ -57,34 +57,34 @@ class Backend:
     has_streaming_stores = False  # which suit only large outputs, so a tuned entry may not serve every size
 
     def obstacle(self) -> str | None:
-        """Why it cannot run on this machine, and what to do about that."""
+        """Returns why it cannot run on this machine, and what to do about that."""
         return None
 
     def device_obstacle(self, device: torch.device) -> str | None:
-        """Why the kernels are not for this chip. It is asked only if there is no other obstacle."""
+        """Returns why the kernels are not for this chip. It is asked only if there is no other obstacle."""
         return None
 
     def describe(self, device: torch.device) -> Target:
         return Target(self.name, self.name)
 
     def shipped_as(self, target: Target) -> Target:
-        """The chip whose shipped table serves this one, if it has none of its own."""
+        """Returns the chip whose shipped table serves this one, if it has none of its own."""
         return target
 
     def run(self, call: KernelCall, pointers: Pointers) -> None:
         raise NotImplementedError
 
     def is_compile_error(self, error: Exception) -> bool:
-        """Whether `run` raised this before the kernel started, for a cause that another config may not have."""
+        """Returns whether `run` raised this before the kernel started, for a cause that another config may not have."""
         return False
 
     # Memory
 
     def prepare_output(self, tensor: Tensor) -> None:
-        """Called on a newly allocated tensor that a kernel is about to fill."""
+        """It is called on a newly allocated tensor that a kernel is about to fill."""
 
     def in_private_formats(self, tensors: Sequence[Tensor]) -> list[int]:
-        """The indices of the tensors whose memory is in another order than their strides say."""
+        """Returns the indices of the tensors whose memory is in another order than their strides say."""
         return []
 
     # Limits, and the compiler
@@ -96,18 +96,20 @@ class Backend:
         return MAX_TILE
 
     def config_fault(self, config: Config, target: Target) -> str | None:
-        """Why this config cannot run on the target, if it cannot."""
+        """Returns why this config cannot run on the target, if it cannot."""
         limit = self.max_tile(config, target)
         if config.tile_elements > limit:
             return f"a tile of {config.tile_elements} elements is more than the {limit} that can fit"
         return None
 
     def buffer_fault(self, config: Config, per_element: Traffic, target: Target) -> str | None:
-        """Why tiles of such elements cannot be buffered under this config, if they cannot."""
+        """Returns why tiles of such elements cannot be buffered under this config, if they cannot."""
         return None
 
     def threads(self, config: Config, target: Target) -> int:
-        """How many share a program's tile, and so must wait for each other to sum it. 0 where there are none."""
+        """Returns how many threads share a program's tile, and so must wait for each other to sum it, or 0 if it has
+        none.
+        """
         return 0
 
     def turns_by_gather(self, target: Target) -> bool:
@@ -126,7 +128,7 @@ class Backend:
 
 
 class Accelerator(Backend):
-    """A device with streams, on which Triton launches kernels itself."""
+    """Serves a device with streams, on which Triton launches kernels itself."""
 
     host_compilers: tuple[str, ...]  # one of which Triton needs to build its launchers, unless CC names another
 
@@ -148,7 +150,7 @@ class Accelerator(Backend):
         return isinstance(error, TritonError)
 
     def buffer_bytes(self, target: Target) -> int:
-        """The on-chip memory that a program can count on."""
+        """Returns the on-chip memory that a program can count on."""
         raise NotImplementedError
 
     def buffered_bytes(self, config: Config, tile: Traffic) -> int:

@@ -16,7 +16,7 @@ Argument = int | float | str | torch.dtype | None
 
 
 class JitFunction(NamedTuple):
-    """Named and not imported, since importing it needs Triton."""
+    """A kernel is named and not imported, since importing it needs Triton."""
 
     module: str
     name: str
@@ -26,7 +26,7 @@ class JitFunction(NamedTuple):
 
 
 def for_triton(arguments: Mapping[str, Argument]) -> dict[str, Any]:
-    """With Triton's dtypes in place of torch's."""
+    """Returns the constants with Triton's dtypes in place of torch's."""
     import triton.language as tl
 
     return {
@@ -37,7 +37,7 @@ def for_triton(arguments: Mapping[str, Argument]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class KernelCall:
-    """All but the pointers, which are the function's first parameters."""
+    """Holds all of a call but the pointers, which are the function's first parameters."""
 
     function: JitFunction
     arguments: Mapping[str, Argument]
@@ -56,5 +56,5 @@ class KernelCall:
         return for_triton(self.arguments)
 
     def launch_through_triton(self, pointers: Pointers) -> None:
-        """On the current device, and on that device's current stream."""
+        """Launches on the current device, and on that device's current stream."""
         self.kernel[self.grid](*pointers, **self.triton_arguments, **self.compiler_options)

@@ -41,7 +41,7 @@ class Parameter(NamedTuple):
 def parameter(
     allowed: Range | Switch, default: Any = dataclasses.MISSING, only_on: str | None = None, is_optional: bool = False
 ) -> Any:
-    """A field that users and the tuner may set. Any other field is the heuristic's alone."""
+    """Declares a field that users and the tuner may set. Any other field is the heuristic's alone."""
     return dataclasses.field(default=default, metadata={"parameter": Parameter(allowed, only_on, is_optional)})
 
 
@@ -61,7 +61,7 @@ class Config:
 
     @property
     def tiles_ahead(self) -> int:
-        """How many a GPU loads into shared memory before it needs them."""
+        """Returns how many tiles a GPU loads into shared memory before it needs them."""
         return 0
 
     def describe_tile(self) -> str:
@@ -77,7 +77,7 @@ class Config:
 
     @classmethod
     def completed(cls, stored: Values) -> dict[str, int]:
-        """A table's values, and the default of each optional parameter that they lack."""
+        """Returns a table's values, and the default of each optional parameter that they lack."""
         defaults = {name: getattr(cls, name) for name, found in cls.parameters().items() if found.is_optional}
         return defaults | dict(stored)
 

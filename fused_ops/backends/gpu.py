@@ -20,7 +20,7 @@ def is_amd(target: Target) -> bool:
 
 
 def is_a_desktop_card(target: Target) -> bool:
-    """Their code needs a few more registers, and their memory needs fewer bytes in flight to keep it busy."""
+    """A desktop card's code needs a few more registers, and its memory needs fewer bytes in flight to stay busy."""
     return target.arch in ("sm_86", "sm_89", "sm_120")
 
 
@@ -29,7 +29,10 @@ def warp_size(target: Target) -> int:
 
 
 def registers_for(resident_threads: int) -> int:
-    """The most that a thread may have if a core is to hold that many. NVIDIA's allocates them in eights."""
+    """Returns the most registers that a thread may have if a core is to hold that many.
+
+    NVIDIA allots them in eights.
+    """
     return clamp(REGISTERS_PER_CORE // resident_threads // 8 * 8, 32, 256)
 
 

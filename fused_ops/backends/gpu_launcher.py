@@ -24,18 +24,18 @@ class _Binary(NamedTuple):
 
 
 def _nvidia_key(pointers: Pointers) -> Hashable:
-    """All that Triton specialises a binary for."""
+    """Returns all that Triton specialises a binary for."""
     return tuple([None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in pointers])
 
 
 def _amd_key(pointers: Pointers) -> Hashable:
-    """There, a storage of less than 2 GB is also addressed with 32-bit offsets."""
+    """On AMD, a storage of less than 2 GB is also addressed with 32-bit offsets."""
     small = tuple([tensor is None or tensor.untyped_storage().nbytes() < 2**31 for tensor in pointers])
     return _nvidia_key(pointers), small
 
 
 def _is_watched() -> bool:
-    """Whether a profiler or debugger has asked Triton for something that only its own launch does."""
+    """Returns whether a profiler or debugger has asked Triton for something that only its own launch does."""
     runtime = triton.knobs.runtime
     # A hook is a chain of calls, unless someone has assigned a function or None in its place.
     return bool(

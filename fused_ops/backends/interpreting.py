@@ -30,7 +30,7 @@ def _restore(snapshots: Sequence[tuple[Any, dict[str, Any]]]) -> None:
 
 
 def _allow_helper_calls() -> None:
-    """Make jit functions callable. Triton patches the language on each such call, slowly; once is enough."""
+    """Makes jit functions callable. Triton patches the language on each such call, slowly; once is enough."""
     core_is_patched = False
 
     def call(helper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ def gaussian(x):
 
 @triton.jit
 def normal_cdf(x):
-    """(1 + erf(x / sqrt(2))) / 2. The polynomial is a weighted fit, to a relative 2e-7 for |x| up to 14."""
+    """Computes (1 + erf(x / sqrt(2))) / 2. The polynomial is a weighted fit, to a relative 2e-7 for |x| up to 14."""
     t = 1.0 / (1.0 + 0.3 * tl.abs(x))
     series = -0.0537416912 + t * (0.206415779 + t * (-0.157238798 + t * 0.0356832526))
     series = 0.119629197 + t * (0.120755506 + t * (0.0999039361 + t * (0.128592745 + t * series)))

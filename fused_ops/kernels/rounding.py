@@ -30,7 +30,7 @@ def narrow(value, DTYPE: tl.constexpr):
 
 @triton.jit
 def _cut(value, carry, DROPPED: tl.constexpr):
-    """Add `carry` to the low mantissa bits, then clear them."""
+    """Adds `carry` to the low mantissa bits, then clears them."""
     bits = (value.to(tl.int32, bitcast=True) + carry) & -(1 << DROPPED)
     # The carry can turn a NaN into zero or infinity.
     return tl.where(value == value, bits.to(tl.float32, bitcast=True), float("nan"))
@@ -43,7 +43,10 @@ def _carry_to_even(value, DROPPED: tl.constexpr):
 
 @triton.jit
 def nearest(value, DTYPE: tl.constexpr):
-    """The float32 value that DTYPE would store. Not two casts: ascendnpu-ir 1.0.0 deletes such a pair."""
+    """Returns the float32 value that DTYPE would store.
+
+    It avoids two casts, since ascendnpu-ir 1.0.0 deletes such a pair.
+    """
     if DTYPE == tl.bfloat16:
         value = _cut(value, _carry_to_even(value, 16), 16)
     elif DTYPE == tl.float16:
@@ -56,7 +59,7 @@ def nearest(value, DTYPE: tl.constexpr):
 
 @triton.jit
 def as_stored(value, DTYPE: tl.constexpr, BY_CASTING: tl.constexpr):
-    """Like `nearest`, for a value that is also about to be stored. Where casts are cheap, it shares the store's."""
+    """Rounds as `nearest` does, a value that is about to be stored. Where casts are cheap, it shares the store's."""
     if BY_CASTING and DTYPE != tl.float32:
         # The minimum only turns one NaN into another, and keeps ascendnpu-ir 1.0.0 from deleting the two casts.
         bits = tl.minimum(narrow(value, DTYPE).to(tl.int16, bitcast=True), tl.full((), 0x7FFE, tl.int16))
@@ -100,7 +103,7 @@ def rounded(value, noise, stochastic, DTYPE: tl.constexpr):
 
 @triton.jit
 def scramble(bits):
-    """A 32-bit mixer with the constants of Chris Wellons' lowbias32. The masks make `>>` an unsigned shift."""
+    """Mixes 32 bits, with the constants of Chris Wellons' lowbias32. The masks make `>>` an unsigned shift."""
     bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x7FEB352D
     bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * -0x7B935975
     return bits ^ ((bits >> 16) & 0xFFFF)

@@ -30,7 +30,7 @@ Tags = Mapping[int, tuple[int, ...]]  # for each tag, a value for every entry of
 
 
 class Walk(NamedTuple):
-    """A kernel that walks the manifest, with its arguments other than the walk's own."""
+    """Holds a kernel that walks the manifest, with its arguments other than the walk's own."""
 
     kernel: ListKernel
     dtype_parameters: tuple[str | None, ...]  # for each list, the one that takes its dtype, if any does
@@ -99,7 +99,7 @@ def _plan(roles: tuple[Role, ...], bucket: Bucket, walk: Walk, site: Site, stage
 
 @dataclass(frozen=True, eq=False)
 class _BlankManifest:
-    """All of a manifest that stays when its tensors move, as gradients do on every step."""
+    """Holds all of a manifest that stays when its tensors move, as gradients do on every step."""
 
     first_chunks: bytes
     rows: np.ndarray
@@ -146,7 +146,7 @@ class Batch:
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
-        """Of the lists in which its entries have tensors."""
+        """Returns the dtypes of the lists in which the entries have tensors."""
         return {role.name: dtype for role, dtype in zip(self.roles, self.bucket.dtypes, strict=True) if dtype}
 
     def plan(self, walk: Walk) -> PlannedWalk:
@@ -175,7 +175,7 @@ class Batch:
         return uploaded
 
     def entries(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Each entry's number, and its tensors by the names of their lists. For the torch backend."""
+        """Gives the torch backend each entry's number, and its tensors by the names of their lists."""
         for entry, places in zip(self.bucket.entries.tolist(), self.bucket.places.tolist(), strict=True):
             columns = zip(self.roles, self.lists, places, strict=True)
             yield entry, {role.name: tensors[place] for role, tensors, place in columns if place >= 0}

@@ -53,7 +53,10 @@ def _written_spans(layout: Layout, written: tuple[Snapshot, ...]) -> SortedSpans
 def _is_plainly_apart(
     roles: Sequence[Role], snapshots: Sequence[Snapshot], layout: Layout, extras: Sequence[Located]
 ) -> bool:
-    """Whether no written span crosses any other. Gradients move on every step, but what is written stays sorted."""
+    """Returns whether no written span crosses any other.
+
+    Gradients move on every step, but what is written stays sorted.
+    """
     written = tuple([found for role, found in zip(roles, snapshots, strict=True) if role.written])
     if not written:
         return True
@@ -77,7 +80,9 @@ def _checked_layout(
 
 
 def _stage(lists: Lists, strays: Sequence[Stray], layout: Layout) -> list[list[Tensor]]:
-    """The lists with a copy in place of each stray, laid out as its entry's first tensor is, where that will do."""
+    """Returns the lists with a copy in place of each stray, laid out as its entry's first tensor is, where that will
+    do.
+    """
     staged = [list(tensors) for tensors in lists]
     for stray in strays:
         lead, tensor = lists[0][stray.entry], lists[stray.column][stray.position]
@@ -110,7 +115,7 @@ def batches(
     owners: Mapping[str, Sequence[int]] | None = None,
     also_read: Sequence[tuple[str, Tensor]] = (),
 ) -> Iterator[list[Batch]]:
-    """Check everything, then yield one batch for each device and set of dtypes.
+    """Checks everything, then yields one batch for each device and set of dtypes.
 
     `owners` gives, for each optional list, the entries that its tensors belong to. `also_read` have passed
     `memory.check`. Afterwards, staged copies are written back, and autograd learns that the written tensors changed.

@@ -37,7 +37,7 @@ class ListMeta:
 
     @functools.cached_property
     def contiguous_bytes(self) -> tuple[int, ...] | None:
-        """Each tensor's size, if all are contiguous."""
+        """Returns each tensor's size, if all are contiguous."""
         if self.strides is not None:
             return None
         return tuple(math.prod(shape) * dtype.itemsize for shape, dtype in zip(self.shapes, self.dtypes, strict=True))
@@ -60,7 +60,7 @@ class Bucket:
 
 
 class Stray(NamedTuple):
-    """A tensor that a kernel cannot use where it is."""
+    """Names a tensor that a kernel cannot use where it is."""
 
     column: int  # its list
     position: int  # in that list

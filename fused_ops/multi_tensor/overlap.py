@@ -27,7 +27,7 @@ class Region(NamedTuple):
         return cls(address_of(tensor), tensor.shape, tensor.stride(), tensor.element_size())
 
     def walk(self) -> list[tuple[int, int]]:
-        """(size, stride) of the dimensions that matter."""
+        """Returns the (size, stride) of the dimensions that matter."""
         return [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
 
     def span_bytes(self) -> int:
@@ -38,7 +38,7 @@ class Region(NamedTuple):
 
 
 def _phantom(region: Region) -> np.ndarray:
-    """An array at the region's address, for numpy's exact overlap solver. Its memory is never touched."""
+    """Returns an array at the region's address, for numpy's exact overlap solver. Its memory is never touched."""
     walk = region.walk()
     interface = {
         "version": 3,
@@ -67,7 +67,7 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 class _Intervals:
-    """Ranges of integers, sorted so that those which cross can be counted before they are listed."""
+    """Holds ranges of integers, sorted so that those which cross can be counted before they are listed."""
 
     def __init__(self, starts: np.ndarray, sizes: np.ndarray, written: np.ndarray) -> None:
         self.order = np.argsort(starts, kind="stable")
@@ -79,14 +79,14 @@ class _Intervals:
         self.crossings = np.where(self._written, self._stops - following, crossed_and_written)
 
     def pairs(self) -> Iterator[tuple[int, int]]:
-        """Those that cross, and of which at least one is written."""
+        """Returns the pairs of ranges that cross, and of which at least one is written."""
         for first in np.flatnonzero(self.crossings):
             others = np.arange(first + 1, self._stops[first])
             for second in others if self._written[first] else others[self._written[others]]:
                 yield self.order[first], self.order[second]
 
     def clusters(self) -> Iterator[np.ndarray]:
-        """The chains of crossing ranges that hold one of those pairs."""
+        """Returns the chains of crossing ranges that hold one of those pairs."""
         gaps = np.flatnonzero(self._starts[1:] >= np.maximum.accumulate(self._ends)[:-1]) + 1
         bounds = np.concatenate([[0], gaps, [len(self.order)]])
         for cluster in np.flatnonzero(np.add.reduceat(self.crossings, bounds[:-1])):
@@ -94,7 +94,10 @@ class _Intervals:
 
 
 def _folded(regions: Sequence[Region], period: int, written: np.ndarray) -> _Intervals:
-    """Addresses modulo the period. Columns of a matrix cross in memory, but are apart modulo the length of a row."""
+    """Takes addresses modulo the period.
+
+    Columns of a matrix cross in memory, but are apart modulo the length of a row.
+    """
     origin = min(region.address for region in regions)
     starts, sizes = [], []
     for region in regions:
@@ -109,7 +112,7 @@ def _folded(regions: Sequence[Region], period: int, written: np.ndarray) -> _Int
 
 
 def _suspects(regions: Sequence[Region], written: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The pairs that may overlap: by their spans or modulo a common stride, whichever leaves fewest."""
+    """Returns the pairs that may overlap: by their spans or modulo a common stride, whichever leaves fewest."""
     starts, sizes = np.array([(r.address, r.span_bytes()) for r in regions], np.int64).T
     choices = [_Intervals(starts, sizes, written)]
     if len(regions) > _FEW:
@@ -119,7 +122,7 @@ def _suspects(regions: Sequence[Region], written: np.ndarray) -> Iterator[tuple[
 
 
 class SortedSpans:
-    """Spans of bytes, sorted once, against which others can be tested again and again."""
+    """Holds spans of bytes, sorted once, against which others can be tested again and again."""
 
     def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         present = sizes > 0
@@ -128,7 +131,7 @@ class SortedSpans:
         self._starts = np.append(self._starts, np.iinfo(np.int64).max)  # for a span that lies after all of ours
 
     def avoid(self, starts: np.ndarray, sizes: np.ndarray) -> bool:
-        """Whether none of those crosses one of ours."""
+        """Returns whether none of the given spans crosses one of these."""
         first_not_ended = self._ends.searchsorted(starts, side="right")
         return bool((self._starts[first_not_ended] >= starts + sizes).all())
 
@@ -136,7 +139,7 @@ class SortedSpans:
 def overlapping_pairs(
     starts: np.ndarray, sizes: np.ndarray, written: np.ndarray, region_at: Callable[[int], Region]
 ) -> Iterator[tuple[int, int]]:
-    """Index pairs of regions that share memory, and of which at least one is written.
+    """Returns index pairs of regions that share memory, and of which at least one is written.
 
     `starts` and `sizes` are their spans in bytes. `region_at` is called only where spans cross.
     """
@@ -152,7 +155,7 @@ def overlapping_pairs(
 
 
 class Located(NamedTuple):
-    """A tensor, as far as an overlap check knows it."""
+    """Describes a tensor, as far as an overlap check knows it."""
 
     name: str
     device: torch.device

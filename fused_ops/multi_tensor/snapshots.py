@@ -37,7 +37,7 @@ class Snapshot:
 
 
 def all_addresses(snapshots: Sequence[Snapshot]) -> np.ndarray:
-    """List after list."""
+    """Returns the addresses of one list after another."""
     return np.concatenate([found.addresses for found in snapshots])
 
 

@@ -133,7 +133,10 @@ def _bytes_moved(problem: ListProblem, config: ListConfig) -> Traffic:
 
 
 def list_kernel(name: str, revision: int, function: JitFunction) -> ListKernel:
-    """The spec of a kernel that streams its lists, and whose results no config can change. It is not yet registered."""
+    """Returns the spec of a kernel that streams its lists, and whose results no config can change.
+
+    It is not yet registered.
+    """
     return KernelSpec(
         name=name,
         revision=revision,

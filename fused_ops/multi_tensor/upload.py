@@ -15,7 +15,7 @@ _RESERVE_BYTES = 2**20
 
 
 class _PinnedReserve:
-    """Pinned memory for arrays that a graph captures.
+    """Keeps pinned memory for arrays that a graph captures.
 
     A replay copies the array from the host again, so those bytes must stay as they are for the life of the process.
     Memory cannot be pinned during a capture, so ordinary uploads keep some in reserve.
@@ -56,7 +56,7 @@ def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream_id:
 
 
 def refuse_capture(name: str, device: torch.device) -> None:
-    """For a CPU tensor that is about to be read: every replay of a graph would see the value that it has now."""
+    """Call this before reading a CPU tensor: every replay of a graph would see the value that it has now."""
     if has_streams(device) and torch.get_device_module(device).is_current_stream_capturing():
         raise ArgumentError(f"{name} is on the CPU while a graph is being captured; expected a tensor on {device}")
 

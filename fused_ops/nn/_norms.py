@@ -35,7 +35,7 @@ class _AdaNorm(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def extra_repr(self) -> str:
-        """The arguments, for `print(module)`."""
+        """Returns the arguments, for `print(module)`."""
         return f"{self.hidden_size}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
 
     def _check_width(self, x: Tensor) -> None:
@@ -45,7 +45,7 @@ class _AdaNorm(torch.nn.Module):
 
 
 class AdaLayerNorm(_AdaNorm):
-    """`fused_ops.ada_layer_norm` as a module. It loads the checkpoints of `torch.nn.LayerNorm`.
+    """This module computes `fused_ops.ada_layer_norm`. It loads the checkpoints of `torch.nn.LayerNorm`.
 
     Args:
         hidden_size: H, the last size of the input.
@@ -77,7 +77,7 @@ class AdaLayerNorm(_AdaNorm):
 
 
 class AdaRMSNorm(_AdaNorm):
-    """`fused_ops.ada_rms_norm` as a module. It loads the checkpoints of `torch.nn.RMSNorm`.
+    """This module computes `fused_ops.ada_rms_norm`. It loads the checkpoints of `torch.nn.RMSNorm`.
 
     Args:
         hidden_size: H, the last size of the input.

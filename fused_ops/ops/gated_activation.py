@@ -45,7 +45,7 @@ def _gate_and_up(x: Any, up: Any, gate_first: bool) -> tuple[Any, Any]:
 
 
 def _share_and_slope(x: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """An activation is x times a share from 0 to 1. Returns that share and its derivative."""
+    """An activation is x times a share from 0 to 1. This returns that share and its derivative."""
     if activation == "gelu":
         return torch.erfc(x * -math.sqrt(0.5)) / 2, torch.exp(x * x / -2) / math.sqrt(2 * math.pi)
     if activation == "silu":

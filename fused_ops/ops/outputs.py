@@ -53,7 +53,7 @@ def _permit(outs: _Named) -> Tensor | None:
 
 
 def _check_distinct(outs: _Named) -> None:
-    """All that can be known of tensors that have no addresses yet."""
+    """Checks all that can be known of tensors that have no addresses yet."""
     earlier: dict[Tensor, str] = {}
     for name, out in outs.items():
         if out in earlier and out.numel():
@@ -118,7 +118,7 @@ def rows_into(
 
 
 def _prefix(out: Tensor, lead: Tensor) -> Tensor | None:
-    """The elements of `out` that take a result shaped as `lead`, if they are a view."""
+    """Returns the elements of `out` that take a result shaped as `lead`, if they are a view."""
     if out.shape == lead.shape:
         return out
     if torch.compiler.is_compiling() or not _is_plain(out):

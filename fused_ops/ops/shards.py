@@ -59,7 +59,7 @@ def without_partial_sums(tensor: _MaybeDTensor) -> Tensor:
 
 
 def replicated(value: Tensor, like: _MaybeDTensor) -> Tensor:
-    """A value that every rank has, as a DTensor on that one's mesh."""
+    """Returns a value that every rank has, as a DTensor on the given one's mesh."""
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(value, like.device_mesh)
@@ -109,7 +109,7 @@ def wait_for_offloading(params: Sequence[_MaybeDTensor]) -> None:
 
 
 def reshard_modules() -> None:
-    """Make FSDP2 gather its parameters afresh. After a forward with no backward, it keeps the root's gathered."""
+    """Makes FSDP2 gather its parameters afresh. After a forward with no backward, it keeps the root's gathered."""
     from torch.distributed.fsdp import FSDPModule
 
     for module in torch_internals.composed_modules():  # an optimizer is not told its model
@@ -122,7 +122,7 @@ def _sharded_dims(tensor: _MaybeDTensor) -> tuple[int, ...]:
 
 
 def element_offset(param: _MaybeDTensor) -> int:
-    """Where the shard starts in the whole parameter. Rounding under FSDP then matches a single process's."""
+    """Returns where the shard starts in the whole parameter. Rounding under FSDP then matches a single process's."""
     offset = 0
     if is_distributed(param):
         for mesh_dim in _sharded_dims(param):
@@ -137,7 +137,7 @@ def sharding_of(tensor: _MaybeDTensor) -> Sharding:
 
 
 def summed_over(sharding: Sharding, value: Tensor) -> Tensor:
-    """The sum of the values of the ranks that hold different shards."""
+    """Returns the sum of the values of the ranks that hold different shards."""
     for mesh_dim in sharding.mesh_dims:
         value = value.to(sharding.mesh.device_type)  # offloaded shards are on the CPU
         torch.distributed.all_reduce(value, group=sharding.mesh.get_group(mesh_dim))

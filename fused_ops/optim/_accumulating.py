@@ -50,7 +50,7 @@ def _settings(group: ParamGroup) -> Group:
 
 
 class AccumulatingAdam(FusedOptimizer):
-    """The Adam of onert-micro, Samsung's runtime for microcontrollers, which sums gradients before it updates.
+    """This is the Adam of onert-micro, Samsung's runtime for microcontrollers. It sums gradients before it updates.
 
     A step is `p -= lr * m_hat / sqrt(v_hat + eps)`, on the sum of the gradients taken since the last step.
 
@@ -190,7 +190,7 @@ class AccumulatingAdam(FusedOptimizer):
             param.grad = None
 
     def _gather(self) -> tuple[Lists, Entries]:
-        """Of the parameters that have a sum or a gradient. The steps are left out."""
+        """Gathers the lists of the parameters that have a sum or a gradient. The steps are left out."""
         params, grads, states, groups, offsets = [], [], [], [], []
         for index, group, param in self._members():
             state = self.state.get(param, {})
@@ -240,5 +240,5 @@ class AccumulatingAdam(FusedOptimizer):
 
     @property
     def is_reset(self) -> bool:
-        """Whether there are no moments."""
+        """Returns whether there are no moments."""
         return not all(any(name in state for state in self.state.values()) for name in MOMENTS)

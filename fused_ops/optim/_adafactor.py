@@ -26,7 +26,7 @@ def _refuse_shards(params: list[Tensor]) -> None:
 
 
 class Adafactor(RuleOptimizer):
-    """`transformers.Adafactor` in a fixed number of launches, with its arguments, formula and state keys.
+    """Steps as `transformers.Adafactor` does, with its arguments and state keys, in a fixed number of launches.
 
     A matrix keeps a second moment for each row and each column, and not for each element. Its methods are those of
     `Adam`, without `float_state_dict`.

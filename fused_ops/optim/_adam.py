@@ -20,7 +20,7 @@ _Betas = tuple[float | Tensor, float | Tensor]
 
 
 class Adam(RuleOptimizer):
-    """`torch.optim.Adam` in two launches a step, with its arguments and state layout, and more options.
+    """Steps as `torch.optim.Adam` does, in two launches, with its arguments and state layout, and more options.
 
     Args:
         params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
@@ -138,7 +138,7 @@ class Adam(RuleOptimizer):
         return super().state_dict()
 
     def float_state_dict(self) -> dict[str, Any]:
-        """A `state_dict()` that torch's optimizer can load: any 8-bit moments are given as float32.
+        """Returns a `state_dict()` that torch's optimizer can load: any 8-bit moments are given as float32.
 
         Those are new tensors, of 8 bytes a parameter. They are on the CPU, unless the parameter is sharded.
         """
@@ -153,7 +153,7 @@ class Adam(RuleOptimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` in two launches a step, with its arguments and state layout, and more options.
+    """Steps as `torch.optim.AdamW` does, in two launches, with its arguments and state layout, and more options.
 
     Its methods are those of `Adam`.
 
@@ -218,7 +218,7 @@ class AdamW(Adam):
 
 
 class AdamW8bit(AdamW):
-    """`AdamW` with `state_dtype=torch.int8`, under the name that trainers look for.
+    """This is `AdamW` with `state_dtype=torch.int8`, under the name that trainers look for.
 
     Args:
         params: As for `AdamW`. Tensors of fewer than 4,096 elements keep float32 moments.

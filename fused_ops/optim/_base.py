@@ -122,7 +122,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's. It loads under `weights_only=True`, even if a scheduler has written numpy's numbers."""
+        """Returns the state as torch does.
+
+        It loads under `weights_only=True`, even if a scheduler wrote numpy's numbers.
+        """
         for group in self.param_groups:
             group.update(_options.plain(group))
             for param in group["params"]:
@@ -132,7 +135,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but state keeps its own dtypes, and options that the checkpoint lacks keep their values.
+        """Loads as torch does, but state keeps its own dtypes, and options that the checkpoint lacks keep their values.
 
         Args:
             state_dict: From `state_dict()` of one of our optimizers, or of its counterpart in torch, transformers or

@@ -52,7 +52,7 @@ def state_name(key: object) -> str:
 
 
 def step_count(name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy of a saved count. Old checkpoints hold a Python number."""
+    """Returns a copy of a saved count. Old checkpoints hold a Python number."""
     number = value
     if isinstance(value, Tensor) and value.numel() == 1 and value.layout == torch.strided:
         memory.check_copyable(name, value)
@@ -76,7 +76,7 @@ def check_saved(
 
 
 def state_like(name: str, value: Any, model: Tensor, dtype: torch.dtype) -> Tensor:
-    """`value` with the device and memory order of `model`, so that no step has to copy it."""
+    """Returns `value` with the device and memory order of `model`, so that no step has to copy it."""
     check_saved(name, value, model.shape, model.device)
     is_alike = (value.device, value.dtype, value.stride()) == (model.device, dtype, model.stride())
     if is_alike and not memory.is_lazy(value):

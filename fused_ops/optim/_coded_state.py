@@ -67,7 +67,8 @@ def memory_order(param: Tensor) -> tuple[int, ...]:
 
 
 def _scales_shape(shape: Sequence[int]) -> list[int]:
-    """With a row for each of the parameter's where that is possible, so that the two can be sharded alike."""
+    """The scales have a row for each of the parameter's where that is possible, so that the two can be sharded alike.
+    """
     if _has_whole_blocks_in_a_row(shape):
         return [shape[0], math.prod(shape[1:]) // SHARED]
     return [-(-math.prod(shape) // SHARED)]
@@ -107,7 +108,7 @@ def pieces(count: int) -> Iterator[tuple[int, int]]:
 
 
 def _elements(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """Those in logical order, without a copy of the whole."""
+    """Returns those elements, in logical order, without a copy of the whole."""
     if tensor.is_contiguous():
         return tensor.view(-1)[start:stop]
     return tensor[torch.unravel_index(torch.arange(start, stop, device=tensor.device), tensor.shape)]
@@ -119,7 +120,7 @@ def _check_sharded_alike(name: str, value: Tensor, param: Tensor) -> None:
 
 
 def _checked(name: str, saved: State, param: Tensor) -> State:
-    """The saved codes and scales, checked, on the parameter's device."""
+    """Returns the saved codes and scales, checked, on the parameter's device."""
     number = saved["block_order"]
     order = block_order.to_dims(number) if type(number) is int and 1 <= number < 10**block_order.MOST_DIMENSIONS else []
     if not order or sorted(order) != list(range(param.dim())):
@@ -140,7 +141,7 @@ def _checked(name: str, saved: State, param: Tensor) -> State:
 
 
 def from_floats(name: str, saved: State, param: Tensor, eps: Scheduled) -> State:
-    """Rounded to nearest, since this happens only once."""
+    """Rounds to nearest, since this happens only once."""
     for key in _checkpoints.MOMENTS:
         _checkpoints.check_saved(f"in {name}, the saved {key}", saved[key], param.shape, param.device)
         _check_sharded_alike(f"in {name}, the saved {key}", saved[key], param)

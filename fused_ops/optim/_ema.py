@@ -15,7 +15,7 @@ from fused_ops.runtime import memory
 
 @torch.no_grad()
 def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Set the parameters, and drop the copies of them that FSDP and autocast would go on using."""
+    """Sets the parameters, and drops the copies of them that FSDP and autocast would go on using."""
     if any(shards.is_distributed(param) for param, _ in pairs):
         shards.reshard_modules()
     for param, _ in pairs:

@@ -31,7 +31,7 @@ from fused_ops.runtime import memory
 
 
 class SharedOptions(TypedDict, total=False):
-    """The keyword arguments that `Adam`, `AdamW`, `Adafactor` and `Lion` all take.
+    """Lists the keyword arguments that `Adam`, `AdamW`, `Adafactor` and `Lion` all take.
 
     Attributes:
         max_grad_norm: Clip the norm of all gradients together, and skip the step if it is not finite. None or 0 is off.
@@ -95,12 +95,12 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's gradient norm, before clipping, on the device. None without `max_grad_norm`."""
+        """This is the last step's gradient norm, before clipping, on the device. It is None without `max_grad_norm`."""
         return self._last_step["grad_norm"]
 
     @property
     def step_skipped(self) -> Tensor | None:
-        """Whether the last step was skipped, on the device. None if it had no gradients."""
+        """This says whether the last step was skipped, on the device. It is None if that step had no gradients."""
         return self._last_step["skipped"]
 
     def _settings(self, group: ParamGroup) -> dict[str, Scheduled]:

@@ -14,7 +14,7 @@ from fused_ops.optim._options import ParamGroup
 
 
 class Active(NamedTuple):
-    """The parameters to step, of all groups."""
+    """Holds the parameters to step, of all groups."""
 
     params: list[Tensor]
     grads: list[Tensor]

@@ -41,7 +41,7 @@ def _plain_value(value: Any) -> Any:
 
 
 def plain(group: ParamGroup) -> ParamGroup:
-    """With Python's own types for numpy's and a config library's, which `weights_only=True` refuses to load."""
+    """Puts Python's own types in place of numpy's and a config library's, which `weights_only=True` refuses to load."""
     converted = {name: _plain_value(value) for name, value in group.items()}
     for name in ("betas", "eps"):
         if _is_pair(group.get(name)):
@@ -57,7 +57,7 @@ def learning_rate(group: ParamGroup) -> Scheduled:
 
 
 def checked_seed(seed: Any) -> int:
-    """As a signed 64-bit integer."""
+    """Returns the seed as a signed 64-bit integer."""
     if not isinstance(seed, (int, np.integer)) or not -(2**63) <= int(seed) < 2**64:
         raise ArgumentError(f"seed is {seed!r}; expected a 64-bit integer")
     return (int(seed) + 2**63) % 2**64 - 2**63

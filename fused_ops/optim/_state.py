@@ -15,7 +15,7 @@ _SHARED_DTYPES = {"ema": torch.float32, "compensation": torch.bfloat16}
 
 
 class Saved(NamedTuple):
-    """One parameter's state in a checkpoint."""
+    """Holds one parameter's state in a checkpoint."""
 
     name: str  # for errors
     entries: dict[str, Any]

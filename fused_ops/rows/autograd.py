@@ -59,7 +59,7 @@ def save(ctx: _Context, operator: RowOperator, operands: Record, results: Tensor
 
 
 def _is_batched(gradient: Tensor | None) -> bool:
-    """Whether vmap has given the gradient a hidden dimension, as in `jacobian(..., vectorize=True)`."""
+    """Returns whether vmap has given the gradient a hidden dimension, as in `jacobian(..., vectorize=True)`."""
     return gradient is not None and torch_internals.is_batched(gradient)
 
 

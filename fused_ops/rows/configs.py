@@ -20,7 +20,7 @@ class TileConfig(Config):
 
     @property
     def head(self) -> int:
-        """The wider piece of a tile of two."""
+        """Returns the wider piece of a tile of two."""
         return power_of_two_below(self.block_h)
 
     def describe_tile(self) -> str:
@@ -96,7 +96,7 @@ class RowProblem(Problem):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SumsProblem(Problem):
-    """Of the gradient that has the most terms."""
+    """The sizes are those of the gradient that has the most terms."""
 
     groups: int
     terms: int
@@ -115,7 +115,7 @@ class SumsProblem(Problem):
 
 
 def cover(width: int) -> int:
-    """The narrowest tile of one or two power-of-two pieces that holds a row."""
+    """Returns the narrowest tile of one or two power-of-two pieces that holds a row."""
     if width <= 256:
         return max(16, power_of_two_above(width))
     head = power_of_two_below(width)
@@ -123,7 +123,7 @@ def cover(width: int) -> int:
 
 
 def column_block(width: int, widest: int) -> int:
-    """The widest block that wastes at most a twentieth of its lanes."""
+    """Returns the widest block that wastes at most a twentieth of its lanes."""
     block = min(widest, max(16, power_of_two_above(width)))
     while block > 64 and -width % block > width / 20:
         block //= 2

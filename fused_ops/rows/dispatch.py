@@ -24,7 +24,7 @@ _OPS: dict[str, Op] = {}
 
 
 class _EagerFunction(torch.autograd.Function):
-    """The registered ops' autograd, without the dispatcher's cost."""
+    """Gives the registered ops' autograd, without the dispatcher's cost."""
 
     @staticmethod
     def forward(

@@ -65,7 +65,7 @@ def _forward_threads(problem: RowProblem, target: Target) -> int:
 
 
 def _backward_programs(problem: RowProblem, tile: _Tile, target: Target) -> int:
-    """On each core: as many as its registers hold, unless their partial sums would add too much traffic."""
+    """Each core gets as many programs as its registers hold, unless their partial sums would add too much traffic."""
     if not problem.is_norm:
         return 3
     read = problem.per_element.read

@@ -50,7 +50,7 @@ def stride_arguments(
 
 
 class _Pieces(NamedTuple):
-    """The widths of a tile's one or two pieces."""
+    """Holds the widths of a tile's one or two pieces."""
 
     head: int
     tail: int = 0

@@ -34,7 +34,7 @@ def metas_of(tensors: Iterable[Tensor | None]) -> list[Meta | None]:
 
 
 class Output(NamedTuple):
-    """A result or a gradient. The engine allocates it, contiguous."""
+    """Describes a result or a gradient. The engine allocates it, contiguous."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -22,7 +22,7 @@ SUM_SLOTS = 5
 
 
 class Partials(NamedTuple):
-    """The shape of the float32 sums that a backward kernel writes. `column_sums` adds up the terms."""
+    """Gives the shape of the float32 sums that a backward kernel writes. `column_sums` adds up the terms."""
 
     groups: int
     terms: int

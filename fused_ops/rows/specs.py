@@ -21,7 +21,7 @@ def _bytes_moved(problem: RowProblem, config: RowConfig) -> Traffic:
 
 
 def _bytes_reread(problem: RowProblem, config: RowConfig) -> int:
-    """At most. A norm that loops over H passes over its input twice."""
+    """Returns an upper bound. A norm that loops over H passes over its input twice."""
     return problem.elements * problem.per_element.read if problem.is_norm and problem.loops_over_h(config) else 0
 
 

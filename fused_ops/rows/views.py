@@ -29,7 +29,7 @@ def is_transposed(meta: Meta) -> bool:
 
 
 class Copy(NamedTuple):
-    """For an operand whose strides a kernel cannot follow: it is reshaped, expanded and made contiguous."""
+    """An operand whose strides a kernel cannot follow is reshaped, expanded and made contiguous."""
 
     ranked_shape: tuple[int, ...]
     shape: tuple[int, ...]
@@ -72,7 +72,7 @@ def copies_in(views: Mapping[str, View]) -> dict[str, Copy]:
 
 
 def _batch_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
-    """One stride that walks all the batch dimensions, if there is one."""
+    """Returns one stride that walks all the batch dimensions, if there is one."""
     walk = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
     if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(walk)):
         return None

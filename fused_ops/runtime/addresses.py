@@ -37,7 +37,7 @@ def has_real_addresses(device: torch.device) -> bool:
 
 
 def address_of(tensor: Tensor) -> int:
-    """It is the offset alone for a storage that starts at null, as `data_ptr()` is."""
+    """For a storage that starts at null, the address is the offset alone, as `data_ptr()` is."""
     address, offset = tensor.data_ptr(), int(tensor.storage_offset()) * tensor.element_size()
     if has_real_addresses(tensor.device) or address in (0, offset):
         return address

@@ -50,7 +50,7 @@ def _parse(content: bytes) -> Any:
 
 
 def read(path: Path, format_version: int, listing: str) -> dict[str, Any]:
-    """A document whose `listing` key holds a list."""
+    """Returns a document whose `listing` key holds a list."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -70,17 +70,17 @@ def read(path: Path, format_version: int, listing: str) -> dict[str, Any]:
 
 
 def followed(path: Path) -> Path:
-    """Where a symbolic link leads, whether or not anything is there yet."""
+    """Returns where a symbolic link leads, whether or not anything is there yet."""
     return Path(os.path.realpath(path))
 
 
 def is_special(path: Path) -> bool:
-    """A pipe or a device, say. Reading one can wait for ever, and replacing one destroys it."""
+    """Returns whether it is a pipe or a device, say. Reading one can wait for ever, and replacing one destroys it."""
     return os.path.exists(path) and not os.path.isfile(path)
 
 
 def write(path: Path, document: dict[str, Any], listing: str) -> None:
-    """Replace the file atomically. Each item of `listing` gets one line, so that diffs are readable."""
+    """Replaces the file atomically. Each item of `listing` gets one line, so that diffs are readable."""
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in document.items() if key != listing]
     items = ",\n".join(f"    {json.dumps(item)}" for item in document[listing])
     content = "\n".join(["{", *lines, f'  "{listing}": [', items, "  ]", "}\n"]).encode()

@@ -21,7 +21,10 @@ class _Replan(Exception):
 
 
 def replanning(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """For a function that plans and launches, and can start over: it does when a stored config no longer compiles."""
+    """Runs a function again when a stored config no longer compiles.
+
+    It must plan and launch, and be able to start over.
+    """
 
     @functools.wraps(function)
     def until_it_compiles(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -63,7 +66,7 @@ def launch(plan: Plan, *pointers: Tensor | None) -> None:
 
 
 def announce_torch(kernel: AnyKernel) -> bool:
-    """Record that the torch backend stands in for a kernel, and say whether it should compute."""
+    """Records that the torch backend stands in for a kernel, and returns whether it should compute."""
     current = scope.current()
     for record in current.records:
         record.append(

@@ -39,7 +39,7 @@ def reject(configured: Configured) -> None:
 
 
 def tables_for(site: Site) -> dict[str, TableFile]:
-    """By source, in look-up order."""
+    """Returns the tables by source, in look-up order."""
     shipped = site.target
     if not tuned_tables.path_in(tuned_tables.SHIPPED_DIR, shipped).exists():
         shipped = site.backend.shipped_as(site.target)
@@ -58,7 +58,7 @@ def _distance(tuned_shape: Sequence[int], shape: Sequence[int]) -> tuple[float, 
 def _stored_configs(
     kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site, table: TableFile, default: ConfigT
 ) -> Iterator[ConfigT]:
-    """Those that can serve, nearest first."""
+    """Returns the stored configs that can serve, nearest first."""
     entries = [
         entry
         for entry in tuned_tables.load(table.path, table.target)
@@ -96,5 +96,5 @@ def _look_up(kernel: AnyKernel, problem: ProblemT, site: Site) -> Configured:
 
 
 def look_up(kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site) -> Configured[ProblemT, ConfigT]:
-    """From an override, the user's table, the shipped table or the heuristic."""
+    """Takes the config from an override, the user's table, the shipped table or the heuristic."""
     return _look_up(kernel, problem, site)

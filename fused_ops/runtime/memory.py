@@ -20,7 +20,7 @@ _Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 
 def check(name: str, tensor: Tensor, written: bool = False) -> None:
-    """Refuse a tensor that neither a kernel nor a copy could safely use."""
+    """Refuses a tensor that neither a kernel nor a copy could safely use."""
     try:
         address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
     except RuntimeError:
@@ -43,12 +43,15 @@ def check(name: str, tensor: Tensor, written: bool = False) -> None:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    """Whether its memory does not hold its values. A copy's does."""
+    """Returns whether its memory does not hold its values. A copy's does."""
     return tensor.is_neg() or torch_internals.is_zero_tensor(tensor)
 
 
 def plain_copy(tensor: Tensor, strides: Sequence[int] | None = None) -> Tensor:
-    """In fresh memory. Not `empty_like` or a format cast: torch_npu's keep a private format, or relabel its source."""
+    """Copies to fresh memory.
+
+    torch_npu's `empty_like` would keep a private format, and its format cast relabel the source.
+    """
     if strides is None:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     else:
@@ -64,13 +67,13 @@ def needs_copy(tensor: Tensor, executor: Backend | None = None) -> bool:
 
 
 def readable(name: str, tensor: Tensor, executor: Backend | None = None) -> Tensor:
-    """The tensor, or a copy, such that memory holds its values where its strides say."""
+    """Returns the tensor, or a copy, such that memory holds its values where its strides say."""
     check(name, tensor)
     return plain_copy(tensor) if needs_copy(tensor, executor) else tensor
 
 
 def all_readable(names: Sequence[str], tensors: _Record, executor: Backend) -> _Record:
-    """`readable` for each field of a named tuple, at less cost when none needs a copy."""
+    """Applies `readable` to each field of a named tuple, at less cost when none needs a copy."""
     given, any_is_lazy = [], False
     for index, tensor in enumerate(tensors):
         if tensor is not None:
@@ -83,7 +86,7 @@ def all_readable(names: Sequence[str], tensors: _Record, executor: Backend) -> _
 
 
 def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor | None:
-    """A one-element tensor as float32 on the device. Only a move to the CPU waits."""
+    """Returns a one-element tensor as float32 on the device. Only a move to the CPU waits."""
     if tensor is None:
         return None
     if tensor.numel() != 1:
@@ -92,7 +95,7 @@ def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor 
 
 
 def parts(tensor: Any) -> list[Tensor]:
-    """The tensors that hold its values: itself, or what it wraps.
+    """Returns the tensors that hold its values: itself, or what it wraps.
 
     There are none while it is traced or transformed. The op that it then goes to checks it, when that runs.
     """
@@ -106,13 +109,16 @@ def parts(tensor: Any) -> list[Tensor]:
 
 
 def check_copyable(name: str, tensor: Tensor, written: bool = False) -> None:
-    """Before one of torch's operators reads or writes it. They understand wrappers, but trust a freed storage."""
+    """Call this before torch's operators read or write the tensor.
+
+    They understand wrappers, but trust a freed storage.
+    """
     for part in parts(tensor):
         check(name, part, written)
 
 
 class Places(NamedTuple):
-    """All that `check` reads of a list, beside its shapes, strides, dtypes and devices.
+    """Holds all that `check` reads of a list, beside its shapes, strides, dtypes and devices.
 
     A list in the same places has the same verdict. A zero tensor's storage starts at null, so the first two show it.
     """
@@ -137,7 +143,10 @@ class Places(NamedTuple):
 def check_list(
     name: str, tensors: Sequence[Tensor], places: Places, sizes: Sequence[int] | None, written: bool
 ) -> list[int]:
-    """`check` for each tensor, given their bytes if all are contiguous. Returns the indices of the zero tensors."""
+    """Applies `check` to each tensor, given their bytes if all are contiguous.
+
+    Returns the indices of the zero tensors.
+    """
     # A contiguous tensor that fills a real storage from its start, as most do, needs no closer look.
     from_the_start = all(places.addresses) and not any(places.offsets)
     if from_the_start and sizes is not None and all(map(operator.le, sizes, places.storage_bytes)):

@@ -18,7 +18,10 @@ Overrides = tuple[tuple[str, str, int], ...]  # (kernel, parameter, value); late
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """All that a plan depends on, apart from its tensors. Compared by identity, which makes it a cheap cache key."""
+    """Holds all that a plan depends on, apart from its tensors.
+
+    It is compared by identity, so it is a cheap cache key.
+    """
 
     device: torch.device
     target: Target
@@ -35,7 +38,7 @@ class Site:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Launch:
-    """What `record_launches` reports."""
+    """Describes one launch, as `record_launches` reports it."""
 
     kernel: str
     backend: str
@@ -47,7 +50,7 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Configured(Generic[ProblemT, ConfigT]):
-    """A kernel's problem, with the config that `look_up` gave it."""
+    """Holds a kernel's problem, with the config that `look_up` gave it."""
 
     kernel: KernelSpec[ProblemT, ConfigT]
     problem: ProblemT

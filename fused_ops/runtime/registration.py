@@ -37,7 +37,7 @@ def _refusing_cuda_graphs(fake: Callable[..., object]) -> Callable[..., object]:
 def register(
     schema: str, implementation: Callable[..., object], fake: Callable[..., object], uploads: bool = False
 ) -> Op:
-    """Define an op, and return its overload. `uploads` says that it keeps uploads on the device between calls."""
+    """Defines an op, and returns its overload. `uploads` says that it keeps uploads on the device between calls."""
     tags = [torch.Tag.pt2_compliant_tag]
     # Inductor's CUDA graphs allow no cached tensor in their memory pool.
     if uploads and hasattr(torch.Tag, "cudagraph_unsafe"):
@@ -70,7 +70,9 @@ def constant(number: float) -> float:
 
 
 def is_unobserved(tensors: Iterable[object]) -> bool:
-    """True if no tracer, mode, transform or subclass needs to see the op, so that its implementation can be called."""
+    """Returns whether no tracer, mode, transform or subclass needs to see the op, so that its code can be called
+    directly.
+    """
     return (
         not torch.compiler.is_compiling()
         and _PLAIN_TYPES.issuperset(map(type, tensors))

@@ -125,5 +125,5 @@ def site_for(device: torch.device) -> Site:
 
 
 def forget_plans() -> None:
-    """Make every later call plan afresh."""
+    """Makes every later call plan afresh."""
     _site.cache_clear()

@@ -25,7 +25,7 @@ def _likeness(call: object) -> dict[str, object]:
 
 
 def note(call: dict[str, object]) -> None:
-    """Called when a plan is made. Written at once, since training jobs are often killed rather than ended."""
+    """Notes a call when its plan is made. It writes at once, since training jobs are often killed rather than ended."""
     name = os.environ["FUSED_OPS_RECORD"]
     try:
         path = Path(name).expanduser()

@@ -14,7 +14,7 @@ from fused_ops.backends.targets import Target
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem(abc.ABC):
-    """The work of one launch, as far as the choice of a config depends on it."""
+    """Describes the work of one launch, as far as the choice of a config depends on it."""
 
     variant: str  # the dtypes and options that change the code
     per_element: Traffic  # of the large operands
@@ -22,7 +22,7 @@ class Problem(abc.ABC):
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """As tuned tables have it. The last size matters most."""
+        """Returns the shape as tuned tables have it. The last size matters most."""
 
     @property
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Problem(abc.ABC):
         return config.tile_elements
 
     def can_borrow(self, config: Any, tuned_shape: Sequence[int], backend: Backend) -> bool:
-        """Whether a config that was tuned at another shape suits this one."""
+        """Returns whether a config that was tuned at another shape suits this one."""
         return True
 
 
@@ -55,7 +55,7 @@ def around(value: int) -> list[int]:
 
 
 def streams_nothing(problem: Problem, config: Config) -> Traffic:
-    """`bytes_moved` for a kernel that handles only a few numbers for each tensor or chunk."""
+    """Serves as `bytes_moved` for a kernel that handles only a few numbers for each tensor or chunk."""
     return Traffic(read=0, written=0)
 
 
@@ -97,7 +97,7 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
         return self.heuristics.of(target)(problem, target)
 
     def search_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
-        """Without the changes that change nothing."""
+        """Returns the groups of changes, without those that change nothing."""
         if self.search_spaces is None:
             return []
         groups = [

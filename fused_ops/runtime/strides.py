@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to its last."""
+    """Returns the number of elements from a tensor's first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -14,7 +14,7 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether the elements fill their span exactly once, in any order."""
+    """Returns whether the elements fill their span exactly once, in any order."""
     expected = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size != 1 and stride != expected:

@@ -122,12 +122,12 @@ def _loaded(path: Path, target: Target) -> _Table:
 
 
 def load(path: Path, target: Target) -> list[TunedEntry]:
-    """The usable entries, whichever release tuned them. Whatever is wrong with the file costs one warning."""
+    """Returns the usable entries, whichever release tuned them. Whatever is wrong with the file costs one warning."""
     return _loaded(path, target).entries
 
 
 def forget() -> None:
-    """Make `load` read the files again."""
+    """Makes `load` read the files again."""
     _loaded.cache_clear()
 
 
@@ -140,7 +140,7 @@ def key_of(configured: Configured) -> Key:
 
 
 def outdated(path: Path, target: Target) -> set[Key]:
-    """The entries that were tuned with another revision or Triton release. A better config may exist now."""
+    """Returns the entries that were tuned with another revision or Triton release. A better config may exist now."""
     table, found = _loaded(path, target), set()
     for entry in table.entries:
         same_kernel = entry.get("revision") == KERNELS[entry["kernel"]].revision
@@ -171,7 +171,7 @@ def _entries_to_keep(path: Path, target: Target) -> list[TunedEntry]:
 
 
 def write(path: Path, target: Target, entries: Iterable[TunedEntry]) -> None:
-    """Replace a table, atomically. Of entries with one key, the last is kept."""
+    """Replaces a table, atomically. Of entries with one key, the last is kept."""
     by_key = {key(entry): entry for entry in entries}
     header = {"format_version": FORMAT_VERSION, "device": target.name, "triton": triton_version()}
     json_files.write(path, header | {"entries": [by_key[name] for name in sorted(by_key)]}, "entries")
@@ -179,7 +179,7 @@ def write(path: Path, target: Target, entries: Iterable[TunedEntry]) -> None:
 
 
 def merge(path: Path, target: Target, entries: Iterable[TunedEntry]) -> bool:
-    """Add entries to a table, and say whether they were saved. A corrupt file is kept as a backup."""
+    """Adds entries to a table, and returns whether they were saved. A corrupt file is kept as a backup."""
     try:
         with json_files.locked(path):
             write(path, target, [*_entries_to_keep(path, target), *entries])

@@ -36,7 +36,7 @@ CASES = [case for op in OPERATORS for dtype in FLOATS for case in backwards(op, 
 
 
 def is_in_ci(number, case):
-    """LoRA's subsets, with gradients for the streams alone, in float32, and a spread of the rest."""
+    """CI takes LoRA's subsets, with gradients for the streams alone, in float32, and a spread of the rest."""
     wanted = {name for name, _ in case.operands} - set(case.frozen)
     return (case.dtype == "float32" and wanted == {"x", "residual"} & set(dict(case.operands))) or number % 101 == 0
 

@@ -30,7 +30,7 @@ def not_a_number(x, y, n, W: tl.constexpr):
 
 @triton.jit
 def sums(x, y, n, W: tl.constexpr):
-    """Along each axis, with masks on both, and with padding that is not zero by the time that it is summed."""
+    """Sums along each axis, with masks on both, and with padding that is not zero by the time that it is summed."""
     rows, lanes = tl.arange(0, 4), tl.arange(0, W)
     tile = tl.load(x + rows[:, None] * W + lanes[None, :], (rows[:, None] < 3) & (lanes[None, :] < n), other=0.0) + 1.0
     by_row, by_lane = tl.sum(tile, 1), tl.sum(tile, 0)
@@ -39,7 +39,9 @@ def sums(x, y, n, W: tl.constexpr):
 
 @triton.jit
 def maxima(x, y, n, W: tl.constexpr):
-    """Along each axis, of values that are all below the zero that a careless start or padding would bring in."""
+    """Takes maxima along each axis, of values that are all below the zero that a careless start or padding would bring
+    in.
+    """
     rows, lanes = tl.arange(0, 4), tl.arange(0, W)
     tile = tl.load(x + rows[:, None] * W + lanes[None, :], lanes[None, :] < n, other=0.0) * (rows[:, None] + 1) - 40.0
     by_row, by_lane = tl.max(tile, 1), tl.max(tile, 0)
@@ -48,7 +50,7 @@ def maxima(x, y, n, W: tl.constexpr):
 
 @triton.jit
 def reshaped(x, y, n, W: tl.constexpr):
-    """A flat tile as rows of 128, and flat again."""
+    """Views a flat tile as rows of 128, and flat again."""
     lanes = tl.arange(0, 512)
     rows = tl.reshape(tl.load(x + lanes, lanes < 3 * W + n, other=0.0) + lanes, (4, 128))
     tl.store(y + lanes, tl.reshape(rows - tl.max(rows, 1)[:, None], (512,)), lanes < 4 * W)
@@ -71,7 +73,7 @@ def strided(x, y, n, W: tl.constexpr):
 
 @triton.jit
 def scattered(x, y, n, W: tl.constexpr):
-    """A strided store, which a later load must see."""
+    """Makes a strided store, which a later load must see."""
     lanes = tl.arange(0, W)
     tl.store(y + 3 * lanes, tl.load(x + lanes) * 2, lanes < n)
     tl.debug_barrier()
@@ -80,7 +82,7 @@ def scattered(x, y, n, W: tl.constexpr):
 
 @triton.jit
 def carried(x, y, n, W: tl.constexpr):
-    """Variables that swap, that accumulate, and whose old value is needed after a sum."""
+    """Carries variables that swap, that accumulate, and whose old value is needed after a sum."""
     lanes = tl.arange(0, W)
     a, b, total, lagging = tl.load(x + lanes), tl.load(x + W + lanes), tl.zeros((W,), tl.float32), lanes
     first, second = 1, 2
@@ -128,7 +130,7 @@ def own_writes(x, y, n, W: tl.constexpr):
 
 @triton.jit
 def pairs(x, y, n, W: tl.constexpr):
-    """Split, joined in the other order, and joined with something else, in rows and in a lone row."""
+    """Splits pairs, and joins them in the other order and with something else, in rows and in a lone row."""
     rows, lanes = tl.arange(0, 4)[:, None], tl.arange(0, W)
     even, odd = tl.split(
         tl.reshape(tl.load(x + rows * W + lanes[None, :], lanes[None, :] < n, other=0.0), (4, W // 2, 2))
@@ -152,7 +154,7 @@ def convert(x, y, W: tl.constexpr):
 
 @triton.jit
 def own_rounding(x, y, stochastic, W: tl.constexpr):
-    """The helpers that the cpu backend has its own forms of."""
+    """Calls the helpers that the cpu backend has its own forms of."""
     lanes = tl.program_id(0) * W + tl.arange(0, W)
     value = tl.load(x + lanes)
     value = rounded(value, upper_noise(scramble(lanes), value), stochastic, y.dtype.element_ty)
@@ -233,7 +235,7 @@ CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]
 
 
 def around_ties(dtype):
-    """float32 at and beside every value of the dtype, and every tie between two."""
+    """Returns float32 numbers at and beside every value of the dtype, and every tie between two."""
     dropped = 16 if dtype == torch.bfloat16 else 13
     leading = torch.arange(-(2 ** (31 - dropped)), 2 ** (31 - dropped), dtype=torch.int32) << dropped
     endings = torch.tensor([0, 1, 2 ** (dropped - 1) - 1, 2 ** (dropped - 1), 2 ** (dropped - 1) + 1, 2**dropped - 1])

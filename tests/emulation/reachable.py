@@ -18,7 +18,7 @@ class Extent(NamedTuple):
 
 
 def _extent_of(tensor):
-    """From its first element to its last, and within its storage."""
+    """Returns a tensor's memory from its first element to its last, and within its storage."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start, storage = tensor.data_ptr(), tensor.untyped_storage()
     return Extent(start, min(start + (last + 1) * tensor.element_size(), storage.data_ptr() + storage.nbytes()))
@@ -36,7 +36,7 @@ def _tensors_at(addresses, objects):
 
 
 class Reachable:
-    """The arguments' memory, and that of every live tensor whose address an int64 argument holds."""
+    """Covers the arguments' memory, and that of every live tensor whose address an int64 argument holds."""
 
     def __init__(self, arguments):
         self._arguments = arguments

@@ -24,7 +24,7 @@ _ROWS = (3, 7, 13, 23, 37, 67, 131, 263)  # primes, so that the last tile and th
 
 
 class Repeats(NamedTuple):
-    """Counted only as far as more would show something new."""
+    """Repeats are counted only as far as more would show something new."""
 
     tiles_of_a_chunk: int  # four fill and drain a pipeline of three stages
     chunks_of_a_sample: int

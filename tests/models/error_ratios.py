@@ -15,13 +15,13 @@ MODELS = 100
 
 
 def errors(got, oracle):
-    """Of the output, and of all gradients together."""
+    """Returns the error of the output, and that of all gradients together."""
     squares = {name: (got[name] - value).square().sum() for name, value in oracle.items()}
     return torch.stack([squares.pop("out"), sum(squares.values())]).sqrt()
 
 
 def log_ratios(family, seed):
-    """With bfloat16 weights, then under autocast. All runs start from the same bfloat16 values."""
+    """Compares with bfloat16 weights, then under autocast. All runs start from the same bfloat16 values."""
     torch.manual_seed(seed)
     model, inputs = make(family)
     inputs = tree_map_only(torch.Tensor, lambda value: value.bfloat16().to(value.dtype), inputs)

@@ -20,7 +20,7 @@ def seeded_model():
 
 
 def train(model, rank=0, ranks=1):
-    """Two steps on this rank's share of each batch. Returns the parameters, and how many fused norms ran."""
+    """Takes two steps on this rank's share of each batch. Returns the parameters, and how many fused norms ran."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with fused_ops.record_launches() as launches:
         for step in range(2):

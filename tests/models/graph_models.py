@@ -25,7 +25,7 @@ def modulate(x, shift, scale):
 
 
 class Block(nn.Module):
-    """Two modulated norms and two gates."""
+    """Has two modulated norms and two gates."""
 
     def __init__(self, make_norm, dropout):
         super().__init__()
@@ -94,7 +94,7 @@ class HeadNorm(nn.Module):
 
 
 class FluxLikeBlock(nn.Module):
-    """Two streams, one projection for q, k and v, heads first, and a table of 2 x 2 matrices."""
+    """Has two streams, one projection for q, k and v, heads first, and a table of 2 x 2 matrices."""
 
     def __init__(self):
         super().__init__()
@@ -116,7 +116,7 @@ class FluxLikeBlock(nn.Module):
 
 
 class WanLikeBlock(nn.Module):
-    """A norm across heads, a rotation in float64, and a gated MLP."""
+    """Has a norm across heads, a rotation in float64, and a gated MLP."""
 
     def __init__(self):
         super().__init__()

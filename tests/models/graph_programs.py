@@ -72,7 +72,7 @@ class _Writer:
         return name
 
     def fresh(self, expression):
-        """A value that nothing has saved for backward yet, so that eager allows a write to it."""
+        """Returns a value that nothing has saved for backward yet, so that eager allows a write to it."""
         name = self.let(expression)
         if self.chance(0.06) and "no_grad" not in "".join(self.lines[-2:]):
             self.lines.append(self.random.choice(("{}[..., 0] = 0.5", "{}.mul_(0.5)", "{} -= 0.25")).format(name))

@@ -26,13 +26,13 @@ def fresh_compiler():
 
 @pytest.fixture
 def formulas(monkeypatch):
-    """For tests of the rewrite alone, which would otherwise compile a kernel for each mix of operands."""
+    """Serves tests of the rewrite alone, which would otherwise compile a kernel for each mix of operands."""
     monkeypatch.setenv("FUSED_OPS_BACKEND", "torch")
 
 
 @pytest.fixture
 def quick_kernels(monkeypatch):
-    """The same, where the rewrite is for Inductor and so asks for a backend with kernels."""
+    """Serves the same tests where the rewrite is for Inductor, and so asks for a backend with kernels."""
     if DEVICE.type == "cpu":
         monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
 
@@ -50,7 +50,8 @@ split_for_inductor = aot_autograd(fw_compiler=_run_as_inductor_would, partition_
 
 
 def without_code_generation(module, inputs):
-    """The backend "fused_ops" as far as the split into forward and backward, which saves seconds for each graph."""
+    """Runs the backend "fused_ops" as far as the split into forward and backward, which saves seconds for each graph.
+    """
     expressions = rewrite(module, with_inductor=True)
     compiled = split_for_inductor(module, inputs)
     publish(expressions)
@@ -76,7 +77,7 @@ def outcome(function, inputs, parameters=()):
 
 
 def assert_close(got, expected, tolerance):
-    """By norm. Values are near 1 here, so a result that cancels to less is held to an absolute error."""
+    """Compares by norm. Values are near 1 here, so a result that cancels to less is held to an absolute error."""
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     if got.is_complex():
         got, expected = torch.view_as_real(got), torch.view_as_real(expected)

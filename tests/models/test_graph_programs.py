@@ -85,7 +85,7 @@ def test_marked_sizes_gain_no_guard(with_inductor, seeds):
 
 
 class Observed(NamedTuple):
-    """Gradients, with None where there is none."""
+    """Holds gradients, with None where there is none."""
 
     of_inputs: list
     given_to_hooks: list  # a list of calls for each watched value

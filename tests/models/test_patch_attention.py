@@ -82,7 +82,7 @@ def test_the_attention_backend_is_the_one_that_was_chosen(family, how, monkeypat
 
 
 class OwnProcessor:
-    """A user's, which relies on the strides of its normalised heads."""
+    """Stands for a user's processor, which relies on the strides of its normalised heads."""
 
     def __call__(self, attn, hidden_states, encoder_hidden_states=None, *args):
         heads = attn.to_q(hidden_states).unflatten(-1, (attn.heads, -1))

@@ -104,7 +104,7 @@ def test_compiles_to_one_graph(family):
     ],
 )
 def test_the_backward_compiles_too(family, path, backend):
-    """Between them: modulation per sample and per token, both norms, missing operands and sliced streams."""
+    """Between them, these have modulation per sample and per token, both norms, missing operands and sliced streams."""
     assert_compiled_is_same(family, backend, [path])
 
 

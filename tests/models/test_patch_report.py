@@ -15,7 +15,7 @@ BACKEND = 'backend="fused_ops"'
 
 
 def replace_forward(monkeypatch, kind):
-    """As a release of diffusers might."""
+    """Changes a forward, as a release of diffusers might."""
     original = kind.forward
     monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: [2 * x for x in original(*args, **kwargs)])
 

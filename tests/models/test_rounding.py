@@ -39,7 +39,7 @@ def contiguous_arguments(_, arguments):
 
 
 def formula(stored, x, norm=None, residual=None, gate=None, scale=0, shift=0):
-    """Any site. A norm sees the sum as it is stored."""
+    """Computes any fused expression. A norm sees the sum as it is stored."""
     sums = []
     if residual is not None:
         sums = [residual + (x if gate is None else gate * x)]

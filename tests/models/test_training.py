@@ -27,7 +27,7 @@ def test_the_example_trains_as_plain_pytorch_does():
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor", "lion"])
 def test_the_examples_loss_falls(name):
-    """Over enough images that the choice of batches moves either mean by only a few hundredths."""
+    """The loss is taken over enough images that the choice of batches moves either mean by only a few hundredths."""
     example = runpy.run_path(str(ROOT / "docs/examples/train_dit.py"))
     fused_ops.patch(model := example["make_model"]())
     optimizer = example["OPTIMIZERS"][name](model.parameters(), max_grad_norm=1.0, ema_decay=0.9)

@@ -170,7 +170,7 @@ FAMILIES = {name: one for name, one in ALL_FAMILIES.items() if Version(one.since
 
 
 def make(family, **options):
-    """The model, in eval mode since DiT drops labels at random, and its inputs."""
+    """Returns the model, in eval mode since DiT drops labels at random, and its inputs."""
     model, inputs = FAMILIES[family].build(**options)
     with torch.no_grad():
         for name, param in model.named_parameters():
@@ -203,7 +203,7 @@ def sites_fused(model, inputs):
 
 
 def outcome(model, inputs, run=None):
-    """The output and every gradient."""
+    """Returns the output and every gradient."""
     dtype = next(p for p in model.parameters()).dtype
     inputs = tree_map_only(torch.Tensor, lambda v: v.detach().to(dtype) if v.is_floating_point() else v, inputs)
     latents = tree_leaves(inputs["x" if "x" in inputs else "hidden_states"])

@@ -41,7 +41,7 @@ def list_names(name):
 
 
 def make_lists(name, sizes, dtype=torch.float32):
-    """The last has no value near zero."""
+    """The last list has no value near zero."""
     lists = [[randn(size, dtype=dtype) for size in sizes] for _ in list_names(name)]
     for value in lists[-1]:
         value.masked_fill_(value.abs() < 0.1, 1)

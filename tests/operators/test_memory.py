@@ -119,7 +119,7 @@ def test_a_saved_tensor_that_was_freed_is_refused_in_backward():
 
 
 def at_address(known, storage_bytes, offset):
-    """`known` again, as an allocator that reuses addresses would give it: the same address, in another storage."""
+    """Returns `known` as an allocator that reuses addresses would give it: at the same address, in another storage."""
     start = known.data_ptr() - offset * known.element_size()
     storage = torch._C._construct_storage_from_data_pointer(start, known.device, storage_bytes)
     first = known.new_empty(0).set_(storage, offset, (1,))

@@ -66,7 +66,7 @@ def test_attention_operators_compile_once_for_any_number_of_tokens(op):
 
 
 def call_list_operator(name, lists, scalars):
-    """With as many of the lists as it takes."""
+    """Passes as many of the lists as the operator takes."""
     operator = LIST_OPERATORS[name]
     return getattr(fused_ops, name)(*lists[: len(operator.arguments)], *([scalars] if operator.scalars else []))
 

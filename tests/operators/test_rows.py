@@ -198,7 +198,7 @@ def test_empty_input(op, shape):
 
 
 def test_same_input_gives_same_bits():
-    """With many programs that really race: on a CPU, on more threads than there are likely to be free cores."""
+    """Many programs really race: on a CPU, there are more threads than there are likely to be free cores."""
     given = [value.requires_grad_() for value in row_operands("ada_layer_norm", (4, 1500, 64), torch.float32).values()]
     seed, before = randn(4, 1500, 64), torch.get_num_threads()
     torch.set_num_threads(8)

@@ -17,7 +17,7 @@ OPTIONS = {"lr": 0.05, "max_grad_norm": 0.1, "ema_decay": 0.5, "seed": 7}
 
 
 def make_model(dtype=torch.float32):
-    """Weights of [5, 8] and [1, 8]: over two ranks, uneven shards and an empty one."""
+    """The weights are [5, 8] and [1, 8], so two ranks get uneven shards and an empty one."""
     torch.manual_seed(0)
     sizes = [(8, 5), (5, 8), (8, 1)]
     return torch.nn.Sequential(*(torch.nn.Linear(*size, dtype=dtype) for size in sizes))
@@ -57,7 +57,10 @@ def rounded_step(model):
 
 
 def clipped(mesh, rank):
-    """Sharded unevenly, replicated, left as partial sums, and plain. Each whole gradient is three times 2."""
+    """The gradients are sharded unevenly, replicated, left as partial sums, and plain.
+
+    Each whole one is three times 2.
+    """
     tensors, twos = dist.tensor, torch.full((3,), 2.0)
     grads = [tensors.distribute_tensor(twos.clone(), mesh, [p]) for p in (tensors.Shard(0), tensors.Replicate())]
     grads += [tensors.DTensor.from_local(torch.full((3,), 0.5 + rank), mesh, [tensors.Partial()]), twos]

@@ -27,7 +27,7 @@ def block_dims(state):
 
 
 def moments(state):
-    """m and v in float64, with the parameter's shape, read as the manual describes the format."""
+    """Returns m and v in float64, with the parameter's shape, read as the manual describes the format."""
     m_codes, v_codes = state["exp_avg_codes"].cpu(), state["exp_avg_sq_codes"].cpu()
     unit, top, spacing = (
         state[key].cpu().reshape(-1).repeat_interleave(BLOCK)[: m_codes.numel()].view(m_codes.shape)

@@ -14,7 +14,7 @@ from fused_ops.optim import AdamW8bit
 
 
 def make_model():
-    """Rows of whole blocks, shared unevenly; shorter rows, in shards that do and do not cut blocks; an empty shard."""
+    """It has rows of whole blocks, shared unevenly; shorter rows, whose shards may cut blocks; and an empty shard."""
     torch.manual_seed(0)
     sizes = [(128, 37), (37, 256), (256, 64), (64, 65), (65, 4096), (4096, 1)]
     return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))
@@ -28,7 +28,7 @@ def sharded_model(ranks):
 
 
 def model_by_columns(ranks):
-    """As tensor parallelism shards a layer's second half."""
+    """Shards as tensor parallelism does for a layer's second half."""
     model, mesh = make_model(), dist.init_device_mesh("cpu", (ranks,))
     for layer in model:
         for name, placement in [("weight", dist.tensor.Shard(1)), ("bias", dist.tensor.Replicate())]:
@@ -44,7 +44,7 @@ def placed_like(grad, param):
 
 
 def train(model, optimizer, steps):
-    """On gradients that are the same bits for any number of ranks."""
+    """Trains on gradients that are the same bits for any number of ranks."""
     for step in steps:
         generator = torch.Generator().manual_seed(step)
         for param in model.parameters():
@@ -78,7 +78,7 @@ def after_backwards(rank, in_backward):
 
 
 def bytes_a_parameter(model, optimizer):
-    """On this rank."""
+    """Returns the bytes for each parameter on this rank."""
     state = [value for one in optimizer.state.values() for value in one.values() if hasattr(value, "device_mesh")]
     return sum(value.to_local().nbytes for value in state) / sum(p.to_local().numel() for p in model.parameters())
 

@@ -27,7 +27,7 @@ def gradients(params):
 
 
 def stepped(optimizer, backend, device):
-    """A copy's tensors after one more step, on that backend."""
+    """Returns a copy's tensors after one more step, on that backend."""
     optimizer = copy.deepcopy(optimizer)
     params = [group["params"][0] for group in optimizer.param_groups]
     for param in params:

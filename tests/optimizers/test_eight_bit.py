@@ -98,7 +98,7 @@ def test_zero_gradients_move_nothing(every_backend):
 
 
 def step_ratios(gradient, steps, count=8192):
-    """Each element's last hundred steps, by their root mean square, over those of exact Adam."""
+    """Returns each element's last hundred steps, by their root mean square, over those of exact Adam."""
     ours, theirs = torch.zeros(count, device=DEVICE), torch.zeros(count, dtype=torch.float64)
     seed = int(torch.randint(2**31, ()))
     optimizers = [AdamW8bit([ours], weight_decay=0, seed=seed), torch.optim.AdamW([theirs], weight_decay=0)]

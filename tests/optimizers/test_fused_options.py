@@ -117,7 +117,7 @@ def test_ema():
 
 
 def test_bfloat16_training_does_not_stall():
-    """The rows of one optimizer: so that a thousand interpreted steps are paid for once."""
+    """The cases are rows of one optimizer, so that a thousand interpreted steps are paid for once."""
     groups = {
         "auto": {},
         "kahan": {"rounding": "kahan"},

@@ -17,7 +17,7 @@ from fused_ops.optim import Adam, AdamW, AdamW8bit
 
 
 class Model(torch.nn.Module):
-    """With tied weights, a weight that is used twice, one that is unused and one that is frozen."""
+    """It has tied weights, a weight that is used twice, one that is unused and one that is frozen."""
 
     def __init__(self, dtype=torch.float32, reentrant=None):
         super().__init__()
@@ -240,7 +240,7 @@ def test_a_model_that_is_compiled_whole_gets_a_warning():
 
 
 def test_a_gradient_that_is_put_back_is_not_used_again():
-    """As by a reducer, when the caller has said that the gradients are final."""
+    """A reducer puts one back, when the caller has said that the gradients are final."""
     weight = randn(3).requires_grad_()
     optimizer = AdamW([weight])
 

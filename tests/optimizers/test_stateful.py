@@ -87,7 +87,7 @@ class History(RuleBasedStateMachine):
 
     @rule(index=which)
     def view_transposed(self, index):
-        """The same addresses, in another shape."""
+        """Gives the same addresses, in another shape."""
         param, twin = self.params[index], self.twins[index]
         states = self.ours.state.get(param, {}), self.theirs.state.get(twin, {})
         param.grad = twin.grad = None
@@ -107,7 +107,7 @@ class History(RuleBasedStateMachine):
 
     @rule(index=which, share=st.sampled_from([0, 0.5]))
     def free_and_gather(self, index, share):
-        """As a sharding framework does. A step in between is refused, and changes nothing."""
+        """Does as a sharding framework does. A step in between is refused, and changes nothing."""
         param = self.params[index]
         param.data, param.grad = param.clone(), torch.ones_like(param)
         values = param.clone()

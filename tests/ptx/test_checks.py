@@ -97,7 +97,7 @@ def test_what_was_never_written_is_nan(driver, monkeypatch, removed):
 
 
 def by(*threads):
-    """An access of one block's threads, all to the same place."""
+    """Returns an access of one block's threads, all to the same place."""
     zeros = np.zeros(len(threads), np.int64)
     return Access(blocks=zeros, threads=np.array(threads, np.int32), addresses=zeros)
 

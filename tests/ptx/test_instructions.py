@@ -96,7 +96,7 @@ def test_only_approximate_instructions_are_moved(driver):
 
 @triton.jit
 def quantise(x, codes, decoded, extremes):
-    """Blocks of 128, each as 8-bit codes that are linear in the logarithm."""
+    """Turns blocks of 128 into 8-bit codes that are linear in the logarithm."""
     blocks = tl.arange(0, 16)
     lanes = blocks[:, None] * 128 + tl.arange(0, 128)[None, :]
     logs = tl.log2(tl.load(x + lanes))

@@ -23,7 +23,7 @@ def test_the_cases_reach_every_function_of_every_kernel():
 
 @pytest.mark.parametrize("case", dict.fromkeys(CASES), ids=str)
 def test_accuracy(driver, case):
-    """With exact results from the approximate instructions, and with results that are off by two units."""
+    """The approximate instructions give exact results, and then results that are off by two in the last place."""
     for driver.approx_ulps in (0, 2):
         driver.launches.clear()
         with scope.planning_for(FEW_CORES), observed() as seen:

@@ -55,7 +55,7 @@ def check_add(call, x, y=None):
 
 @pytest.fixture
 def triton_runs(monkeypatch):
-    """What `JITFunction.run`, the slow part of a launch, was called for."""
+    """Lists what `JITFunction.run`, the slow part of a launch, was called for."""
     purposes, run = [], JITFunction.run
 
     def noting(kernel, *args, warmup, **kwargs):

@@ -105,7 +105,7 @@ def _pin(tensor):
 
 
 def in_format(tensor, npu_format):
-    """A copy on the NPU. As in torch_npu, the format belongs to the storage."""
+    """Returns a copy on the NPU. As in torch_npu, the format belongs to the storage."""
     copy = tensor.to("npu")
     state.formats[copy.data_ptr()] = npu_format
     return copy

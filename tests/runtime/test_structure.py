@@ -29,7 +29,7 @@ MODULES = modules_of("fused_ops", "fused_ops") | modules_of("autotune", "fused_o
 
 
 def imports_of(tree):
-    """Those inside functions, and for type checking, too."""
+    """Includes the imports inside functions, and those for type checking."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

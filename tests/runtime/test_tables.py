@@ -136,7 +136,7 @@ def test_a_pipe_or_an_unknown_home_costs_a_warning(table, monkeypatch):
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    """A table as the first release wrote it."""
+    """Returns a table as the first release wrote it."""
     monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
     (tmp_path / "configs").mkdir()
     return shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "configs/interpreter.json")

@@ -26,7 +26,7 @@ def multiply(a: Term, b: Term) -> Term:
 
 
 class Affine(NamedTuple):
-    """base + the sum of index * stride. Unlike Triton's int32 offsets, it never wraps."""
+    """An address is base + the sum of index * stride. Unlike Triton's int32 offsets, it never wraps."""
 
     base: Term
     strides: tuple[Term, ...]
@@ -72,7 +72,7 @@ def address_of(access: Operation) -> Affine:
 
 
 def origin_of(access: Operation) -> Value:
-    """The parameter, or the integer turned pointer, that a load or a store starts from."""
+    """Returns the parameter, or the integer turned pointer, that a load or a store starts from."""
     pointer = access.operands[0]
     while pointer.source is not None and pointer.source.name != "tt.int_to_ptr":
         if pointer.source.name not in ("tt.addptr", "tt.splat", "tt.broadcast", "tt.bitcast"):
@@ -82,14 +82,14 @@ def origin_of(access: Operation) -> Value:
 
 
 class Bound(NamedTuple):
-    """True where the index along `axis` is below `limit`."""
+    """A bound holds where the index along `axis` is below `limit`."""
 
     axis: int
     limit: Term
 
 
 def _float_bound(index: Value, limit: Value) -> list[Bound] | None:
-    """float(arange) < limit, which kernels write for Ascend's sake."""
+    """Recognises `float(arange) < limit`, which kernels write for Ascend's sake."""
     if index.source is None or index.source.name != "arith.sitofp" or limit.source is None:
         return None
     if affine(index.source.operands[0]) != Affine(0, (1,)):
@@ -102,7 +102,7 @@ def _float_bound(index: Value, limit: Value) -> list[Bound] | None:
 
 
 def bounds_of(mask: Value) -> list[Bound] | None:
-    """Bounds that all hold exactly where the mask is true, if there are such."""
+    """Returns bounds that all hold exactly where the mask is true, if there are such."""
     source = mask.source
     if source is None:
         return None

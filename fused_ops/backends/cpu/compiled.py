@@ -33,7 +33,7 @@ def build(variant: Variant, toolchain: Toolchain, options: Options) -> Binary:
 
 
 class CompiledKernel:
-    """Bound to all its arguments but the pointers, of which it knows the dtypes."""
+    """A binary is bound to all its arguments but the pointers, of which it knows the dtypes."""
 
     def __init__(
         self,

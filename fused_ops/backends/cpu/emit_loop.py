@@ -23,7 +23,7 @@ Indices = tuple[str, ...]  # for each axis of a tile, "row" or "lane"
 
 
 class _Reduction(NamedTuple):
-    """As C, with the helpers of vectors.h."""
+    """Spells a reduction in C, with the helpers of vectors.h."""
 
     start: str  # declares the accumulator
     include: str
@@ -41,7 +41,7 @@ _REDUCTIONS = {
 
 
 def pitch(value: Value) -> int:
-    """The length of a row of its array: never less than a strip."""
+    """Returns the length of a row of the tile's array, which is never less than a strip."""
     return max(value.shape[-1], STRIP)
 
 
@@ -66,12 +66,12 @@ def _row_start(access: Operation) -> str:
 
 
 def streams_of(loop: Loop) -> dict[str, Operation]:
-    """What it prefetches, by the name of the Stream that follows it. A load and a store may share one."""
+    """Returns what a loop prefetches, by the name of the Stream that follows it. A load and a store may share one."""
     return {f"{access.operands[0].name}_stream": access for access in loop.prefetched}
 
 
 class _Live(enum.Enum):
-    """The lanes of a vector for which the masks hold."""
+    """Describes the lanes of a vector for which the masks hold."""
 
     ALL = enum.auto()
     SOME = enum.auto()
@@ -79,7 +79,7 @@ class _Live(enum.Enum):
 
 
 class _Body:
-    """What is done to one vector of lanes."""
+    """Writes what is done to one vector of lanes."""
 
     def __init__(self, loop: Loop, arrays: Mapping[Value, Loop | None], live: _Live) -> None:
         self._loop, self._arrays, self._live = loop, arrays, live
@@ -100,7 +100,7 @@ class _Body:
         return self.counts.setdefault(least(counts), f"count{len(self.counts)}")
 
     def _access(self, access: Operation) -> tuple[str, str]:
-        """Where its row starts, and the number of lanes that it touches."""
+        """Returns where the access's row starts, and the number of lanes that it touches."""
         pointer = self.pointers.setdefault(_row_start(access), f"pointer{len(self.pointers)}")
         return pointer, self._count(access_bounds(access), self._indices)
 
@@ -158,7 +158,8 @@ class _Body:
         return formulas.formula(source, [self._vector(operand, indices) for operand in source.operands])
 
     def _is_in_registers(self, value: Value, earlier: Value) -> bool:
-        """Whether this loop computes all the way from the earlier value, and reads none of that from an array."""
+        """Returns whether this loop computes all the way from the earlier value, and reads none of that from an array.
+        """
         while value is not earlier and value.source is not None:
             if self._arrays.get(value, self._loop) is not self._loop:
                 return False
@@ -166,7 +167,7 @@ class _Body:
         return True
 
     def _reshaped(self, value: Value, original: Value, indices: Indices) -> str:
-        """Whole strips are laid out alike in any shape, so it reads the original's array."""
+        """Whole strips are laid out alike in any shape, so a reshape reads the original's array."""
         if min(value.shape[-1], original.shape[-1]) < STRIP or indices[-1] != "lane":
             raise UnsupportedKernel("tt.reshape", f"with fewer than {STRIP} lanes, or across them")
         return f"load_{value.element}(&scratch->{original.name}[{_offset(value, indices)}])"

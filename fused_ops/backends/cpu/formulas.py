@@ -101,7 +101,7 @@ _KNOWN = {*_SCALAR, *_FIRST_WINS, *_PREDICATES, *_ON_MASKS, *_STRUCTURAL, *_CONT
 
 
 def check_known(function: Function) -> None:
-    """Before planning, which would drop an operation whose result is unused, whatever else it does."""
+    """Call this before planning, which would drop an operation whose result is unused, whatever else it does."""
     for operation in walk(function.body):
         if operation.name not in _KNOWN:
             raise UnsupportedKernel(operation.name)
@@ -110,14 +110,14 @@ def check_known(function: Function) -> None:
 
 
 def _bits(constant: Operation) -> int:
-    """Of a float32 or an int32. TTIR writes infinity and NaN in hexadecimal."""
+    """Returns the bits of a float32 or an int32. TTIR writes infinity and NaN in hexadecimal."""
     if constant.result.element == "i32" or "x" in constant.literal:
         return int(constant.literal, 0)
     return int.from_bytes(struct.pack("<f", float(constant.literal)), "little")
 
 
 def constant(operation: Operation) -> str:
-    """As a scalar."""
+    """Returns the constant as a scalar in C."""
     element, text = operation.result.element, operation.literal
     if element in _HALVES:
         return text if "x" in text else str(torch.tensor(float(text), dtype=_HALVES[element]).view(torch.uint16).item())
@@ -127,14 +127,14 @@ def constant(operation: Operation) -> str:
 
 
 def uniform(value: Value) -> Value | None:
-    """The scalar that fills all its lanes, if there is one."""
+    """Returns the scalar that fills all the value's lanes, if there is one."""
     if value.source is not None and value.source.name == "tt.splat":
         return value.source.operands[0]
     return None if value.shape else value
 
 
 def _fits_bfloat16(value: Value) -> bool:
-    """Whether its low 16 bits are known to be zero, as after a kernel's own rounding."""
+    """Returns whether its low 16 bits are known to be zero, as after a kernel's own rounding."""
     source = value.source
     if source is None or value.element not in ("f32", "i32"):
         return False

@@ -62,7 +62,9 @@ class Launcher:
 
 @functools.cache
 def find_launcher() -> Launcher | CompilerError:
-    """With the first compiler that can build it, or else what was wrong with the first that was tried."""
+    """Builds the launcher with the first compiler that can, or else returns what was wrong with the first that was
+    tried.
+    """
     errors = []
     try:
         commands = compiler_commands()

@@ -69,14 +69,14 @@ def walk(block: list[Operation]) -> Iterator[Operation]:
 
 
 def _drop_unused_splits(block: list[Operation]) -> None:
-    """Those of a swap are left over, and each would cost an array."""
+    """The splits of a swap are left over, and each would cost an array."""
     used = {operand for operation in walk(block) for operand in operation.operands}
     for inner in [block, *(inner for operation in walk(block) for inner in operation.blocks)]:
         inner[:] = [operation for operation in inner if operation.name != SPLIT or operation.result in used]
 
 
 def _parse_type(operation: str, text: str) -> tuple[str, tuple[int, ...]]:
-    """The element type, and the sizes as they are written."""
+    """Returns the element type, and the sizes as they are written."""
     found = _TYPE.fullmatch(text.strip())
     sizes = tuple(int(size) for size in re.findall(r"\d+", found["sizes"] or "")) if found else ()
     if found is None or len(_squeezed(sizes)) > 2:
@@ -120,7 +120,7 @@ class _Parser:
         return self._values[name]
 
     def _block(self, variables: list[Value], hand_on: str) -> tuple[list[Operation], str]:
-        """The operations up to a closing brace, and the line with that brace."""
+        """Returns the operations up to a closing brace, and the line with that brace."""
         block: list[Operation] = []
         while not (line := next(self._lines)).startswith("}"):
             found = _OPERATION.fullmatch(line)
@@ -240,7 +240,7 @@ class _Parser:
         return [total.source]
 
     def _simple(self, result: str, name: str, rest: str) -> list[Operation]:
-        """An operation with one result and no block."""
+        """Parses an operation with one result and no block."""
         operands = self._operands(rest)
         arguments, _, types = rest.rpartition(" : ") if " : " in rest else (rest, "", "i1")
         result_type = re.split(r" -> | to ", types)[-1].split(",")[-1 if name == "arith.select" else 0]

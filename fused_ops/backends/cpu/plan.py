@@ -51,7 +51,7 @@ class Plan:
 
 
 def _loop_shape(operation: Operation) -> tuple[int, ...]:
-    """Empty for an operation that is not done lane by lane."""
+    """The shape is empty for an operation that is not done lane by lane."""
     if operation.name == "tt.reduce":
         return operation.operands[0].shape
     if operation.name in _ACCESSES and operation.result.shape and address_of(operation).strides[-1] != 1:
@@ -60,7 +60,7 @@ def _loop_shape(operation: Operation) -> tuple[int, ...]:
 
 
 def _memory_of(access: Operation) -> Value | None:
-    """The parameter that it goes through, or None for all that manifests lead to."""
+    """Returns the parameter that an access goes through, or None for all that manifests lead to."""
     origin = origin_of(access)
     return origin if origin.source is None else None
 
@@ -84,11 +84,11 @@ class _Planner:
         return any(map(self.holds_data, value.source.operands))
 
     def is_ordered(self, operation: Operation) -> bool:
-        """Whether it touches memory that the kernel writes."""
+        """Returns whether it touches memory that the kernel writes."""
         return operation.name in _ACCESSES and _memory_of(operation) in self._written
 
     def is_cheap(self, value: Value) -> bool:
-        """To compute again, from arrays and from memory that does not change."""
+        """Returns whether the tile is cheap to compute again, from arrays and from memory that does not change."""
         needed, waiting = set(), [value]
         while waiting:
             tile = waiting.pop()
@@ -101,7 +101,7 @@ class _Planner:
         return not operations.issuperset(self._users[value])
 
     def is_accumulation(self, carry: Operation, block: set[Operation]) -> bool:
-        """Whether a variable's old value leads only to its new one, so that it can be replaced in place."""
+        """Returns whether a variable's old value leads only to its new one, so that it can be replaced in place."""
         (new,) = carry.operands
         readers = [user for user in self._users[carry.result] if user in block]
         return readers == [new.source] and self._users[new] == [carry] and new.source is not None and bool(new.shape)
@@ -121,7 +121,7 @@ class _Planner:
 
 
 class _Stages:
-    """The plan of one run of operations."""
+    """Builds the plan of one run of operations."""
 
     def __init__(self, planner: _Planner, operations: list[Operation], block: set[Operation]) -> None:
         self._planner = planner
@@ -152,7 +152,7 @@ class _Stages:
         return self._stage[value.source] + (value.source.name == "tt.reduce")
 
     def _after(self, earlier: Operation, access: Operation) -> int:
-        """The first stage in which an access keeps its order with an earlier one."""
+        """Returns the first stage in which an access keeps its order with an earlier one."""
         if _memory_of(earlier) is not _memory_of(access) or earlier.name == access.name == "tt.load":
             return 0
         same_lanes = earlier.operands[0] is access.operands[0] or origin_of(earlier) is not origin_of(access)
@@ -161,7 +161,7 @@ class _Stages:
         return self._stage[earlier] + 1
 
     def _reads_an_array(self, operation: Operation) -> bool:
-        """It needs its operand's lanes in another order."""
+        """Returns whether the operation needs its operand's lanes in another order."""
         if operation.name == "tt.broadcast":
             return self._planner.holds_data(operation.operands[0])
         return operation.name in _REORDERINGS
@@ -205,7 +205,7 @@ class _Stages:
             self._planner.arrays[value] = self._add(Operation(KEEP, [value], value), self._ready(value))
 
     def _provide(self, value: Value, loop: Loop, seen: set[Value]) -> None:
-        """See that the loop can get at a tile."""
+        """Makes a tile available to the loop."""
         arrays = self._planner.arrays
         if value in seen or value.source is None or not self._planner.holds_data(value):
             return

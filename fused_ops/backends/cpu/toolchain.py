@@ -54,7 +54,7 @@ class Options(NamedTuple):
 
 
 def instruction_set() -> str:
-    """The one that torch uses here, so ATEN_CPU_CAPABILITY lowers ours too."""
+    """Returns the set that torch uses here, so ATEN_CPU_CAPABILITY lowers ours too."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
         return "avx512-bf16" if torch_internals.has_avx512_bf16() else "avx512"
@@ -105,7 +105,7 @@ class Toolchain:
         self._compile(source, options, "-shared", "-lm", "-o", str(path))
 
     def assembly(self, source: str, options: Options) -> str:
-        """It is assembled too, since the compiler does not check the assembly in `vectors.h`."""
+        """Returns the assembly, and assembles it too, since the compiler does not check the assembly in `vectors.h`."""
         assembly = self._compile(source, options, "-S", "-o", "-")
         with tempfile.TemporaryDirectory() as folder:
             _run([*self.command, "-c", "-xassembler", "-", "-o", f"{folder}/kernel.o"], assembly)
@@ -113,7 +113,7 @@ class Toolchain:
 
 
 def compiler_commands() -> list[list[str]]:
-    """Those to try, in order."""
+    """Returns the compilers to try, in order."""
     if named := os.environ.get("CC", "").strip():
         try:
             return [[named] if shutil.which(named) else shlex.split(named)]

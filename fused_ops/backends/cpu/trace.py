@@ -31,7 +31,7 @@ _OPTIONS = types.SimpleNamespace(debug=False, sanitize_overflow=False, arch="cpu
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """A kernel with all that is compiled into it."""
+    """Identifies a kernel with all that is compiled into it."""
 
     kernel: Any
     signature: tuple[tuple[str, str], ...]  # each parameter's name and Triton type
@@ -42,7 +42,7 @@ class Variant:
         return [(name, kind) for name, kind in self.signature if kind != "constexpr"]
 
     def identity(self) -> str:
-        """Differs whenever the TTIR might, and costs no tracing."""
+        """The identity differs whenever the TTIR might, and costs no tracing."""
         with LANGUAGE_LOCK:
             source = self.kernel.cache_key  # of the kernel and its helpers. It also fills in `used_global_vals`
             used = sorted(f"{name}={value!r}" for (name, _), (value, _) in self.kernel.used_global_vals.items())
@@ -50,7 +50,7 @@ class Variant:
 
 
 def _type_of(parameter: Any, value: Any) -> str:
-    """As Triton has it: None is compiled in, and so is an integer 1 unless the kernel says otherwise."""
+    """Returns Triton's type. None is compiled in, and so is an integer 1 unless the kernel says otherwise."""
     if parameter.is_constexpr or value is None:
         return "constexpr"
     if isinstance(value, torch.dtype):

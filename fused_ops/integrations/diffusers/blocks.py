@@ -18,7 +18,7 @@ def _holds_attention(module: nn.Module) -> bool:
 
 
 def transformer_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The innermost modules that are named as blocks, or that sit in a stack and hold attention."""
+    """Returns the innermost modules that are named as blocks, or that sit in a stack and hold attention."""
     stacked = {child for stack in model.modules() if isinstance(stack, _STACKS) for child in stack.children()}
 
     def is_block(module: nn.Module) -> bool:

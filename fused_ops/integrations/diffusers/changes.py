@@ -72,7 +72,7 @@ def _changes(old: _Release, new: _Release) -> list[str]:
 
 
 def _new_names(old: _Release, new: _Release) -> list[str]:
-    """New classes whose forward a rule already covers, so that their name is all it lacks."""
+    """Returns the new classes whose forward a rule already covers, so that their name is all that it lacks."""
     checked = _checked_digests()
     owners = {digest: rule.classes[0] for rule in RULES for digest in rule.digests}
     found = []

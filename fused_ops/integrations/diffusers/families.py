@@ -22,5 +22,5 @@ RULES = [rule for module in (*FAMILIES, processors, parts) for rule in module.RU
 
 
 def rules_for(class_path: str) -> list[Rule]:
-    """A class has several if its arguments differ between releases."""
+    """A class has several rules if its arguments differ between releases."""
     return [rule for rule in RULES if class_path in rule.classes]

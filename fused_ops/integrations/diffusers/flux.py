@@ -34,7 +34,7 @@ def double_forward(
 def _finish_single(
     block: Any, x: Tensor, normed: Tensor, wide: Tensor, gate: Tensor, rotary: Any, extra: dict[str, Any] | None
 ) -> Tensor:
-    """A single block, from its attention on. `wide` is the hidden layer of its MLP."""
+    """Computes a single block, from its attention on. `wide` is the hidden layer of its MLP."""
     attended = block.attn(hidden_states=normed, image_rotary_emb=rotary, **(extra or {}))
     return kept_finite(gated_add(x, block.proj_out(torch.cat([attended, wide], dim=2)), gate[:, None]))
 
@@ -50,7 +50,7 @@ def joined_forward(
     image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> Tensor:
-    """A single block whose caller has joined the text to the image."""
+    """Computes a single block whose caller has joined the text to the image."""
     normed, gate = self.norm(hidden_states, emb=temb)
     wide = self.act_mlp(self.proj_mlp(normed))
     return _finish_single(self, hidden_states, normed, wide, gate, image_rotary_emb, joint_attention_kwargs)
@@ -76,7 +76,7 @@ def ovis_single_forward(
     image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Its MLP is a gated one."""
+    """Ovis's single block has a gated MLP."""
     x = torch.cat([encoder_hidden_states, hidden_states], dim=1)
     normed, gate = self.norm(x, emb=temb)
     packed = self.proj_mlp(normed)

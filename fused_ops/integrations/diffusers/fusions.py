@@ -25,7 +25,7 @@ from fused_ops.rows.records import Record
 
 
 class Modulation(NamedTuple):
-    """What one sub-layer is given. Each broadcasts against the stream."""
+    """Holds what one sub-layer is given. Each broadcasts against the stream."""
 
     shift: Tensor
     scale: Tensor
@@ -46,7 +46,7 @@ def _broadcasts(size: int, full: int) -> bool:
 
 
 def fit(x: Tensor, *operands: Tensor | None) -> bool:
-    """Whether the kernels take these, and would broadcast them as PyTorch does."""
+    """Returns whether the kernels take these, and would broadcast them as PyTorch does."""
     if x.dim() < 2 or x.is_meta or torch_internals.forward_mode_is_active() or torch_internals.transforms_are_active():
         return False
     for tensor in (x, *operands):
@@ -79,7 +79,7 @@ def promoted_unless_autocast(x: Tensor, *operands: Tensor | None) -> Tensor:
 
 
 def takes_norm(norm: Any, x: Tensor, *operands: Tensor | None) -> bool:
-    """Whether the kernels take these tensors, for a norm of a kind that they compute."""
+    """Returns whether the kernels take these tensors, for a norm of a kind that they compute."""
     if not fit(x, norm.weight, norms.bias_of(norm), *operands):
         return False
     if hasattr(norm, "normalized_shape"):
@@ -103,7 +103,7 @@ def launch_norm(norm: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None
 def ada_norm(
     norm: Any, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, keep_dtype: bool = False
 ) -> Tensor:
-    """norm(x) * (1 + scale) + shift. With `keep_dtype`, that is done in float32 and cast back to x's dtype."""
+    """Computes norm(x) * (1 + scale) + shift. With `keep_dtype`, that is done in float32 and cast back to x's dtype."""
     if not is_fusable(norm, x, scale, shift):
         result = norm(x.float() if keep_dtype else x)
         if scale is not None:
@@ -117,14 +117,14 @@ def ada_norm(
 
 
 def branch_norm(norm: Any, x: Tensor) -> Tensor:
-    """norm(x), for a result that is added to the stream. No layer casts that, so it is promoted under autocast too."""
+    """Normalises a result that is added to the stream. No layer casts that, so it is promoted under autocast too."""
     if not is_fusable(norm, x):
         return norm(x)
     return launch_norm(norm, _promoted(x, norms.promoting_weight(norm)), None, None)
 
 
 def gated_add(residual: Tensor, x: Tensor, gate: Tensor | None, keep_dtype: bool = False) -> Tensor:
-    """residual + gate * x."""
+    """Computes residual + gate * x."""
     if gate is None:
         return residual + x
     if _branch_fits(residual, x, gate):
@@ -143,7 +143,7 @@ def gated_add_norm(
     shift: Tensor | None = None,
     keep_dtype: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`gated_add`, then `ada_norm` of the sum. Returns (normalised, sum)."""
+    """Computes `gated_add`, then `ada_norm` of the sum, and returns (normalised, sum)."""
     if _branch_fits(residual, x, gate):
         stream = residual if keep_dtype and gate is not None else _promoted(residual, x, gate)
         # The kernel's two outputs share a dtype.
@@ -163,7 +163,10 @@ def gated_add_norm(
 def finish_stream(
     norm: Any, layer: Callable[[Tensor], Tensor], x: Tensor, update: Tensor, gate: Tensor, modulation: Modulation
 ) -> Tensor:
-    """A joint block's stream, from its attention output on. `modulation` is that of the feed-forward `layer`."""
+    """Computes a joint block's stream, from its attention output on.
+
+    `modulation` is that of the feed-forward `layer`.
+    """
     normed, x = gated_add_norm(norm, x, update, gate, modulation.scale, modulation.shift)
     return gated_add(x, layer(normed), modulation.gate)
 
@@ -171,7 +174,7 @@ def finish_stream(
 def finish_zero_stream(
     norm: Any, layer: Callable[[Tensor], Tensor], x: Tensor, update: Tensor, chunks: list[Tensor]
 ) -> Tensor:
-    """`finish_stream`, where `chunks` are what AdaLayerNormZero returns after x."""
+    """Calls `finish_stream` with `chunks`, which are what AdaLayerNormZero returns after x."""
     gate, shift, scale, ff_gate = (chunk[:, None] for chunk in chunks)
     return finish_stream(norm, layer, x, update, gate, Modulation(shift=shift, scale=scale, gate=ff_gate))
 
@@ -181,7 +184,7 @@ def is_plain_silu(activation: Any) -> bool:
 
 
 def gated(x: Tensor, up: Tensor | None, activation: str, gate_first: bool = True) -> Tensor:
-    """activation(x) * up, where x holds both halves if `up` is None. The activation is "silu" or "gelu"."""
+    """Computes activation(x) * up, where x holds both halves if `up` is None. The activation is "silu" or "gelu"."""
     if fit(x, up) and (x.shape[-1] % 2 == 0 if up is None else up.shape == x.shape):
         operands = gated_activation.Operands(_promoted(x, up), up)
         (out,) = launch(gated_activation.GATED_ACTIVATION, operands, activation, gate_first)

@@ -40,12 +40,12 @@ def double_forward(
 
 
 def parted(x: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
-    """A single block's tokens, as those of the video and those of the text."""
+    """Splits a single block's tokens into those of the video and those of the text."""
     return x[:, : -text.shape[1]], x[:, -text.shape[1] :]
 
 
 def single_branch(block: Any, normed: Tensor, text: Tensor, mask: Tensor | None, rotary: Any) -> Tensor:
-    """What a single block adds to its stream, before the gate."""
+    """Returns what a single block adds to its stream, before the gate."""
     wide = block.act_mlp(block.proj_mlp(normed))
     attended = torch.cat(attend(block, *parted(normed, text), mask, rotary), dim=1)
     return block.proj_out(torch.cat([attended, wide], dim=2))

@@ -16,7 +16,7 @@ from fused_ops.integrations.diffusers.rule import Rule
 
 
 def _zero(module: Any, x: Tensor, condition: Tensor, first_condition: Tensor, count: int, chunks: int) -> Any:
-    """The modulated stream, then the chunks that the later frames have left, then those of the first frame."""
+    """Returns the modulated stream, then the chunks that the later frames have left, then those of the first frame."""
     if norms.obstacle(module.norm) is not None:
         return NotImplemented
     shift, scale, *others = module.linear(module.silu(condition)).chunk(chunks, dim=1)

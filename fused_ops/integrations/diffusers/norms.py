@@ -55,7 +55,7 @@ def has_hooks(module: Any) -> bool:
 
 
 def obstacle_in_settings(norm: Any) -> str | None:
-    """Why no kernel computes what a norm module does."""
+    """Returns why no kernel computes what a norm module does."""
     if type(norm) not in _RECOGNISED:
         return "it is not a norm that fused_ops recognises"
     if is_rms(norm) and bias_of(norm) is not None:
@@ -66,7 +66,7 @@ def obstacle_in_settings(norm: Any) -> str | None:
 
 
 def obstacle(norm: Any) -> str | None:
-    """Why a norm module must be called, rather than have its work done for it."""
+    """Returns why a norm module must be called, rather than have its work done for it."""
     if reason := obstacle_in_settings(norm):
         return reason
     if has_hooks(norm):

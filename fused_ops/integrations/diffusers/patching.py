@@ -21,7 +21,7 @@ _DENOISER_WORDS = ("transformer", "unet", "controlnet")
 
 
 def _models(target: Any) -> dict[str, Module]:
-    """The model, under no name, or a pipeline's models."""
+    """Returns the model, under no name, or a pipeline's models."""
     if isinstance(target, Module):
         return {"": target}
     components = None if isinstance(target, type) else getattr(target, "components", None)
@@ -50,7 +50,7 @@ def _is_denoiser(name: str, model: Module) -> bool:
 
 
 def _is_subclass(module: Module, kind: type) -> bool:
-    """The one that `fully_shard` makes does not count: it leaves the computation as it is."""
+    """The subclass that `fully_shard` makes does not count: it leaves the computation as it is."""
     own = type(module)
     return own is not kind and not (own.__module__.startswith("torch.distributed.") and kind in own.__bases__)
 

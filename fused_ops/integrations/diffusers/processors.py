@@ -54,7 +54,7 @@ def flux(
 def flux2(
     self: Any, attn: Any, hidden_states: Tensor, encoder_hidden_states: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Without text, it would have an output projection that FLUX.1's lacks."""
+    """Without text, FLUX.2's attention would have an output projection that FLUX.1's lacks."""
     if encoder_hidden_states is None:
         return NotImplemented
     return flux(self, attn, hidden_states, encoder_hidden_states, *args, **kwargs)
@@ -75,7 +75,7 @@ def flux2_parallel(
 def sd3(
     self: Any, attn: Any, hidden_states: Tensor, encoder_hidden_states: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """It ignores any mask."""
+    """SD3's processor ignores any mask."""
     streams = [Stream.main(attn, hidden_states)]
     if encoder_hidden_states is None:
         return projected_out(attn, joint_attention(self, attn, streams, None, None))
@@ -94,7 +94,7 @@ def qwen_image(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Any = None,
 ) -> Any:
-    """Up to diffusers 0.38, it is given the joint mask."""
+    """Up to diffusers 0.38, the processor is given the joint mask."""
     if encoder_hidden_states is None or not (image_rotary_emb is None or image_rotary_emb[0].is_complex()):
         return NotImplemented
     image_stream, text_stream = Stream.main(attn, hidden_states), Stream.added(attn, encoder_hidden_states)
@@ -173,7 +173,7 @@ def hunyuan_video_15(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Any = None,
 ) -> Any:
-    """Its mask is of the text alone, and hides both rows and columns."""
+    """The mask is of the text alone, and hides both rows and columns."""
     if encoder_hidden_states is None or attention_mask is None:
         return NotImplemented
     tokens = hidden_states.shape[1] + encoder_hidden_states.shape[1]
@@ -221,7 +221,7 @@ def ltx(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Any = None,
 ) -> Any:
-    """Its table has an entry for every element of every head."""
+    """LTX's table has an entry for every element of every head."""
     context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
     if attn.head_dim % 2:  # partners would lie in different heads
         return NotImplemented

@@ -37,7 +37,7 @@ class Table(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """One stream's q or k."""
+    """Holds one stream's q or k."""
 
     x: Tensor  # [B, S, N, D]
     norm: Any  # a module, or None
@@ -143,7 +143,7 @@ def attend(processor: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
 
 
 class Stream(NamedTuple):
-    """The projections of one stream's tokens, each [B, S, N * D], and their norms."""
+    """Holds the projections of one stream's tokens, each [B, S, N * D], and their norms."""
 
     q: Tensor
     k: Tensor

@@ -10,7 +10,10 @@ from fused_ops.integrations.diffusers.rule import Rule
 
 
 def _modulations(packed: Tensor, index: Tensor | None = None) -> tuple[Modulation, Modulation]:
-    """For attention and for the MLP. With `index`, the batch holds two sets, and each token chooses between them."""
+    """Returns attention's and the MLP's.
+
+    With `index`, the batch holds two sets, and each token chooses between them.
+    """
     chunks = list(packed[:, None].chunk(6, dim=-1))
     if index is not None:
         halves = (chunk.chunk(2, dim=0) for chunk in chunks)

@@ -13,12 +13,14 @@ TORCHS_OWN = "torch"  # stands for the digest of a function of torch, whose mean
 
 
 def class_path(kind: type) -> str:
-    """A diffusers class's name under `diffusers.models`."""
+    """Returns a diffusers class's name under `diffusers.models`."""
     return f"{kind.__module__}.{kind.__qualname__}".removeprefix("diffusers.models.")
 
 
 def _tokens(node: Any) -> list[str]:
-    """The tree without docstrings, annotations and empty fields, which vary between releases and between Pythons."""
+    """Returns the tree without docstrings, annotations and empty fields, which vary between releases and between
+    Pythons.
+    """
     if isinstance(node, list):
         return ["[", *(token for item in node for token in _tokens(item)), "]"]
     if not isinstance(node, ast.AST):
@@ -37,7 +39,7 @@ def digest_of_definition(definition: ast.stmt) -> str:
 
 
 def comes_from(package: str, function: Any) -> bool:
-    """Whether `function`, and all that it wraps, was written in that package."""
+    """Returns whether `function`, and all that it wraps, was written in that package."""
     while function is not None:
         if not getattr(function, "__globals__", {}).get("__name__", "").startswith(f"{package}."):
             return False
@@ -46,7 +48,8 @@ def comes_from(package: str, function: Any) -> bool:
 
 
 def runs(method: Any, code: CodeType) -> bool:
-    """Whether a module's method is still that code, and has been replaced neither on its class nor on the module.
+    """Returns whether a module's method is still that code, and has been replaced neither on its class nor on the
+    module.
 
     torch.compile guards on this. It does not guard on a name's absence from a module's `__dict__`, and would reuse
     one module's graph for another that differs there.
@@ -56,7 +59,7 @@ def runs(method: Any, code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def digest(function: Callable[..., Any] | None) -> str | None:
-    """None if the function's source is missing, or someone outside diffusers wrapped it."""
+    """Returns None if the function's source is missing, or someone outside diffusers wrapped it."""
     if function is not None and comes_from("torch", function):
         return TORCHS_OWN
     if function is None or not comes_from("diffusers", function):

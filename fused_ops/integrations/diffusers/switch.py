@@ -83,7 +83,7 @@ def install(kind: Any, rule: Rule) -> None:
 
 
 class Mark:
-    """A patched module's attribute. Unpickling it installs the switch, which a new process lacks."""
+    """Marks a patched module. Unpickling it installs the switch, which a new process lacks."""
 
     def __init__(self, kind: type) -> None:
         self.kind = kind

@@ -9,13 +9,13 @@ from fused_ops.integrations.diffusers.rule import Rule
 
 
 def _block_modulation(block: Any, condition: Any) -> list[Tensor]:
-    """The scale and gate of the attention, then those of the MLP, each [B, H]."""
+    """Returns the scale and gate of the attention, then those of the MLP, each [B, H]."""
     scale, gate, ff_scale, ff_gate = block.adaLN_modulation(condition).chunk(4, dim=1)
     return [scale, gate.tanh(), ff_scale, ff_gate.tanh()]
 
 
 def _per_token(noisy: Tensor, clean: Tensor, noise_mask: Tensor, x: Tensor) -> Tensor:
-    """[B, S, H], where the tokens of a reference image take `clean`."""
+    """Returns a [B, S, H] modulation, in which the tokens of a reference image take `clean`."""
     from diffusers.models.transformers.transformer_z_image import select_per_token
 
     return select_per_token(noisy, clean, noise_mask, x.shape[1])

@@ -25,13 +25,13 @@ _RESHAPERS = (
 
 
 def _option(node: Node, name: str) -> object:
-    """An argument that may be given by keyword or, to a function written in Python, by position."""
+    """Returns an argument that may be given by keyword or, to a function written in Python, by position."""
     parameters = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
     return node.kwargs.get(name, dict(zip(parameters, node.args, strict=False)).get(name))
 
 
 def _written(node: Node) -> list[Node] | None:
-    """The inputs that the node may write to. None if it surely has no effect at all."""
+    """Returns the inputs that the node may write to, or None if it surely has no effect at all."""
     if node.op in ("placeholder", "get_attr", "output"):
         return None
     if getattr(node.target, "__name__", "") in torch_internals.AUTOCAST_SWITCHES:  # the examples' dtypes show theirs
@@ -62,7 +62,7 @@ class Effects:
         self._writes = {node: storages(inputs) for node in graph.nodes if (inputs := _written(node)) is not None}
 
     def writes(self, node: Node) -> bool:
-        """Whether the node may write to a tensor."""
+        """Returns whether the node may write to a tensor."""
         return bool(self._writes.get(node))
 
     def among(self, nodes: set[Node]) -> list[Node]:

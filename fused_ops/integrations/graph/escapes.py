@@ -20,14 +20,14 @@ class Escapes:
         self._input_storages = storages([*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")])
 
     def is_returned(self, node: Node) -> bool:
-        """Whether the value shares its memory with an output."""
+        """Returns whether the value shares its memory with an output."""
         return not storages([node]).isdisjoint(self._output_storages)
 
     def is_returned_as_view(self, node: Node) -> bool:
         return not storages([node]).isdisjoint(storages(self._outputs - {node}))
 
     def is_input(self, node: Node) -> bool:
-        """Whether the value shares its memory with an input."""
+        """Returns whether the value shares its memory with an input."""
         return not storages([node]).isdisjoint(self._input_storages)
 
     def gradient_sources(self, start: Node, without: set[Node]) -> set[Node]:

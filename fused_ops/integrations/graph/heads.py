@@ -155,7 +155,7 @@ class HeadsReader:
         return first and last and _joined(node, first, last, operands[2])
 
     def _whole_rotations(self, node: Node) -> Iterator[HeadsMatch]:
-        """Those with a norm come first."""
+        """The rotations with a norm come first."""
         found = self._rotations.get(node, [])
         for find_base in (self._unturned, _plain):
             for turned in found:

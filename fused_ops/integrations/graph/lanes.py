@@ -46,7 +46,7 @@ class Table(NamedTuple):
 
 
 class _NotFollowed(Exception):
-    """The node does something else."""
+    """The node does something other than rearrange lanes or multiply them by a table."""
 
 
 def _require(condition: object) -> None:

@@ -62,7 +62,7 @@ class Match(abc.ABC):
     @property
     @abc.abstractmethod
     def inputs(self) -> list[Operand]:
-        """All that the operator reads. The first is x."""
+        """Returns all that the operator reads. The first is x."""
 
     @property
     def x(self) -> Operand:
@@ -70,7 +70,7 @@ class Match(abc.ABC):
 
     @property
     def saved(self) -> list[Operand]:
-        """The inputs that the operator's backward may need."""
+        """Returns the inputs that the operator's backward may need."""
         return self.inputs if self.result.requires_grad else []
 
     @property
@@ -83,7 +83,7 @@ class Match(abc.ABC):
 
     @property
     def nodes(self) -> set[Node]:
-        """All that lies between the inputs and the result."""
+        """Returns all that lies between the inputs and the result."""
         return {*self.inner, *(node for given in self.inputs for node in given.bypassed)}
 
     def through(self, root: Node, *others: Node) -> Self:
@@ -138,7 +138,7 @@ class ActivationMatch(Match):
 
 
 class Entries(NamedTuple):
-    """Some of each row of a table. A complex one counts as real and imaginary parts in turns."""
+    """Picks some entries of each row of a table. A complex one counts as real and imaginary parts in turns."""
 
     table: Node
     rank: int  # to which the table is broadcast. All that follows the rows is one dimension of lanes

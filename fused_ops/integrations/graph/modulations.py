@@ -24,7 +24,7 @@ from fused_ops.ops.modulation.records import Operands
 
 
 class _Product(NamedTuple):
-    """stream * factor + addend."""
+    """Describes `stream * factor + addend`."""
 
     stream: Node
     factor: Node
@@ -60,12 +60,12 @@ def _products(node: Node) -> list[_Product]:
 
 
 def _fills(part: Node, whole: Node) -> bool:
-    """Whether an operand has its result's shape, rather than being broadcast."""
+    """Returns whether an operand has its result's shape, rather than being broadcast."""
     return same_shape(example(part).shape, example(whole).shape)
 
 
 def _scale_in(factor: Node) -> Operand | None:
-    """The scale, if the factor is 1 + scale, or a view of that."""
+    """Returns the scale, if the factor is 1 + scale, or a view of that."""
     for one, scale in either_order(factor, "add"):
         if isinstance(one, (int, float)) and one == 1 and is_tensor(scale):
             return operand(scale).bypassing(factor)
@@ -140,7 +140,7 @@ def _gated_residuals(node: Node) -> Iterator[ModulationMatch]:
 
 
 def _plain_residuals(node: Node) -> Iterator[ModulationMatch]:
-    """Of use only together with the norm that follows."""
+    """A residual without a gate is fused only together with the norm that follows."""
     pairs = [(operand(left), operand(right)) for left, right in tensor_pairs(node, "add")]
     # The operator's result has its residual's dtype.
     for residual, branch in sorted(pairs, key=lambda pair: pair[0].dtype != example(node).dtype):
@@ -159,7 +159,7 @@ def _updates_in_place(node: Node) -> Iterator[ModulationMatch]:
 
 
 def modulation_readings(node: Node) -> Iterator[ModulationMatch]:
-    """The one that fuses most comes first."""
+    """The reading that fuses most comes first."""
     if source := cast_input(node):
         for match in modulation_readings(source):
             if match.operands.x.dtype == example(node).dtype:  # the kernel rounds to it anyway

@@ -31,7 +31,7 @@ _VIEWS = ("getitem", "narrow", "select", "split", "chunk", "unbind", "transpose"
 
 
 def example(node: Node) -> Any:
-    """What Dynamo computed for the node. For a tensor it is a fake one, with the real one's shape and dtype."""
+    """Returns what Dynamo computed for the node. For a tensor it is a fake one, with the real one's shape and dtype."""
     return node.meta.get("example_value")
 
 
@@ -40,7 +40,7 @@ def is_tensor(value: object) -> bool:
 
 
 def depends_on_data(node: Node) -> bool:
-    """Whether a number, or a tensor's size, is known only when the graph runs. Comparing one raises."""
+    """Returns whether a number, or a tensor's size, is known only when the graph runs. Comparing one raises."""
     return bool(free_unbacked_symbols(example(node)))
 
 
@@ -50,7 +50,9 @@ def traced_value(number: int | torch.SymInt) -> int | None:
 
 
 def same_size(first: int, second: int) -> bool:
-    """Whether two sizes that the graph broadcasts together are equal in every call. Unlike `==`, it adds no guard.
+    """Returns whether two sizes that the graph broadcasts together are equal in every call.
+
+    Unlike `==`, it adds no guard.
 
     If neither was 1 in the traced call, then the broadcast itself has guarded that they are equal.
     """
@@ -80,7 +82,10 @@ def are_surely_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def lies_in_order(tensor: Tensor, order: Sequence[int]) -> bool:
-    """Whether it is dense, with its dimensions in that order in memory. Tracing has fixed that, so it adds no guard."""
+    """Returns whether it is dense, with its dimensions in that order in memory.
+
+    Tracing has fixed that, so it adds no guard.
+    """
     expected_stride = 1
     for dim in reversed(order):
         size, stride = tensor.shape[dim], traced_value(tensor.stride()[dim])
@@ -98,7 +103,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
 
 
 def name_of(value: object) -> str | None:
-    """One name for an operator, a method and a torch function. None for anything else."""
+    """Returns one name for an operator, a method and a torch function, or None for anything else."""
     if not isinstance(value, Node):
         return None
     if value.op == "call_method":
@@ -111,14 +116,14 @@ def name_of(value: object) -> str | None:
 
 
 def arguments(node: Node, name: str, *parameters: str) -> dict[str, Any] | None:
-    """The arguments, if the node calls `name`. None also if it passes any that is not listed, such as `alpha`."""
+    """Returns the arguments if the node calls `name`, and passes none that is not listed, such as `alpha`."""
     if name_of(node) != name or len(node.args) > len(parameters) or not set(node.kwargs) <= set(parameters):
         return None
     return dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
 
 
 def either_order(node: Node, name: str) -> list[tuple[Any, Any]]:
-    """Both orders of the operands, if the node is that commutative operation."""
+    """Returns both orders of the operands, if the node is that commutative operation."""
     given = arguments(node, name, "input", "other")
     if given is None or len(given) != 2:
         return []
@@ -130,7 +135,7 @@ def tensor_pairs(node: Node, name: str) -> list[tuple[Node, Node]]:
 
 
 def cast_input(node: Node, dtypes: Sequence[torch.dtype] = FLOATS) -> Node | None:
-    """What the node casts, if it does no more than go from one of those dtypes to another."""
+    """Returns what the node casts, if it does no more than go from one of those dtypes to another."""
     if name_of(node) not in _CASTS or not node.args or not set(node.kwargs) <= {"dtype", "device"}:
         return None
     source: Any = node.args[0]
@@ -142,18 +147,21 @@ def cast_input(node: Node, dtypes: Sequence[torch.dtype] = FLOATS) -> Node | Non
 
 
 def widened_input(node: Node) -> Node | None:
-    """What the node casts to float32, which loses nothing."""
+    """Returns what the node casts to float32, which loses nothing."""
     return cast_input(node) if is_tensor(node) and example(node).dtype == torch.float32 else None
 
 
 def _is_basic_index(index: object) -> bool:
-    """False for a list or a tensor, which may repeat or reorder the elements of a row."""
+    """A list or a tensor is not basic, since it may repeat or reorder the elements of a row."""
     parts = index if isinstance(index, tuple) else (index,)
     return not any(isinstance(part, (list, tuple, range)) or is_tensor(part) for part in parts)
 
 
 def view_input(node: Node) -> Node | None:
-    """What the node picks elements from, if it does no more than that. A split counts, and so does taking a piece."""
+    """Returns what the node picks elements from, if it does no more than that.
+
+    A split counts, and so does taking a piece.
+    """
     if name_of(node) not in _VIEWS or not node.args or not isinstance(node.args[0], Node):
         return None
     options = node.args[1:]
@@ -177,7 +185,7 @@ def dimension(given: object, rank: int) -> int | None:
 
 
 def is_shape_query(node: Node) -> bool:
-    """Whether the node reads a tensor's sizes, or computes with sizes."""
+    """Returns whether the node reads a tensor's sizes, or computes with sizes."""
     return (
         node.op != "placeholder" and isinstance(example(node), (torch.Size, torch.SymInt)) and not depends_on_data(node)
     )
@@ -192,5 +200,5 @@ def full_index(index: object, rank: int) -> list[Any]:
 
 
 def is_only_for(node: Node, going: set[Node]) -> bool:
-    """Whether the node is one of those, or only reads sizes for them, and so goes with them."""
+    """Returns whether the node is one of those, or only reads sizes for them, and so goes with them."""
     return node in going or (is_shape_query(node) and all(is_only_for(user, going) for user in node.users))

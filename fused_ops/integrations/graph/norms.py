@@ -76,7 +76,9 @@ def norm_ending_at(node: Node, affine: tuple[str, ...] = AFFINE) -> ModulationMa
 
 
 def _keeps_rows(view: Node, source: Node) -> bool:
-    """Whether each row of the view is a whole row of the source, so that it may as well be taken before the norm."""
+    """Returns whether each row of the view is a whole row of the source, so that it may as well be taken before the
+    norm.
+    """
     if not is_tensor(source):
         return True  # one piece of a split, which is judged as a whole
     whole = example(source)

@@ -17,14 +17,14 @@ _ORDINARY_CODE = (*_CHECKPOINTS, *_REPEATS)
 
 
 def _calls(module: GraphModule, names: tuple[str, ...]) -> Iterator[tuple[Node, GraphModule]]:
-    """Each call of one of those higher-order operators, with its body."""
+    """Returns each call of one of those higher-order operators, with its body."""
     for node in module.graph.nodes:
         if isinstance(node.target, torch_internals.HigherOrderOp) and node.target.name() in names:
             yield node, getattr(module, node.args[0].target)
 
 
 def regions_of(module: GraphModule) -> list[GraphModule]:
-    """The module and its regions, each once."""
+    """Returns the module and its regions, each once."""
     nested = [region for _, body in _calls(module, _ORDINARY_CODE) for region in regions_of(body)]
     return list(dict.fromkeys([module, *nested]))
 
@@ -60,7 +60,7 @@ def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> objec
 
 
 def call_regions_directly(module: GraphModule) -> None:
-    """For a graph that runs as it is. Dynamo's operators only mark the regions for a compiler.
+    """It serves a graph that runs as it is. Dynamo's operators only mark the regions for a compiler.
 
     Left in place, the checkpoint saves every activation on torch 2.7, and on later releases it recomputes dropout with
     other random numbers, which makes the gradients wrong. A repeated region would fail in backward.

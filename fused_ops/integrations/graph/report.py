@@ -82,7 +82,7 @@ def publish(expressions: list[Expression]) -> None:
 
 
 def source_of(node: Node) -> str:
-    """The innermost line outside torch's own modules."""
+    """Returns the innermost line outside torch's own modules."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     places = [f"{file}:{line}" for file, line in frames if "/torch/nn/" not in file]
     return places[-1] if places else "an unknown line"

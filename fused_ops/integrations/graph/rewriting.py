@@ -21,7 +21,7 @@ def _has_transform(regions: list[GraphModule]) -> bool:
 
 
 def rewrite(module: GraphModule, with_inductor: bool) -> list[Expression]:
-    """Edits the module in place. Returns what was fused and what was not."""
+    """Edits the module in place, and returns what was fused and what was not."""
     regions = regions_of(module)
     has_transform = _has_transform(regions)
     expressions = []

@@ -32,7 +32,7 @@ def _readings(node: Node, heads: HeadsReader) -> Iterator[Match]:
 
 
 def _choose(graph: Graph, heads: HeadsReader, obstacles: Obstacles, needed: set[Node]) -> Selection:
-    """From the end, so that the whole of an expression is met before its parts."""
+    """Works from the end, so that the whole of an expression is met before its parts."""
     selection = Selection()
     taken: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -51,7 +51,7 @@ def _choose(graph: Graph, heads: HeadsReader, obstacles: Obstacles, needed: set[
 
 
 def _still_needed(matches: list[Match]) -> set[Node]:
-    """The inner values that something else uses. Two modulations may share a norm, if both take it over."""
+    """Returns the inner values that something else uses. Two modulations may share a norm, if both take it over."""
     users_going: dict[Node, set[Node]] = {}
     for match in matches:
         for node in set(match.inner) - {match.root}:
@@ -60,7 +60,7 @@ def _still_needed(matches: list[Match]) -> set[Node]:
 
 
 def _merged(residual: ModulationMatch, norm: ModulationMatch, obstacles: Obstacles) -> ModulationMatch | None:
-    """A residual and the norm of its sum as one call, which comes where the norm ends."""
+    """Joins a residual and the norm of its sum into one call, which comes where the norm ends."""
     summed, x, position = residual.root, norm.operands.x, obstacles.effects.position
     # The operator stores the sum in the residual's dtype, or in float32, and gives the norm in the same.
     if x.views or residual.result.dtype not in (norm.result.dtype, torch.float32):
@@ -108,7 +108,7 @@ def _is_lone_norm(match: ModulationMatch) -> bool:
 
 
 def _is_ordinary(match: Match, with_inductor: bool) -> bool:
-    """Whether it is a plain sum or norm, which is neither fused nor reported."""
+    """Returns whether it is a plain sum or norm, which is neither fused nor reported."""
     if isinstance(match, HeadsMatch):
         return with_inductor and not match.rotations
     if not isinstance(match, ModulationMatch):
@@ -135,7 +135,7 @@ def _why_inductor_is_better(match: Match) -> str | None:
 
 
 def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
-    """The best reading of each expression, unless one as good was fused."""
+    """Returns the best reading of each expression, unless one as good was fused."""
     fused = {(node, match.norm) for match in matches for node in match.inner}
     fused |= {(node, None) for node, _ in fused}
     reported = []
@@ -148,7 +148,7 @@ def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
 
 
 def select(graph: Graph, with_inductor: bool) -> Selection:
-    """In the graph's order."""
+    """Returns the expressions to replace, in the graph's order."""
     obstacles = Obstacles(graph, with_inductor)
     heads = HeadsReader(find_rotations(graph, obstacles.effects.position))
     needed: set[Node] = set()

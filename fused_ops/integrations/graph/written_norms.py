@@ -18,7 +18,7 @@ from fused_ops.ops.modulation.records import Operands
 
 
 class _Term(NamedTuple):
-    """x, or a statistic of it."""
+    """A term is x, or a statistic of it."""
 
     x: Operand
     is_centred: bool = False
@@ -38,7 +38,7 @@ class _Term(NamedTuple):
 
 
 def _row_reduction(node: Node, name: str, *parameters: str) -> dict[str, Any] | None:
-    """The arguments, if the node reduces over the last dimension alone and keeps it."""
+    """Returns the arguments, if the node reduces over the last dimension alone and keeps it."""
     given = arguments(node, name, *parameters)
     if given is None or given.get("keepdim") is not True or not is_tensor(given.get("input")):
         return None
@@ -71,7 +71,7 @@ def _mean(node: Node) -> _Term | None:
 
 
 def _deviation(node: Node) -> _Term:
-    """x less its mean, or else just x."""
+    """Recognises x less its mean, or else just x."""
     plain = operand(node)
     given = arguments(plain.node, "sub", "input", "other")
     if given is not None and is_tensor(given["input"]) and is_tensor(given["other"]):
@@ -82,7 +82,7 @@ def _deviation(node: Node) -> _Term:
 
 
 def _base(node: Node, name: str, exponent: float) -> Node | None:
-    """What the node raises to that power, with `pow` or with the function of that name."""
+    """Returns what the node raises to that power, with `pow` or with the function of that name."""
     given = arguments(node, "pow", "input", "exponent")
     if given is None or given["exponent"] != exponent:
         given = arguments(node, name, "input")
@@ -107,7 +107,7 @@ def _variance(node: Node) -> _Term | None:
 
 
 def _power_of_variance(node: Node, name: str, exponent: float) -> _Term | None:
-    """(variance + eps) ** exponent."""
+    """Recognises (variance + eps) ** exponent."""
     if source := cast_input(node):
         term = _power_of_variance(source, name, exponent)
         return term and term.through(node)

@@ -105,7 +105,7 @@ def on_path(piece, entry, PATH: tl.constexpr, PATHS: tl.constexpr):
 
 @triton.jit
 def are_below(count, LANES: tl.constexpr):
-    """They are compared as floats: an integer comparison becomes a scalar loop on Ascend."""
+    """The indices are compared as floats: an integer comparison becomes a scalar loop on Ascend."""
     return tl.arange(0, LANES).to(tl.float32) < tl.cast(count, tl.float32)
 
 

@@ -24,7 +24,7 @@ def entry_at(manifest, entries, index, LISTS: tl.constexpr):
 
 @triton.jit
 def locate(manifest, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: tl.constexpr):
-    """The chunk's entry, its first element (int64) and its length (int32)."""
+    """Returns the chunk's entry, its first element (int64) and its length (int32)."""
     # Find the last entry that starts at or before the chunk, which passes over empty tensors.
     low = tl.full((), 0, tl.int32)
     high = low + entries
@@ -40,13 +40,13 @@ def locate(manifest, entries, search_steps, chunk, LISTS: tl.constexpr, CHUNK: t
 
 @triton.jit
 def chunks_of(manifest, entry, index, CHUNK: tl.constexpr):
-    """The number of an entry's first chunk (int64), and how many it has (int32)."""
+    """Returns the number of an entry's first chunk (int64), and how many it has (int32)."""
     return tl.load(manifest + index), ((tl.load(entry + _NUMEL) + (CHUNK - 1)) // CHUNK).to(tl.int32)
 
 
 @triton.jit
 def span(entry, count, PATH: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr, GRAIN: tl.constexpr = 8):
-    """The part of a chunk that a path handles, and the lanes of its block.
+    """Returns the part of a chunk that a path handles, and the lanes of its block.
 
     GPUs have two. Path 1 takes whole groups of GRAIN elements of aligned tensors, and the compiler can see that it
     does, so it gets 128-bit accesses even in a tensor's last block. Path 0 takes the rest, in narrow blocks that
@@ -71,7 +71,7 @@ def tag(entry, INDEX: tl.constexpr):
 
 @triton.jit
 def present(entry, LIST: tl.constexpr):
-    """1 if the entry has a tensor in that list, else 0."""
+    """Returns 1 if the entry has a tensor in that list, else 0."""
     return (tl.load(entry + _PRESENT).to(tl.int32) >> LIST) & 1
 
 

@@ -143,7 +143,7 @@ def on_chip_backward(
     TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
     THREADS: tl.constexpr, HOLD_GATE: tl.constexpr,
 ):
-    """Tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
+    """It is tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         part = unit // COLUMN_BLOCKS
         sample, first, count = locate(part, seq, chunks, chunk_rows)
@@ -228,7 +228,7 @@ def looping_backward(
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     EVICT: tl.constexpr,
 ):
-    """Two passes over H. A part is one tile tall, so tall tiles keep the partial sums small."""
+    """It passes over H twice. A part is one tile tall, so tall tiles keep the partial sums small."""
     for part in range(tl.program_id(0), units, tl.num_programs(0)):
         sample, row, count = locate(part, seq, chunks, ROWS)
         token = sample * seq + row

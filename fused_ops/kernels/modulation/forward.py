@@ -42,7 +42,7 @@ def _read(x, x_batch, x_row, x_col, branch, branch_batch, branch_row, gate, gate
 @triton.jit
 def _modulation(scale, scale_batch, scale_row, shift, shift_batch, shift_row, weight, bias,
                 sample, row, live, cols, H: tl.constexpr, EVICT: tl.constexpr):
-    """The gain and offset that take a normalised piece to the output."""
+    """Returns the gain and offset that take a normalised piece to the output."""
     gain = 1.0 + load_operand(scale, scale_batch, scale_row, sample, row, live, cols, H, EVICT)
     offset = load_operand(shift, shift_batch, shift_row, sample, row, live, cols, H, EVICT)
     if bias is not None:
@@ -142,7 +142,7 @@ def looping_forward(
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr,
     BY_CASTING: tl.constexpr,
 ):
-    """For rows too wide for the chip, and for a transposed x: one pass over H for statistics, one to write."""
+    """It serves rows too wide for the chip, and a transposed x, in one pass over H for statistics and one to write."""
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         sample, row, count = locate(unit, seq, chunks, ROWS)
         token = sample * seq + row

@@ -20,7 +20,7 @@ from fused_ops.kernels.rows.tiles import LAYER, locate, store_statistic
 @triton.jit
 def _statistics_across_tiles(source, x_head, origin, eps, NORM: tl.constexpr, N: tl.constexpr, D: tl.constexpr,
                              SPLIT: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
-    """For a norm across more heads than a tile holds. They are read again afterwards."""
+    """It serves a norm across more heads than a tile holds. The heads are read again afterwards."""
     mean = tl.zeros((1,), tl.float32)
     if NORM == LAYER:
         total = tl.zeros((HEADS, LANES), tl.float32)

@@ -85,7 +85,7 @@ def totals(piece, ACROSS: tl.constexpr):
 
 @triton.jit
 def columns_below(width, LANES: tl.constexpr):
-    """Compared as floats: an integer comparison becomes a scalar loop on Ascend."""
+    """The columns are compared as floats: an integer comparison becomes a scalar loop on Ascend."""
     return tl.arange(0, LANES).to(tl.float32)[None, :] < tl.cast(width, tl.float32)
 
 

@@ -8,7 +8,10 @@ from fused_ops.kernels.rounding import narrow
 
 @triton.jit
 def _sum_terms(partials, total, groups, terms, width, taken, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """[groups, terms, width] -> [groups, width]. Work starts at program `taken`, so that gradients run side by side."""
+    """Sums [groups, terms, width] over its terms.
+
+    Work starts at program `taken`, so that gradients run side by side.
+    """
     if partials is not None:
         programs = tl.num_programs(0)
         blocks = (width + (BLOCK - 1)) // BLOCK

@@ -20,7 +20,10 @@ def row_sums(tile):
 
 @triton.jit
 def partial_sums(piece, stream, THREADS: tl.constexpr):
-    """One for each row, or for each thread of a lone row. `stream` is the pointer whose loads laid the piece out."""
+    """Returns a sum for each row, or for each thread of a lone row.
+
+    `stream` is the pointer whose loads laid the piece out.
+    """
     if THREADS == 0:
         sums = row_sums(piece)
     else:
@@ -46,7 +49,7 @@ def _add_pairs(first, second, other_first, other_second):
 
 @triton.jit
 def both_finished(first, second, THREADS: tl.constexpr):
-    """For the barriers of one."""
+    """Finishes two sums together, so that a GPU's threads wait for each other only once."""
     if THREADS > 0:
         first_total, second_total = tl.reduce((first, second), 0, _add_pairs)
         first = tl.zeros((1,), tl.float32) + first_total
@@ -63,7 +66,7 @@ def average(total, count):
 
 @triton.jit
 def squares_about(piece, mean, width, IS_PADDED: tl.constexpr):
-    """(piece - mean)^2 in the first `width` columns, and zero in the rest."""
+    """Returns (piece - mean)^2 in the first `width` columns, and zero in the rest."""
     deviation = piece - mean[:, None]
     if IS_PADDED:
         # Compared as floats: an integer comparison becomes a scalar loop on Ascend.
@@ -74,7 +77,7 @@ def squares_about(piece, mean, width, IS_PADDED: tl.constexpr):
 
 @triton.jit
 def merge_piece(mean, squares, seen, piece, width, IS_PADDED: tl.constexpr):
-    """Extend the mean and squared deviations of `seen` columns by `width` more (Chan's update)."""
+    """Extends the mean and squared deviations of `seen` columns by `width` more (Chan's update)."""
     count = tl.cast(width, tl.float32)
     before = tl.cast(seen, tl.float32)
     piece_mean = average(row_sums(piece), count)

@@ -59,7 +59,7 @@ def load_vector(pointer, offset, cols, H: tl.constexpr, ABSENT: tl.constexpr):
 
 @triton.jit
 def load_operand(pointer, batch_stride, row_stride, sample, row, live, cols, H: tl.constexpr, EVICT: tl.constexpr):
-    """A float32 tile, or something that broadcasts to one. Padding and absent operands read as zero."""
+    """Returns a float32 tile, or something that broadcasts to one. Padding and absent operands read as zero."""
     if row_stride is None:
         tile = load_vector(pointer, sample * batch_stride, cols, H, 0.0)
     else:

@@ -48,7 +48,7 @@ def _root_bits(v_bits):
 
 @triton.jit
 def decode(m_codes, v_codes, units, tops, spacings, offset, end):
-    """The tile's two moments. It starts at `offset`, and the tensor's part ends at `end`."""
+    """Returns the two moments of the tile that starts at `offset`. The tensor's part ends at `end`."""
     blocks = tl.arange(0, m_codes.numel // SHARED) + offset // SHARED
     live = blocks < (end + (SHARED - 1)) // SHARED
     unit = tl.load(units + blocks, live, other=0)[:, None]
@@ -61,7 +61,10 @@ def decode(m_codes, v_codes, units, tops, spacings, offset, end):
 
 @triton.jit
 def _encode_second(v, noise, eps):
-    """Its codes, the bits that they stand for, and the blocks' scales. A negative v is one that does not count."""
+    """Returns v's codes, the bits that they stand for, and the blocks' scales.
+
+    A negative v is one that does not count.
+    """
     top = tl.maximum(tl.max(v, 1), _LEAST_SECOND_MOMENT)[:, None]
     floor = tl.minimum(top * _FLOOR_UNDER_TOP, eps * eps * _FLOOR_UNDER_EPS_SQUARED)
     v = tl.where(v < 0, top, tl.maximum(v, tl.maximum(floor, _LEAST_SECOND_MOMENT)))

@@ -13,7 +13,7 @@ from fused_ops.kernels.steps.shared import OWN, setting
 
 @triton.jit
 def _bias_correction(rate, t):
-    """1 - (1 - rate)^t, as -expm1(t * log1p(-rate)). Series stand in where the direct forms would cancel."""
+    """Computes 1 - (1 - rate)^t, as -expm1(t * log1p(-rate)). Series stand in where the direct forms would cancel."""
     z = rate / (2.0 - rate)
     zz = z * z
     series = 2.0 * z * (1.0 + zz * (1.0 / 3 + zz * (1.0 / 5 + zz * (1.0 / 7 + zz * (1.0 / 9)))))

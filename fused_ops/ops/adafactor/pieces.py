@@ -19,7 +19,7 @@ class Kind(enum.Enum):
 
 
 class Places(NamedTuple):
-    """An offset or a stride in each of three tensors."""
+    """Holds an offset or a stride in each of three tensors."""
 
     param: int = 0
     xs: int = 0
@@ -32,7 +32,7 @@ class Dimension(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """All of a parameter's pieces, which differ only in their offsets."""
+    """Describes all of a parameter's pieces, which differ only in their offsets."""
 
     kind: Kind
     offsets: list[Places]

@@ -21,7 +21,7 @@ SCALE_LISTS = ("units", "tops", "spacings")
 
 
 class Coded(NamedTuple):
-    """A tensor's moments. Each is contiguous, and its shape does not matter."""
+    """Holds a tensor's moments. Each is contiguous, and its shape does not matter."""
 
     m_codes: Tensor
     v_codes: Tensor
@@ -30,7 +30,7 @@ class Coded(NamedTuple):
     spacings: Tensor
 
     def part(self, start: int, stop: int) -> "Coded":
-        """Views of those elements. They start a block."""
+        """Returns views of those elements, which must start a block."""
         blocks = slice(start // SHARED, -(-stop // SHARED))
         codes = [codes.view(-1)[start:stop] for codes in (self.m_codes, self.v_codes)]
         return Coded(*codes, *[scales.view(-1)[blocks] for scales in (self.units, self.tops, self.spacings)])
@@ -45,7 +45,7 @@ def _root_bits(v_bits: Tensor) -> Tensor:
 
 
 def decode(coded: Coded) -> tuple[Tensor, Tensor]:
-    """m and v in float32, with the codes' shape."""
+    """Returns m and v in float32, with the codes' shape."""
     unit, top, spacing = (scales.reshape(-1, 1) for scales in (coded.units, coded.tops, coded.spacings))
     v_bits = top.view(torch.int32) - (_by_block(coded.v_codes).int() + 128) * spacing.int()
     code = _by_block(coded.m_codes).float()
@@ -55,7 +55,7 @@ def decode(coded: Coded) -> tuple[Tensor, Tensor]:
 
 
 def encode(m: Tensor, v: Tensor, m_noise: Tensor, v_noise: Tensor, eps: float | Tensor) -> Coded:
-    """From float32, and 16 random bits for each value. The results are flat."""
+    """Codes float32 moments, with 16 random bits for each value. The results are flat."""
     count, counts = m.numel(), m.isfinite() & v.isfinite()
     m, v = _by_block(torch.where(counts, m, 0)), _by_block(torch.where(counts, v, -1), padding=-1)
     m_noise, v_noise = _by_block(m_noise & 0xFFFF), _by_block(v_noise & 0xFFFF)

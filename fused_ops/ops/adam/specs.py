@@ -29,7 +29,7 @@ def _coded_on_ascend(problem: ListProblem, target: Target) -> ListConfig:
 
 
 def _coded_on_a_cpu(problem: ListProblem, target: Target) -> ListConfig:
-    """It makes several passes over a tile, so that must stay in L1."""
+    """The kernel makes several passes over a tile, so that must stay in L1."""
     return ListConfig(block=512, blocks_per_program=128, prefetch=False)
 
 

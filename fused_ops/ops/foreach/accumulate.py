@@ -29,5 +29,5 @@ _OP = register(
 
 
 def accumulate_(sums: Sequence[Tensor], grads: Sequence[Tensor], held: Sequence[bool]) -> None:
-    """sums[i] += grads[i] where held[i], and sums[i] = grads[i] elsewhere."""
+    """Computes sums[i] += grads[i] where held[i], and sums[i] = grads[i] elsewhere."""
     (_accumulate if is_unobserved(itertools.chain(sums, grads)) else _OP)(sums, grads, held)

@@ -67,7 +67,7 @@ def declare(name: str, formula: Formula, arguments: tuple[Role, ...], scalars: s
 def declare_twins(
     formula: Formula, inputs: tuple[Role, ...], scalars: str = "scalars"
 ) -> tuple[ListOperator, ListOperator]:
-    """The operator that returns its results, and the one that stores them in its first list."""
+    """Declares the operator that returns its results, and the one that stores them in its first list."""
     first, *others = inputs
     return (
         declare(formula.name, formula, inputs, scalars),
@@ -78,7 +78,7 @@ def declare_twins(
 def checked_arguments(
     operator: ListOperator, lists: NamedLists, scalars: object
 ) -> tuple[list[Tensor], scalar_forms.Checked | None]:
-    """The checks that the op's schema cannot word well. Returns all the tensors, and the scalars."""
+    """Makes the checks that the op's schema cannot word well, and returns all the tensors, and the scalars."""
     everything: list[Tensor] = []
     for name, tensors in lists.items():
         check_list(name, tensors)
@@ -94,7 +94,7 @@ def checked_arguments(
 
 
 def call(operator: ListOperator, scalars: object = None, **lists: Sequence[Tensor]) -> list[Tensor]:
-    """The results, if the operator returns any."""
+    """Returns the results, if the operator returns any."""
     everything, checked = checked_arguments(operator, lists, scalars)
     if is_unobserved(everything):
         return _run(operator, lists, checked)

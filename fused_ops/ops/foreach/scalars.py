@@ -22,7 +22,7 @@ def _wrong_count(name: str, given: int, entries: int) -> ArgumentError:
 
 
 def number_as_tensor(number: float) -> Tensor:
-    """As a product, so that torch.compile need not compile again for each value."""
+    """It is made as a product, so that torch.compile need not compile again for each value."""
     return torch.ones(1, dtype=torch.float64, device="cpu") * float(number)
 
 
@@ -49,7 +49,7 @@ def checked(name: str, scalars: object, entries: int) -> Checked:
 
 
 def as_tensor(scalars: Checked) -> Tensor:
-    """For an op's schema."""
+    """Returns the scalars as the one tensor that an op's schema takes."""
     if isinstance(scalars, Tensor):
         return scalars
     if len(scalars) == 1:
@@ -78,7 +78,7 @@ def _numbers_for_batch(name: str, numbers: list[float], batch: Batch) -> Tensor:
 
 
 def for_batch(name: str, scalars: Checked, batch: Batch) -> Tensor:
-    """The flat scalars on the batch's device, in a dtype that the kernel reads."""
+    """Returns the flat scalars on the batch's device, in a dtype that the kernel reads."""
     if not isinstance(scalars, Tensor):
         return _numbers_for_batch(name, scalars, batch)
     device, exact = batch.site.device, torch.int32 in batch.bucket.dtypes

@@ -15,7 +15,10 @@ _MODULE = "fused_ops.kernels.lists.squares"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SquaresConfig(ListConfig):
-    """These set the order of the additions, on which replicas must agree. So no table or override can change them."""
+    """These values set the order of additions, on which replicas must agree.
+
+    So no table or override can change them.
+    """
 
     block: int = 4096
     blocks_per_program: int = 8

@@ -24,14 +24,14 @@ _ROLES = (Role("grads"),)
 
 
 class Clipping(NamedTuple):
-    """What the launch that adds up the squares can work out too."""
+    """Holds what the launch that adds up the squares can work out too."""
 
     max_norm: float
     norm: Tensor
     factor: Tensor  # float32: what to multiply the gradients by
 
     def fill_in(self, squares: Tensor) -> None:
-        """The same, in PyTorch."""
+        """Works out the norm and the factor in PyTorch."""
         norm = squares.sqrt()
         self.norm.copy_(norm)
         self.factor.copy_((self.max_norm / (norm + 1e-6)).clamp(max=1))
@@ -50,7 +50,7 @@ def by_device(batches: Sequence[Batch]) -> list[list[Batch]]:
 
 
 def added(parts: Sequence[Tensor]) -> Tensor:
-    """On the first one's device."""
+    """Adds the sums on the first one's device."""
     total = parts[0]
     for part in parts[1:]:
         total = total + part.to(total.device)
@@ -58,7 +58,7 @@ def added(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _chunk_squares(batches: Sequence[Batch], grad_scale: Tensor | None) -> tuple[Tensor, int]:
-    """Each chunk's sum, and the number of chunks."""
+    """Returns each chunk's sum, and the number of chunks."""
     walks, count = [], 0
     for batch in batches:
         walks.append(squares_walk(first=count))
@@ -119,12 +119,12 @@ _OP = register(
 
 
 def sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
-    """Of grads / grad_scale, as a float32 scalar on the first gradient's device. `grads` is not empty."""
+    """Returns that of grads / grad_scale, as a float32 scalar on the first gradient's device. `grads` is not empty."""
     return (_sum_of_squares if is_unobserved([*grads, grad_scale]) else _OP)(grads, grad_scale)
 
 
 def global_sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
-    """Over every shard, with replicas counted once. The same on every rank."""
+    """Sums over every shard, with replicas counted once. Every rank gets the same result."""
     by_sharding: dict[shards.Sharding, list[Tensor]] = {}
     for grad in grads:
         by_sharding.setdefault(shards.sharding_of(grad), []).append(shards.local(grad))

@@ -11,7 +11,7 @@ from fused_ops.rows.views import at_rank_of
 
 
 def _widened(tensor: Tensor | None, x_shape: Sequence[int], absent: float) -> Tensor | float:
-    """Such that it broadcasts against x."""
+    """Returns the operand in a form that broadcasts against x."""
     return absent if tensor is None else tensor.float().reshape(at_rank_of(x_shape, tensor.shape))
 
 

@@ -37,7 +37,7 @@ BACKWARD = RowFunctions(
 
 
 def _holds(configured: Configured[RowProblem, RowConfig], views: Mapping[str, View]) -> bool:
-    """Whether the gain and the offset are computed once for all the rows of a part."""
+    """Returns whether the gain and the offset are computed once for all the rows of a part."""
     per_token = any(views[name].is_streamed for name in ("scale", "shift") if name in views)
     return (
         bool(configured.config.hold_modulation)

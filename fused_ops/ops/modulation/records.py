@@ -31,7 +31,7 @@ RESULTS = ("out", "summed", "mean", "rstd")  # `summed` is x + gate * branch
 
 
 class BackwardInputs(NamedTuple, Generic[_Item]):
-    """The results' gradients, and then what forward saved."""
+    """Holds the results' gradients, and then what forward saved."""
 
     d_out: _Item | None = None
     d_summed: _Item | None = None
@@ -48,7 +48,7 @@ class BackwardInputs(NamedTuple, Generic[_Item]):
         return {name: item for name, item in zip(self._fields, self, strict=True) if item is not None}
 
     def incoming(self) -> _Item:
-        """A gradient, which has x's shape, dtype and device."""
+        """Returns a gradient, which has x's shape, dtype and device."""
         found = self.d_summed if self.d_out is None else self.d_out
         if found is None:
             raise ArgumentError("a backward needs d_out or d_summed")

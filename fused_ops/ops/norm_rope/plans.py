@@ -32,7 +32,7 @@ _Configured = Configured[HeadsProblem, HeadsConfig]
 
 
 class _Chunks(NamedTuple):
-    """Of one sample of a stream."""
+    """Describes the chunks of one sample of a stream."""
 
     number: int
     tokens: int  # in each

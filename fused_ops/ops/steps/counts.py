@@ -25,7 +25,7 @@ def check_steps(steps: Sequence[Tensor], count: int) -> None:
 
 
 def steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Tensor]:
-    """Each step on its parameter's device, in a dtype that the kernel reads. Those on the CPU are checked."""
+    """Returns each step on its parameter's device, in a dtype that the kernel reads. Those on the CPU are checked."""
     check_steps(steps, len(params))
     steps = [memory.readable(f"steps[{index}]", step) for index, step in enumerate(steps)]
     placed = list(steps)

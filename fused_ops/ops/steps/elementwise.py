@@ -39,7 +39,7 @@ class ElementwiseRule(Rule):
         return self.kernel
 
     def may_approximate(self, work: Work) -> bool:
-        """Whether a GPU's approximate root and quotient will do."""
+        """Returns whether a GPU's approximate root and quotient will do."""
         return False
 
     def _walk(self, work: Work) -> Walk:

@@ -20,7 +20,7 @@ class Decision(NamedTuple):
 
 
 class NoiseKey(NamedTuple):
-    """What a parameter's stochastic rounding depends on, beside the step and the gradient."""
+    """Holds what a parameter's stochastic rounding depends on, beside the step and the gradient."""
 
     seed: int
     offset: int
@@ -55,7 +55,7 @@ def _scramble(bits: Tensor) -> Tensor:
 
 
 def _random_bits(param: Tensor, grad: Tensor, t: Tensor, noise: NoiseKey) -> Tensor:
-    """The kernel's bits, for a dense parameter."""
+    """Returns the kernel's bits, for a dense parameter."""
     key = _scramble(torch.full((), noise.seed, dtype=torch.int32, device=param.device))
     key = _scramble(key + t.int())
     elements = torch.arange(noise.offset, noise.offset + param.numel(), device=param.device).int()

@@ -20,7 +20,7 @@ _ROUNDING_ERROR = 1e-12
 
 
 class Setting(NamedTuple):
-    """A number that a step reads, and its range."""
+    """Declares a number that a step reads, and its range."""
 
     name: str
     usual: float = 0.0  # what the command checks and times the rule with
@@ -55,7 +55,7 @@ def group_of(stochastic: bool = False, seed: int = 0, **values: Scheduled) -> Gr
 
 
 class FlatGroups(NamedTuple):
-    """As the lists that an op's schema can carry, group after group. A tensor stands in for its float."""
+    """Holds the groups end to end, as the lists that an op's schema can carry. A tensor stands in for its float."""
 
     group_floats: Sequence[float]
     group_tensors: Sequence[Tensor | None]
@@ -63,14 +63,14 @@ class FlatGroups(NamedTuple):
 
 
 class DeviceSettings(NamedTuple):
-    """The two arrays that `Column` describes."""
+    """Holds the two arrays that `Column` describes."""
 
     floats: Tensor
     integers: Tensor
 
 
 def _value_on_host(name: str, value: Scheduled) -> Scheduled:
-    """A CPU tensor's number. Anything else is returned as it is, since reading a device would wait for it."""
+    """Returns a CPU tensor's number. Anything else is returned as it is, since reading a device would wait for it."""
     if not isinstance(value, Tensor):
         return value
     check_tensor(name, value)

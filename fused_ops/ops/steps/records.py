@@ -28,7 +28,7 @@ class Control(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Scalars on the first parameter's device, which a step that counts fills in."""
+    """Holds scalars on the first parameter's device, which a step that counts fills in."""
 
     skipped: Tensor | None = None
     grad_norm: Tensor | None = None

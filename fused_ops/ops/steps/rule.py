@@ -21,7 +21,7 @@ Formula = Callable[[Tensor, Tensor, dict[str, Tensor], Mapping[str, Scheduled], 
 
 
 class State(NamedTuple):
-    """A tensor that a rule keeps for each parameter. It starts as zeros."""
+    """Declares a tensor that a rule keeps for each parameter. It starts as zeros."""
 
     key: str  # in the optimizer's state
     is_wanted: Callable[[Options], bool] | None = None  # if only some groups keep it
@@ -45,7 +45,7 @@ COMPENSATION = State("compensation", role=Role(written=True, optional=True, dtyp
 
 
 class Work(NamedTuple):
-    """A batch, with the step's scalars on its device."""
+    """Holds a batch, with the step's scalars on its device."""
 
     batch: Batch
     groups: Sequence[Group]

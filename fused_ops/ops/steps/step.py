@@ -26,7 +26,7 @@ from fused_ops.runtime.plans import Plan, Site
 
 
 def scalars_of(groups: Sequence[Group], control: Control) -> list[tuple[str, Tensor]]:
-    """The tensors that a step reads beside its lists."""
+    """Returns the tensors that a step reads beside its lists."""
     return tensor_settings(groups) + [(name, t) for name, t in control.tensors().items() if t is not None]
 
 

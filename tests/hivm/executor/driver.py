@@ -36,7 +36,7 @@ def _argument(value, kind):
 
 
 class Launcher:
-    """Is called as Triton-Ascend's NPULauncher is, and leaves out the same arguments."""
+    """It is called as Triton-Ascend's NPULauncher is, and leaves out the same arguments."""
 
     def __init__(self, source, metadata):
         self._is_passed = [name not in source.constants for name in source.signature]

@@ -25,7 +25,7 @@ def dtype_of(kind):
 
 
 def width_of(kind):
-    """In bits."""
+    """Returns the width in bits."""
     return 8 * dtype_of(kind).itemsize
 
 
@@ -43,7 +43,7 @@ def constant(text, kind):
 
 
 def split(value, count):
-    """Into equal pieces, the lowest first."""
+    """Splits into equal pieces, the lowest first."""
     if count == 1:
         return [value]
     width = 8 * value.itemsize // count

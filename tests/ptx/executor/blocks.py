@@ -42,7 +42,7 @@ def _special_registers(launch, block_numbers):
 
 
 class Blocks:
-    """Blocks that have taken the same branches so far."""
+    """Holds blocks that have taken the same branches so far."""
 
     def __init__(self, launch, block_numbers, shared):
         self.launch, self.shared = launch, shared
@@ -58,14 +58,14 @@ class Blocks:
         return self.slots.size, self.launch.threads
 
     def subset(self, chosen):
-        """Some of the blocks, none of which has parked threads."""
+        """Returns some of the blocks, none of which has parked threads."""
         other = copy.copy(self)
         other.slots, other.shared, other.parked = self.slots[chosen], self.shared.fork(), {}
         other.registers = {name: value[chosen] if len(value) > 1 else value for name, value in self.registers.items()}
         return other
 
     def get(self, name, kind):
-        """A register or a constant."""
+        """Reads a register or a constant."""
         value = self.registers.get(name)
         if value is not None:
             dtype = dtype_of(kind)
@@ -86,7 +86,7 @@ class Blocks:
         self.registers[name] = value
 
     def sources(self, instruction, kinds=None):
-        """The operands after the first. By default, all are of the instruction's own kind."""
+        """Returns the operands after the first. By default, all are of the instruction's own kind."""
         operands = instruction.operands[1:]
         kinds = kinds or [instruction.kind] * len(operands)
         return [self.get(name, kind) for (name,), kind in zip(operands, kinds, strict=True)]
@@ -96,14 +96,14 @@ class Blocks:
         self.set(name, value)
 
     def gather(self, value):
-        """A flat array, with an item for each thread that executes the present instruction."""
+        """Returns a flat array, with an item for each thread that executes the present instruction."""
         value = np.broadcast_to(value, self.shape)
         if self.mask is None:
             return value.ravel()
         return value[np.broadcast_to(self.mask, self.shape)]
 
     def scatter(self, items):
-        """The inverse of `gather`."""
+        """Undoes `gather`."""
         if self.mask is None:
             return items.reshape(self.shape)
         value = np.zeros(self.shape, items.dtype)
@@ -111,7 +111,7 @@ class Blocks:
         return value
 
     def from_lanes(self, value, lanes):
-        """For each thread, the value that the given lane of its own warp holds."""
+        """Returns, for each thread, the value that the given lane of its own warp holds."""
         first_of_warp = self.get("%tid.x", "s32") // WARP * WARP
         threads = np.broadcast_to(first_of_warp + lanes, self.shape)
         return np.take_along_axis(np.broadcast_to(value, self.shape), threads, axis=1)

@@ -28,7 +28,7 @@ def _park(blocks, threads, position):
 
 
 def _branch(blocks, instruction):
-    """If whole blocks disagree, returns two sets of them, which will each try the branch again."""
+    """If whole blocks disagree, it returns two sets of them, which will each try the branch again."""
     kernel = blocks.launch.kernel
     if instruction.opcode == "ret":
         target = len(kernel.code)
@@ -48,7 +48,7 @@ def _branch(blocks, instruction):
 
 
 def _resume_the_furthest_behind(blocks):
-    """So parted threads meet again at the first instruction that they have in common."""
+    """In this way, parted threads meet again at the first instruction that they have in common."""
     if blocks.active.any():
         _park(blocks, blocks.active, blocks.position)
     blocks.position = min(blocks.parked)
@@ -57,7 +57,7 @@ def _resume_the_furthest_behind(blocks):
 
 
 def _run(blocks, handlers):
-    """To the end, or until the blocks must be split. Returns the parts that are then left to run."""
+    """Runs to the end, or until the blocks must be split. Returns the parts that are then left to run."""
     kernel = blocks.launch.kernel
     while blocks.position < len(kernel.code):
         instruction = kernel.code[blocks.position]

@@ -32,7 +32,7 @@ class Executed(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """What Triton takes for a function's handle."""
+    """Triton takes this for a function's handle."""
 
     device: int | None
 
@@ -46,7 +46,7 @@ def _bits_of(kind, value):
 
 
 class Launcher:
-    """Is called as Triton's CudaLauncher is. Triton keeps it, so it serves whichever `Driver` is active."""
+    """It is called as Triton's CudaLauncher is. Triton keeps it, so it serves whichever `Driver` is active."""
 
     def __init__(self, source, metadata):
         self._kinds, self._metadata = list(source.signature.values()), metadata

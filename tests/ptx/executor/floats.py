@@ -28,7 +28,7 @@ def _without_subnormals(value):
 
 
 def decode(bits, kind, flush=False):
-    """To float64."""
+    """Converts bits to float64."""
     if kind == "bf16":
         bits = bits.astype(np.uint32) << 16
     value = bits.view(f"float{8 * bits.itemsize}").astype(np.float64)
@@ -46,7 +46,7 @@ def _rounded(value, form, direction):
 
 
 def encode(value, kind, direction="rn", flush=False):
-    """From float64."""
+    """Converts float64 to bits."""
     if kind == "f64":
         return value.view(np.uint64)
     if kind == "bf16" or direction != "rn":  # which numpy's own casts cannot do
@@ -64,7 +64,7 @@ def encode(value, kind, direction="rn", flush=False):
 
 
 def fma(left, right, addend):
-    """Rounded to odd, so that a second rounding gives what a single one would. The product is exact."""
+    """Rounds to odd, so that a second rounding gives what a single one would. The product is exact."""
     product = left * right
     total = product + addend
     kept_addend = total - product

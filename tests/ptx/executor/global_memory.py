@@ -16,7 +16,7 @@ class GlobalMemory:
         self._reachable = Reachable(arguments)
 
     def _checked_rows(self, action, addresses, width):
-        """Of the address space, seen as rows of that width."""
+        """Returns the accessed rows of the address space, seen as rows of that width."""
         require(addresses % width == 0, f"misaligned global {action} of {width} bytes", addresses)
         require(self._reachable.holds(addresses, width), f"global {action} out of bounds", addresses)
         return (addresses - _FIRST_PAGE) // width

@@ -15,7 +15,7 @@ _IN_FLIGHT = 2**30  # the time of an asynchronous copy that has not been waited 
 
 
 class Access(NamedTuple):
-    """Flat arrays, with an item for each thread that takes part."""
+    """Holds flat arrays, with an item for each thread that takes part."""
 
     blocks: np.ndarray
     threads: np.ndarray
@@ -23,7 +23,9 @@ class Access(NamedTuple):
 
 
 class _History:
-    """For each cell, a mark of its latest access, and the range of the threads that made an access with that mark."""
+    """Holds, for each cell, a mark of its latest access, and the range of the threads that made an access with that
+    mark.
+    """
 
     def __init__(self, cells):
         self.marks = np.zeros(cells, np.int32)
@@ -53,7 +55,7 @@ class SharedMemory:
         self._clock = self._last_block_barrier = 1
 
     def fork(self):
-        """For blocks that go their own way: the same arrays, in which they have their own cells, but another clock."""
+        """Serves blocks that go their own way. They have their own cells in the same arrays, but another clock."""
         other = copy.copy(self)
         other._landing_times = list(self._landing_times)
         other._open_copies = list(self._open_copies)
@@ -86,7 +88,7 @@ class SharedMemory:
         return offsets[:, None] // self._cell_bytes + np.arange(width // self._cell_bytes)
 
     def _comes_after(self, threads, earlier_threads, times):
-        """Whether those accesses are ordered before these threads' present one."""
+        """Returns whether those accesses are ordered before these threads' present one."""
         threads = threads[:, None]
         by_warp_barrier = (earlier_threads // WARP == threads // WARP) & (times < self._clock)
         by_program_order = (earlier_threads == threads) & (times != _IN_FLIGHT)

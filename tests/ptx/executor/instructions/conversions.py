@@ -8,7 +8,7 @@ from ptx.executor.instructions.registry import FLOAT, FLOAT_PAIR, INTEGER, handl
 
 
 def _direction(instruction):
-    """Such as "rn". It ends in "i" if it rounds to a whole number."""
+    """Returns a rounding such as "rn". It ends in "i" if it rounds to a whole number."""
     first = instruction.modifiers[0]
     return first if first.startswith("r") else "rn"
 

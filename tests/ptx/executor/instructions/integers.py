@@ -35,7 +35,7 @@ def operate(blocks, instruction):
 
 @handles(rf"(div|rem){INTEGER}")
 def divide(blocks, instruction):
-    """Toward zero."""
+    """Rounds toward zero."""
     dividend, divisor = blocks.sources(instruction)
     if not blocks.gather(divisor).all():
         raise Fault("integer division by zero")

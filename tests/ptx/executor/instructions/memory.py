@@ -13,7 +13,7 @@ _MATRICES = r"matrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared(::cta)?\.b16
 
 
 def narrowest_shared_access(kernel):
-    """In bytes, up to 4."""
+    """Returns its width in bytes, up to 4."""
     widths = [4]
     for instruction in kernel.code:
         if ".shared" in instruction.name and instruction.opcode != "cp":
