@@ -24,8 +24,8 @@ def print_info() -> None:
             continue
         say(f"{where} ({machine.device_name(where)}) uses the {choice.backend.name} backend:\n  {choice.reason}")
         if choice.backend.has_kernels:
-            site = scope.site_for(where)
-            for source, (path, target) in lookup.tables_for(site).items():
+            context = scope.context_for(where)
+            for source, (path, target) in lookup.tables_for(context).items():
                 entries = len(tuned_tables.load(path, target))
                 tables[path] = f"{source}, " + (f"{entries} usable entries" if os.path.exists(path) else "absent")
                 if outdated := len(tuned_tables.outdated(path, target)):

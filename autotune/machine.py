@@ -32,10 +32,10 @@ def device() -> torch.device:
 
 def cpu_work() -> CpuWork | None:
     """Returns how large the commands' work may be, or None on an accelerator, which takes the workloads whole."""
-    site = scope.site_for(device())
-    if site.device.type != "cpu":
+    context = scope.context_for(device())
+    if context.device.type != "cpu":
         return None
-    return CpuWork.REAL if site.backend is backends.CPU else CpuWork.TINY
+    return CpuWork.REAL if context.backend is backends.CPU else CpuWork.TINY
 
 
 def missing_kernels() -> str | None:
@@ -45,8 +45,7 @@ def missing_kernels() -> str | None:
 
 
 def pin_triton_cache() -> None:
-    """Unless the cache is named, torch.compile moves it for the whole process, away from the kernels compiled so far.
-    """
+    """Unless the cache is named, torch.compile moves it for the whole process, away from the compiled kernels."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(home, ".triton", "cache"))
 

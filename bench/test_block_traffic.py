@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import fused_ops
 
 diffusers = pytest.importorskip("diffusers")
-MODELS = diffusers.models.transformers
+MODELS = pytest.importorskip("diffusers.models.transformers")
 HEADS, HEAD, IMAGE, TEXT = 8, 128, 56, 8
 WIDTH, TOKENS = HEADS * HEAD, IMAGE + TEXT
 MOST_STREAMS = 90

@@ -60,8 +60,8 @@ def planned_launch(kernel):
     with scope.planning_for(CHIPS["sm_90"]), scope.changed(dry_run=True, observer=observe):
         build(CASES[kernel], torch.device("cpu")).run()
     plan, pointers = seen[kernel]
-    site = dataclasses.replace(plan.configured.site, executor=GPU)
-    configured = dataclasses.replace(plan.configured, site=site)
+    context = dataclasses.replace(plan.configured.context, executor=GPU)
+    configured = dataclasses.replace(plan.configured, context=context)
     call = dataclasses.replace(plan.call, device=torch.device("cuda", 0))
     return dataclasses.replace(plan, configured=configured, call=call), pointers
 

@@ -29,10 +29,10 @@ def timed_configs(launches: Iterable[Launch]) -> list[TimedConfig]:
 
 def tuned_entries(device: torch.device) -> dict[str, int]:
     """Returns how many entries each table in force has, by source."""
-    site = scope.site_for(device)
-    if not site.backend.has_kernels:
+    context = scope.context_for(device)
+    if not context.backend.has_kernels:
         return {}
-    return {source: len(tuned_tables.load(*table)) for source, table in lookup.tables_for(site).items()}
+    return {source: len(tuned_tables.load(*table)) for source, table in lookup.tables_for(context).items()}
 
 
 def warn_if_no_table(device: torch.device) -> None:

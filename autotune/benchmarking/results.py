@@ -40,7 +40,7 @@ class Result(Times):
 
 
 def new_document(device: torch.device, **figures: object) -> Document:
-    backend = scope.site_for(device).target.backend
+    backend = scope.context_for(device).target.backend
     described: Document = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
     described["tuned_entries"] = configs.tuned_entries(device)
     if machine.cpu_work() is machine.CpuWork.REAL:

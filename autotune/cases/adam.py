@@ -141,8 +141,7 @@ class AdamTrial(Trial):
         self.optimizer.step()
 
     def _torch_step(self, lists: _Lists, taken: int, **flavour: Any) -> Callable[[], None]:
-        """Returns a step of torch's optimizer, between its clipping and its EMA. It needs state of the params' dtype.
-        """
+        """Returns a step of torch's optimizer, between its clipping and its EMA. Its state has the params' dtype."""
         params = [param.detach() for param in lists["params"]]
         lists = lists | {name: [t.to(params[0].dtype) for t in lists[name]] for name in _STATE if name in lists}
         on_device = flavour.get("fused") or flavour.get("capturable")

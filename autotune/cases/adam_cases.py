@@ -38,8 +38,7 @@ def default_adam_case(workload: str, shapes: Shapes, dtype: str, *options: str) 
 
 
 def adam_variants(workload: str, shapes: Shapes) -> list[Case]:
-    """Returns cases with every dtype, public function and option of the Adam kernel, and one with all options at once.
-    """
+    """Returns cases with every dtype, public function and option of the Adam kernel, and one with all options."""
     everything = ("amsgrad", "ema", "clip", "scaled", "l2")
     variants = [
         *[(dtype, ("functional",), "") for dtype in ("float32", "float16", "bfloat16")],

@@ -32,7 +32,7 @@ def _check(case: Case, device: torch.device) -> _Checked:
         worst = accuracy.worst(build(case, device).verdicts(with_eager=True))
     idle = {kernel.name for kernel in covered_by(case)} - {launch.kernel for launch in launches}
     miss = None if worst.passed else f"{worst.name} is inaccurate"
-    if idle and scope.site_for(device).backend.has_kernels:
+    if idle and scope.context_for(device).backend.has_kernels:
         miss = f"{', '.join(sorted(idle))} did not run"
     return _Checked(case, worst, miss)
 
@@ -73,7 +73,7 @@ def check(op: str | None = None, verbose: bool = False) -> bool:
     checked = _check_all(only_op(all_cases(), op), device)
     missed = [one for one in checked if one.miss is not None]
     say(f"{len(checked) - len(missed)} of {len(checked)} cases meet the accuracy standard.")
-    say(f"On {machine.device_name(device)} (backend: {scope.site_for(device).backend.name})")
+    say(f"On {machine.device_name(device)} (backend: {scope.context_for(device).backend.name})")
     if reason := machine.missing_kernels():
         say(f"No kernel ran: {reason}. To check the plain PyTorch formulas instead, set FUSED_OPS_BACKEND=torch.")
     for one in missed:

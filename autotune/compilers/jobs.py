@@ -76,7 +76,7 @@ def _described(tensor: torch.Tensor, target: Target) -> Pointer:
 
 def _job_of(plan: Plan, pointers: Pointers) -> Job:
     call, configured = plan.call, plan.configured
-    target = configured.site.target
+    target = configured.context.target
     parameters = {parameter.name: parameter for parameter in call.kernel.params}
     arguments = {
         name: value if parameters[name].is_constexpr else _as_triton_sees(value, not parameters[name].do_not_specialize)

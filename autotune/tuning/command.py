@@ -51,10 +51,10 @@ def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
     return sorted(contests.values(), key=lambda contest: contest.kernel is COLUMN_SUMS)
 
 
-def _compilers(site: scope.Site) -> contextlib.AbstractContextManager[pool.Pool | None]:
-    if site.device.type != "cpu":  # where compilers would take the cores that are being timed
+def _compilers(context: scope.LaunchContext) -> contextlib.AbstractContextManager[pool.Pool | None]:
+    if context.device.type != "cpu":  # where compilers would take the cores that are being timed
         try:
-            pool.require(site.target)
+            pool.require(context.target)
             return pool.Pool()
         except MissingCompiler as missing:
             say(f"Candidates will compile one at a time: {missing}")
@@ -130,38 +130,38 @@ def tune(
     deadline = time.monotonic() + budget
     dtype = None if dtype is None else str(dtype).removeprefix("torch.")
     cases = _cases(op, shape, dtype, workload, None if shapes is None else Path(shapes))
-    site = scope.site_for(machine.device())
-    if not site.backend.has_kernels:
+    context = scope.context_for(machine.device())
+    if not context.backend.has_kernels:
         raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
-    path = lookup.tables_for(site)["user"].path
+    path = lookup.tables_for(context)["user"].path
     tuned_tables.forget()
     scope.forget_plans()
-    stored = set(map(tuned_tables.key, tuned_tables.load(path, site.target)))
-    known = set() if retune else stored - tuned_tables.outdated(path, site.target)
-    contests = _contests(cases, site.target)
+    stored = set(map(tuned_tables.key, tuned_tables.load(path, context.target)))
+    known = set() if retune else stored - tuned_tables.outdated(path, context.target)
+    contests = _contests(cases, context.target)
     pending = [contest for contest in contests if contest.key not in known]
-    if not tuned_tables.merge(path, site.target, []):  # find out now, not after minutes of work
+    if not tuned_tables.merge(path, context.target, []):  # find out now, not after minutes of work
         return []
 
     finished: list[Tuned] = []
     skipped: list[str] = []
     try:
-        with _compilers(site) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
-            clock, waiting = Clock(site.device), collections.deque(pending)
+        with _compilers(context) as compilers, progress() as bar, contextlib.suppress(OutOfTime):
+            clock, waiting = Clock(context.device), collections.deque(pending)
             for index, contest in enumerate(bar.track(pending, description="tuning")):
                 while waiting and len(pending) - len(waiting) <= index + (_COMPILE_AHEAD if compilers else 0):
                     waiting.popleft().start_compiling(compilers)
                 if time.monotonic() > deadline:
                     break
                 try:
-                    with too_large.fitting(contest.case, site.device):
+                    with too_large.fitting(contest.case, context.device):
                         tuned = _run(contest, clock, compilers, deadline)
                 except (too_large.TooLarge, NoContest) as cause:
                     skipped.append(f"{contest.kernel.name} on {contest.case} {cause}")
                     continue
                 entry = tuned_tables.new_entry(contest.default, tuned.best, method="timed")
                 entry["seconds"], entry["default_seconds"] = tuned.best_seconds, tuned.default_seconds
-                tuned_tables.merge(path, site.target, [entry])
+                tuned_tables.merge(path, context.target, [entry])
                 finished.append(tuned)
     finally:
         scope.forget_plans()

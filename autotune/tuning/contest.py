@@ -73,12 +73,12 @@ class Tuned:
 
 
 def space(default: Configured) -> list[ChangeGroup]:
-    return default.kernel.search_space(default.problem, default.site.target, default.config)
+    return default.kernel.search_space(default.problem, default.context.target, default.config)
 
 
 class Contest:
     def __init__(self, case: Case, default: Configured) -> None:
-        self.case, self.default, self.kernel, self.target = case, default, default.kernel, default.site.target
+        self.case, self.default, self.kernel, self.target = case, default, default.kernel, default.context.target
         self.default_values = default.config.values(self.target.backend)
         self.key = tuned_tables.key_of(default)
         self.groups = [[Candidate(changes) for changes in group] for group in space(default)]

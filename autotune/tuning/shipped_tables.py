@@ -46,7 +46,7 @@ def _wanted(target: Target) -> dict[tuned_tables.Key, _Wanted]:
 
 def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequence[str]) -> Shortfall | None:
     """Returns None if the config does not pass."""
-    kernel, target = wanted.configured.kernel, wanted.configured.site.target
+    kernel, target = wanted.configured.kernel, wanted.configured.context.target
     try:
         with fused_ops.use_config(kernel.name, **values):
             planned = [pair for case in wanted.cases for pair in jobs_of(case, target)]
@@ -67,7 +67,7 @@ def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequen
 
 
 def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tables.TunedEntry:
-    kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.site.target
+    kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.context.target
     assert kernel.tiles_to_fit is not None
     default = kernel.heuristic(problem, target)
     passing: list[tuple[Shortfall, Values]] = []

@@ -36,8 +36,7 @@ def make_model(seed: int = 0) -> torch.nn.Module:
 def train(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: int, batch: int, seed: int = 0
 ) -> list[float]:
-    """Trains by flow matching: from a point between an image and noise, the model predicts the direction between them.
-    """
+    """Trains by flow matching: at a point between an image and noise, the model predicts which way the noise is."""
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32, device=DEVICE)[:, None] / 8 - 1
     labels = torch.tensor(digits.target, device=DEVICE)

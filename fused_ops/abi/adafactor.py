@@ -30,7 +30,7 @@ class Piece(enum.IntEnum):
     IS_ALIGNED = 18  # whether every row of a tiled piece has, and starts at, a multiple of eight elements
     YS_ARE_ROWS = 19  # whether the matrices are transposed in memory
     FIRST_TERM = 20  # of its parameter's sums of squares: one for each tiled matrix, or for each block of lanes
-    # The numbers of its first units of work, in the launches that go over it.
+    # The numbers of its first tasks, in the launches that go over it.
     FIRST_STRIP = 21
     FIRST_BAND = 22
     FIRST_MATRIX = 23

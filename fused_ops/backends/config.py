@@ -47,7 +47,7 @@ def parameter(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    programs_per_core: int = parameter(Range(0, 1024), default=0)  # 0 means a program for each unit of work
+    programs_per_core: int = parameter(Range(0, 1024), default=0)  # 0 means a program for each task
     num_warps: int = parameter(Range(1, 32, powers_of_two=1), default=4, only_on="gpu")
     # Of a thread. 0 means as many as let a core hold `programs_per_core` programs at once.
     max_registers: int = parameter(Range(0, 256, multiple_of=8), default=0, only_on="gpu", is_optional=True)

@@ -35,16 +35,16 @@ def _slope_of_share(x, share, ACTIVATION: tl.constexpr):
     return slope
 
 
-@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "units"])
+@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "tasks"])
 def gated_forward(
-    gate, up, out, gate_batch, gate_row, up_batch, up_row, seq, chunks, chunk_rows, units, origin,
+    gate, up, out, gate_batch, gate_row, up_batch, up_row, seq, chunks, chunk_rows, tasks, origin,
     ACTIVATION: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, ONE_TILE: tl.constexpr,
 ):
     program = tl.program_id(0)
-    for unit in range(program, program + 1 if ONE_TILE else units, 1 if ONE_TILE else tl.num_programs(0)):
-        sample, first, count = locate(unit // COLUMN_BLOCKS, seq, chunks, chunk_rows)
-        cols = first_column(unit, origin, COLUMN_BLOCKS, HEAD) + tl.arange(0, HEAD)
+    for task in range(program, program + 1 if ONE_TILE else tasks, 1 if ONE_TILE else tl.num_programs(0)):
+        sample, first, count = locate(task // COLUMN_BLOCKS, seq, chunks, chunk_rows)
+        cols = first_column(task, origin, COLUMN_BLOCKS, HEAD) + tl.arange(0, HEAD)
         for done in tl.range(0, ROWS if ONE_TILE else count, ROWS, num_stages=STAGES):
             row = first + done
             live = tl.arange(0, ROWS) < count - done
@@ -53,18 +53,18 @@ def gated_forward(
             store_tile(out, x * _share(x, ACTIVATION) * factor, sample * seq + row, live, cols, H)
 
 
-@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "units"])
+@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "tasks"])
 def gated_backward(
     d_out, gate, up, d_gate, d_up, d_out_batch, d_out_row, gate_batch, gate_row, up_batch, up_row,
-    seq, chunks, chunk_rows, units, origin,
+    seq, chunks, chunk_rows, tasks, origin,
     ACTIVATION: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, ONE_TILE: tl.constexpr, GRADIENT_ROW: tl.constexpr,
 ):
     """GRADIENT_ROW is the gradients' row stride: H, or twice that if they are the halves of a packed one."""
     program = tl.program_id(0)
-    for unit in range(program, program + 1 if ONE_TILE else units, 1 if ONE_TILE else tl.num_programs(0)):
-        sample, first, count = locate(unit // COLUMN_BLOCKS, seq, chunks, chunk_rows)
-        cols = first_column(unit, origin, COLUMN_BLOCKS, HEAD) + tl.arange(0, HEAD)
+    for task in range(program, program + 1 if ONE_TILE else tasks, 1 if ONE_TILE else tl.num_programs(0)):
+        sample, first, count = locate(task // COLUMN_BLOCKS, seq, chunks, chunk_rows)
+        cols = first_column(task, origin, COLUMN_BLOCKS, HEAD) + tl.arange(0, HEAD)
         for done in tl.range(0, ROWS if ONE_TILE else count, ROWS, num_stages=STAGES):
             row = first + done
             token = sample * seq + row

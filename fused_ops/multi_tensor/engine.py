@@ -73,7 +73,7 @@ def _checked_layout(
     roles: tuple[Role, ...], snapshots: tuple[Snapshot, ...], owners: Owners, extras: tuple[Located, ...]
 ) -> Layout:
     layout = layout_of(roles, tuple([found.meta for found in snapshots]), owners)
-    has_memory = any(bucket.device.type != "meta" for bucket in layout.buckets)
+    has_memory = any(sublist.device.type != "meta" for sublist in layout.sublists)
     if has_memory and not _is_plainly_apart(roles, snapshots, layout, extras):
         _check_overlap(roles, snapshots, layout, extras)
     return layout
@@ -93,7 +93,7 @@ def _stage(lists: Lists, strays: Sequence[Stray], layout: Layout) -> list[list[T
 
 
 def _strays(lists: Lists, snapshots: Sequence[Snapshot], owners: Owners, layout: Layout) -> list[Stray]:
-    executors = {scope.site_for(bucket.device).executor for bucket in layout.buckets}
+    executors = {scope.context_for(sublist.device).executor for sublist in layout.sublists}
     strays = set(layout.strays)
     for column, (tensors, found, owned) in enumerate(zip(lists, snapshots, owners, strict=True)):
         private = [index for executor in executors for index in executor.in_private_formats(tensors)]
@@ -137,13 +137,13 @@ def batches(
     found = [
         Batch(
             roles=roles,
-            bucket=bucket,
+            sublist=sublist,
             snapshots=snapshots,
-            site=scope.site_for(bucket.device),
+            context=scope.context_for(sublist.device),
             lists=staged,
             staged_bytes=staged_bytes if number == 0 else 0,
         )
-        for number, bucket in enumerate(layout.buckets)
+        for number, sublist in enumerate(layout.sublists)
     ]
     try:
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Checks a list operator's tensors from their metadata, and sorts them into buckets that one launch can serve."""
+"""Checks a list operator's tensors from their metadata, and sorts them into sublists that one launch can serve."""
 
 import functools
 import math
@@ -48,7 +48,7 @@ Owners = tuple[tuple[int, ...] | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket:
+class Sublist:
     device: torch.device
     dtypes: tuple[torch.dtype | None, ...]  # by list; None if no entry has one
     entries: np.ndarray
@@ -69,7 +69,7 @@ class Stray(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    buckets: list[Bucket]
+    sublists: list[Sublist]
     strays: list[Stray]  # those that are not dense in the first list's order
     blockwise: frozenset[int]  # the entries whose tensors must all be contiguous
     # For each tensor, list after list:
@@ -113,8 +113,8 @@ def _is_stray(role: Role, meta: ListMeta, index: int, lead: ListMeta, entry: int
     return any(size > 1 and a != b for size, a, b in zip(shape, meta.strides_of(index), lead_strides, strict=True))
 
 
-def _buckets(metas: Sequence[ListMeta], places: np.ndarray) -> list[Bucket]:
-    """An entry joins the first bucket on its device whose dtypes agree with those that it has."""
+def _sublists(metas: Sequence[ListMeta], places: np.ndarray) -> list[Sublist]:
+    """An entry joins the first sublist on its device whose dtypes agree with those that it has."""
     found: list[tuple[torch.device, list[torch.dtype | None], list[int]]] = []
     for entry, row in enumerate(places.tolist()):
         device = metas[0].devices[entry]
@@ -130,7 +130,7 @@ def _buckets(metas: Sequence[ListMeta], places: np.ndarray) -> list[Bucket]:
     firsts = np.cumsum([0, *(len(meta.shapes) for meta in metas[:-1])])
     positions = np.where(places >= 0, places + firsts, places[:, :1])
     return [
-        Bucket(
+        Sublist(
             device=device,
             dtypes=tuple(dtypes),
             entries=np.array(rows),
@@ -170,7 +170,7 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
             span_bytes.append(length * meta.dtypes[index].itemsize)
             written.append(role.written)
     return Layout(
-        buckets=_buckets(metas, places),
+        sublists=_sublists(metas, places),
         strays=strays,
         blockwise=frozenset(blockwise),
         entries=np.array(entries, np.int64),

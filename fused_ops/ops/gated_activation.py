@@ -18,7 +18,7 @@ from fused_ops.rows.records import Meta, Output, Outputs, Settings, given
 from fused_ops.rows.specs import RowFunctions, row_kernel
 from fused_ops.rows.views import View, copies_in, view_of
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Site
+from fused_ops.runtime.plans import LaunchContext
 from fused_ops.runtime.specs import AnyKernel
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
@@ -59,11 +59,11 @@ def _as_rows(meta: Meta) -> Meta:
     return meta if len(meta.shape) > 1 else meta._replace(shape=(1, *meta.shape), strides=(0, *meta.strides))
 
 
-def _plan(kernel: AnyKernel, metas: Any, written: Outputs, activation: str, site: Site) -> Launches:
+def _plan(kernel: AnyKernel, metas: Any, written: Outputs, activation: str, context: LaunchContext) -> Launches:
     """Backward sums nothing, so it is tiled as forward is."""
     inputs = {name: _as_rows(meta) for name, meta in given(metas).items()}
     views = {
-        name: view_of(meta, meta.shape, site.backend, is_stream=True, may_transpose=False)
+        name: view_of(meta, meta.shape, context.backend, is_stream=True, may_transpose=False)
         for name, meta in inputs.items()
     }
     *batch, seq, x_width = inputs["x"].shape
@@ -84,14 +84,14 @@ def _plan(kernel: AnyKernel, metas: Any, written: Outputs, activation: str, site
         is_norm=False,
         is_backward=False,
     )
-    configured, copies = look_up(kernel, problem, site), copies_in(views)
+    configured, copies = look_up(kernel, problem, context), copies_in(views)
     tiles = partition(configured, RowFunctions(*kernel.functions), views | {"gradient": View(0, x_width)})
     read = {"gate": views["x"], "up": views.get("up", views["x"])}
     if "d_out" in views:
         read["d_out"] = views["d_out"]
         tiles.arguments["GRADIENT_ROW"] = x_width
     arguments = tiles.arguments | stride_arguments(read, read) | {"ACTIVATION": activation}
-    return Launches(configured.plan(arguments, tiles.units, sum(copy.bytes for copy in copies.values())), copies)
+    return Launches(configured.plan(arguments, tiles.tasks, sum(copy.bytes for copy in copies.values())), copies)
 
 
 class _GatedActivation(RowOperator):
@@ -110,13 +110,15 @@ class _GatedActivation(RowOperator):
         check_device("up", up.device, "x", x.device)
         return {"out": Output(x.shape, x.dtype)}
 
-    def plan_forward(self, metas: Operands, settings: Settings, site: Site) -> Launches:
+    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
         activation, _ = settings
-        return _plan(self.forward_kernel, metas, self.outputs(metas, settings), activation, site)
+        return _plan(self.forward_kernel, metas, self.outputs(metas, settings), activation, context)
 
-    def plan_backward(self, metas: _BackwardInputs, wanted: Outputs, settings: Settings, site: Site) -> Launches:
+    def plan_backward(
+        self, metas: _BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
+    ) -> Launches:
         activation, _ = settings
-        return _plan(self.backward_kernel, metas, {f"d_{name}": wanted[name] for name in wanted}, activation, site)
+        return _plan(self.backward_kernel, metas, {f"d_{name}": wanted[name] for name in wanted}, activation, context)
 
     def forward_pointers(self, operands: Operands, results: Tensors, settings: Settings) -> Pointers:
         _, gate_first = settings

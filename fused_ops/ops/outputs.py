@@ -81,7 +81,7 @@ def _check_apart(outs: _Named, inputs: _Named, entries: Mapping[str, int]) -> No
 
 
 def _is_plain(out: Tensor) -> bool:
-    return out.is_contiguous() and not memory.needs_copy(out, scope.site_for(out.device).executor)
+    return out.is_contiguous() and not memory.needs_copy(out, scope.context_for(out.device).executor)
 
 
 def _copy(out: Tensor, result: Tensor, permit: Tensor | None) -> Tensor:

@@ -67,8 +67,7 @@ def memory_order(param: Tensor) -> tuple[int, ...]:
 
 
 def _scales_shape(shape: Sequence[int]) -> list[int]:
-    """The scales have a row for each of the parameter's where that is possible, so that the two can be sharded alike.
-    """
+    """The scales have a row for each of the parameter's where possible, so that the two can be sharded alike."""
     if _has_whole_blocks_in_a_row(shape):
         return [shape[0], math.prod(shape[1:]) // SHARED]
     return [-(-math.prod(shape) // SHARED)]

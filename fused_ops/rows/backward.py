@@ -12,8 +12,8 @@ from fused_ops.rows.reductions import SUM_SLOTS, plan_column_sums
 from fused_ops.rows.views import with_copies
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
-from fused_ops.runtime.plans import Plan, Site
-from fused_ops.runtime.scope import site_for
+from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.scope import context_for
 
 
 class _BackwardPlan(NamedTuple):
@@ -28,21 +28,30 @@ def incoming(inputs: Record) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    operator: RowOperator, key: MetasKey, gradients: tuple[tuple[str, Output], ...], settings: Settings, site: Site
+    operator: RowOperator,
+    key: MetasKey,
+    gradients: tuple[tuple[str, Output], ...],
+    settings: Settings,
+    context: LaunchContext,
 ) -> _BackwardPlan | None:
     """Returns None for empty input, and on the torch backend."""
     metas, wanted = operator.backward_inputs._make(metas_in(key)), dict(gradients)
     operator.check_backward(metas, wanted, settings)
-    if 0 in incoming(metas).shape or not site.backend.has_kernels:
+    if 0 in incoming(metas).shape or not context.backend.has_kernels:
         return None
     if shape_log.is_on() and (call := operator.recorded_backward(metas, wanted, settings)):
         shape_log.note(call)
-    launches = operator.plan_backward(metas, wanted, settings, site)
-    return _BackwardPlan(launches, plan_column_sums(list(launches.reductions.values()), site))
+    launches = operator.plan_backward(metas, wanted, settings, context)
+    return _BackwardPlan(launches, plan_column_sums(list(launches.reductions.values()), context))
 
 
 def _run_kernels(
-    operator: RowOperator, plan: _BackwardPlan, inputs: Record, wanted: Outputs, settings: Settings, site: Site
+    operator: RowOperator,
+    plan: _BackwardPlan,
+    inputs: Record,
+    wanted: Outputs,
+    settings: Settings,
+    context: LaunchContext,
 ) -> dict[str, Tensor]:
     lead, reductions = incoming(inputs), plan.launches.reductions
     totals, destinations = {}, {}
@@ -51,7 +60,7 @@ def _run_kernels(
         reduction = reductions.get(name)
         total = gradient if reduction is None else reduction.total
         totals[name] = destinations[name] = lead.new_empty(total.shape, dtype=total.dtype)
-        site.executor.prepare_output(totals[name])
+        context.executor.prepare_output(totals[name])
         if reduction is not None and reduction.partials:
             destinations[name] = lead.new_empty(reduction.partials, dtype=torch.float32)
             sum_pointers += [destinations[name], totals[name]]
@@ -71,13 +80,13 @@ def _run_kernels(
 def backward(operator: RowOperator, inputs: Record, wanted: Outputs, settings: Settings) -> dict[str, Tensor]:
     """Returns the wanted gradients in their order."""
     lead = incoming(inputs)
-    site = site_for(lead.device)
-    inputs = memory.all_readable(inputs._fields, inputs, site.executor)
+    context = context_for(lead.device)
+    inputs = memory.all_readable(inputs._fields, inputs, context.executor)
     statistics = {name: tensor.contiguous() for name, tensor in given(inputs).items() if name in operator.statistics}
     inputs = inputs._replace(**statistics)
-    plan = _plan(operator, key_of(inputs), tuple(wanted.items()), settings, site)
+    plan = _plan(operator, key_of(inputs), tuple(wanted.items()), settings, context)
     if plan is not None:
-        return _run_kernels(operator, plan, inputs, wanted, settings, site)
+        return _run_kernels(operator, plan, inputs, wanted, settings, context)
 
     gradients = {name: lead.new_zeros(output.shape, dtype=output.dtype) for name, output in wanted.items()}
     if lead.numel() and announce_torch(operator.backward_kernel):

@@ -11,8 +11,8 @@ from fused_ops.rows.records import MetasKey, Outputs, Record, Settings, key_of, 
 from fused_ops.rows.views import with_copies
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
-from fused_ops.runtime.plans import Site
-from fused_ops.runtime.scope import site_for
+from fused_ops.runtime.plans import LaunchContext
+from fused_ops.runtime.scope import context_for
 
 
 class _ForwardPlan(NamedTuple):
@@ -22,7 +22,9 @@ class _ForwardPlan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(operator: RowOperator, key: MetasKey, settings: Settings, with_stats: bool, site: Site) -> _ForwardPlan:
+def _plan(
+    operator: RowOperator, key: MetasKey, settings: Settings, with_stats: bool, context: LaunchContext
+) -> _ForwardPlan:
     metas = operator.operands._make(metas_in(key))
     outputs = operator.outputs(metas, settings)
     outputs = {name: output for name, output in outputs.items() if with_stats or name not in operator.statistics}
@@ -30,7 +32,7 @@ def _plan(operator: RowOperator, key: MetasKey, settings: Settings, with_stats: 
         return _ForwardPlan(outputs, is_empty=True, launches=None)
     if shape_log.is_on():
         shape_log.note(operator.recorded(metas, settings))
-    launches = operator.plan_forward(metas, settings, site) if site.backend.has_kernels else None
+    launches = operator.plan_forward(metas, settings, context) if context.backend.has_kernels else None
     return _ForwardPlan(outputs, is_empty=False, launches=launches)
 
 
@@ -40,21 +42,21 @@ def forward(
 ) -> dict[str, Tensor]:
     """Returns the results in their order. `out`, if given, is contiguous and shares memory with no operand."""
     lead = operands[0]
-    site = site_for(lead.device)
+    context = context_for(lead.device)
     try:
-        operands = memory.all_readable(operator.labels_in_order, operands, site.executor)
+        operands = memory.all_readable(operator.labels_in_order, operands, context.executor)
         key = key_of(operands)
     except (RuntimeError, ArgumentError):  # sparse and nested tensors have no strides, and deserve their own message
         operator.check_types(operands)
         raise
-    plan = _plan(operator, key, settings, with_stats, site)
+    plan = _plan(operator, key, settings, with_stats, context)
     results = {}
     for name, output in plan.outputs.items():
         if name == "out" and out is not None:
             results[name] = out
         else:
             results[name] = lead.new_empty(output.shape, dtype=output.dtype)
-            site.executor.prepare_output(results[name])
+            context.executor.prepare_output(results[name])
 
     if plan.launches is not None:
         operands = with_copies(operands, plan.launches.copies)

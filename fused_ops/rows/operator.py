@@ -13,7 +13,7 @@ from fused_ops.errors import ArgumentError
 from fused_ops.rows.records import Outputs, Record, Settings, given
 from fused_ops.rows.reductions import Reduction
 from fused_ops.rows.views import Copy
-from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.plans import LaunchContext, Plan
 from fused_ops.runtime.specs import AnyKernel
 
 Tensors = Mapping[str, Tensor]
@@ -51,10 +51,10 @@ class RowOperator(abc.ABC):
         """Checks the arguments, and returns each result's shape and dtype. Sizes may be symbolic."""
 
     @abc.abstractmethod
-    def plan_forward(self, metas: Record, settings: Settings, site: Site) -> Launches: ...
+    def plan_forward(self, metas: Record, settings: Settings, context: LaunchContext) -> Launches: ...
 
     @abc.abstractmethod
-    def plan_backward(self, metas: Record, wanted: Outputs, settings: Settings, site: Site) -> Launches: ...
+    def plan_backward(self, metas: Record, wanted: Outputs, settings: Settings, context: LaunchContext) -> Launches: ...
 
     @abc.abstractmethod
     def formula(self, operands: Record, settings: Settings) -> Tensors:

@@ -8,7 +8,7 @@ from fused_ops.errors import ArgumentError
 from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem
 from fused_ops.rows.specs import RowFunctions
 from fused_ops.rows.views import INT32_LIMIT, View
-from fused_ops.runtime.plans import Configured, Site
+from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.sizes import ceil_div, power_of_two_below
 
 _ALIGNED_COLUMNS = 16  # of 16 bits, which fill one block of an Ascend's buffer
@@ -17,7 +17,7 @@ _ALIGNED_COLUMNS = 16  # of 16 bits, which fill one block of an Ascend's buffer
 class Partition(NamedTuple):
     function: JitFunction
     chunks: int  # parts per sample
-    units: int
+    tasks: int
     arguments: dict[str, Argument]
     tail: int = 0  # the width of a norm's second piece
     threads: int = 0  # see `kernels.rows.statistics`
@@ -56,8 +56,8 @@ class _Pieces(NamedTuple):
     tail: int = 0
 
 
-def _pieces(problem: RowProblem, config: RowConfig, site: Site) -> _Pieces:
-    if site.compiler.takes_any_tile_width:  # One piece needs no padding, and half the instructions and flags of two.
+def _pieces(problem: RowProblem, config: RowConfig, context: LaunchContext) -> _Pieces:
+    if context.compiler.takes_any_tile_width:  # One piece needs no padding, and half the instructions and flags of two.
         return _Pieces(ceil_div(problem.width, problem.column_blocks(config) * _ALIGNED_COLUMNS) * _ALIGNED_COLUMNS)
     has_tail = problem.is_norm and config.head < problem.width
     return _Pieces(config.head, config.block_h - config.head if has_tail else 0)
@@ -66,7 +66,7 @@ def _pieces(problem: RowProblem, config: RowConfig, site: Site) -> _Pieces:
 def partition(
     configured: Configured[RowProblem, RowConfig], functions: RowFunctions, views: Mapping[str, View]
 ) -> Partition:
-    problem, config, site = configured.problem, configured.config, configured.site
+    problem, config, context = configured.problem, configured.config, configured.context
     batch, seq, width = problem.shape
     if width > INT32_LIMIT // 2:
         raise ArgumentError(f"H is {width}; expected at most 2^30")
@@ -76,18 +76,18 @@ def partition(
     if problem.loops_over_h(config):
         assert functions.looping is not None
         chunks = ceil_div(seq, rows)
-        arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "units": batch * chunks, "BLOCK": config.head}
+        arguments |= {"x_col": views["x"].col_stride, "chunks": chunks, "tasks": batch * chunks, "BLOCK": config.head}
         return Partition(functions.looping, chunks, batch * chunks, arguments)
 
-    column_blocks, pieces = problem.column_blocks(config), _pieces(problem, config, site)
+    column_blocks, pieces = problem.column_blocks(config), _pieces(problem, config, context)
     chunk_rows = config.rows_per_program
-    if programs := config.programs_per_core * site.target.cores:
+    if programs := config.programs_per_core * context.target.cores:
         even_share = ceil_div(seq, balanced_chunks(batch * column_blocks, programs))
         chunk_rows = max(chunk_rows, min(even_share, 2**20))
     chunk_rows = ceil_div(chunk_rows, rows) * rows
     chunks = ceil_div(seq, chunk_rows)
-    units = batch * chunks * column_blocks
-    threads = site.backend.threads(config, site.target)
+    tasks = batch * chunks * column_blocks
+    threads = context.backend.threads(config, context.target)
     by_thread = (
         isinstance(config, NormConfig)
         and config.sum_by_thread
@@ -97,13 +97,13 @@ def partition(
     arguments |= {
         "chunks": chunks,
         "chunk_rows": chunk_rows,
-        "units": units,
-        "origin": 0 if site.backend.needs_run_time_origin(site.target) and sum(pieces) != width else None,
+        "tasks": tasks,
+        "origin": 0 if context.backend.needs_run_time_origin(context.target) and sum(pieces) != width else None,
         "HEAD": pieces.head,
         "COLUMN_BLOCKS": column_blocks,
         "STAGES": config.num_stages,
     }
     if not problem.is_backward:
-        has_all_programs = not programs and units <= site.backend.max_grid(site.target)
+        has_all_programs = not programs and tasks <= context.backend.max_grid(context.target)
         arguments["ONE_TILE"] = has_all_programs and chunk_rows == rows
-    return Partition(functions.on_chip, chunks, units, arguments, pieces.tail, threads if by_thread else 0)
+    return Partition(functions.on_chip, chunks, tasks, arguments, pieces.tail, threads if by_thread else 0)

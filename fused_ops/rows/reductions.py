@@ -15,7 +15,7 @@ from fused_ops.rows.partition import rows_within_int32
 from fused_ops.rows.records import Output
 from fused_ops.rows.views import at_rank_of
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.plans import LaunchContext, Plan
 from fused_ops.sizes import ceil_div
 
 SUM_SLOTS = 5
@@ -54,7 +54,7 @@ def reduction_for(gradient: Output, x_shape: Sequence[int], chunks: int) -> Redu
     return Reduction(partials, Output((*x_shape[:-2], seq, width), torch.float32), ranked)
 
 
-def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Plan | None:
+def plan_column_sums(reductions: Sequence[Reduction], context: LaunchContext) -> Plan | None:
     jobs = [reduction.partials for reduction in reductions if reduction.partials]
     if not jobs:
         return None
@@ -66,11 +66,11 @@ def plan_column_sums(reductions: Sequence[Reduction], site: Site) -> Plan | None
         terms=tallest.terms,
         width=tallest.width,
     )
-    configured = look_up(COLUMN_SUMS, problem, site)
+    configured = look_up(COLUMN_SUMS, problem, context)
     block = configured.config.block_h
     rows = rows_within_int32(configured.config.block_rows, max(job.width for job in jobs))
     arguments: dict[str, Argument] = {"ROWS": rows, "BLOCK": block}
     for slot in range(SUM_SLOTS):
         job = jobs[slot] if slot < len(jobs) else Partials(groups=0, terms=0, width=0)
         arguments |= {f"groups{slot}": job.groups, f"terms{slot}": job.terms, f"width{slot}": job.width}
-    return configured.plan(arguments, units=sum(job.groups * ceil_div(job.width, block) for job in jobs))
+    return configured.plan(arguments, tasks=sum(job.groups * ceil_div(job.width, block) for job in jobs))

@@ -10,7 +10,7 @@ from fused_ops.backends.config import Config
 from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError, warn_once
 from fused_ops.runtime import tuned_tables
-from fused_ops.runtime.plans import Configured, Site
+from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.runtime.scope import forget_plans
 from fused_ops.runtime.specs import AnyKernel, ConfigT, KernelSpec, ProblemT
 
@@ -34,17 +34,21 @@ _rejected: set[_Rejection] = set()
 
 def reject(configured: Configured) -> None:
     """The device's compiler has refused this stored config. Later plans pass over it, at any shape."""
-    _rejected.add(_Rejection(configured.kernel, configured.problem.variant, configured.site.target, configured.config))
+    _rejected.add(
+        _Rejection(configured.kernel, configured.problem.variant, configured.context.target, configured.config)
+    )
     forget_plans()
 
 
-def tables_for(site: Site) -> dict[str, TableFile]:
+def tables_for(context: LaunchContext) -> dict[str, TableFile]:
     """Returns the tables by source, in look-up order."""
-    shipped = site.target
+    shipped = context.target
     if not tuned_tables.path_in(tuned_tables.SHIPPED_DIR, shipped).exists():
-        shipped = site.backend.shipped_as(site.target)
+        shipped = context.backend.shipped_as(context.target)
     return {
-        "user": TableFile(tuned_tables.path_in(tuned_tables.user_dir(site.config_dir), site.target), site.target),
+        "user": TableFile(
+            tuned_tables.path_in(tuned_tables.user_dir(context.config_dir), context.target), context.target
+        ),
         "shipped": TableFile(tuned_tables.path_in(tuned_tables.SHIPPED_DIR, shipped), shipped),
     }
 
@@ -56,7 +60,7 @@ def _distance(tuned_shape: Sequence[int], shape: Sequence[int]) -> tuple[float, 
 
 
 def _stored_configs(
-    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site, table: TableFile, default: ConfigT
+    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, context: LaunchContext, table: TableFile, default: ConfigT
 ) -> Iterator[ConfigT]:
     """Returns the stored configs that can serve, nearest first."""
     entries = [
@@ -65,36 +69,40 @@ def _stored_configs(
         if entry["kernel"] == kernel.name and entry["variant"] == problem.variant
     ]
     for entry in sorted(entries, key=lambda entry: _distance(entry["shape"], problem.shape)):
-        config = default.changed(default.completed(entry["config"]), site.backend.name)
-        if not problem.can_borrow(config, entry["shape"], site.backend):
+        config = default.changed(default.completed(entry["config"]), context.backend.name)
+        if not problem.can_borrow(config, entry["shape"], context.backend):
             continue
-        if fault := site.backend.buffer_fault(config, problem.per_element, site.target):
+        if fault := context.backend.buffer_fault(config, problem.per_element, context.target):
             warn_once(f"the tuned table {table.path} has an impossible config for {kernel.name}: {fault}.")
-        elif _Rejection(kernel, problem.variant, site.target, config) not in _rejected:
+        elif _Rejection(kernel, problem.variant, context.target, config) not in _rejected:
             yield config
 
 
-def _without_overrides(kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site) -> tuple[ConfigT, str]:
-    default = kernel.heuristic(problem, site.target)
+def _without_overrides(
+    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, context: LaunchContext
+) -> tuple[ConfigT, str]:
+    default = kernel.heuristic(problem, context.target)
     if kernel.is_tunable:
-        for source, table in tables_for(site).items():
-            for config in _stored_configs(kernel, problem, site, table, default):
+        for source, table in tables_for(context).items():
+            for config in _stored_configs(kernel, problem, context, table, default):
                 return config, source
     return default, "heuristic"
 
 
 @functools.lru_cache(maxsize=4096)
-def _look_up(kernel: AnyKernel, problem: ProblemT, site: Site) -> Configured:
-    config, source = _without_overrides(kernel, problem, site)
-    overrides = {name: value for overridden, name, value in site.overrides if overridden == kernel.name}
+def _look_up(kernel: AnyKernel, problem: ProblemT, context: LaunchContext) -> Configured:
+    config, source = _without_overrides(kernel, problem, context)
+    overrides = {name: value for overridden, name, value in context.overrides if overridden == kernel.name}
     if overrides:
-        config, source = config.changed(overrides, site.backend.name), "override"
-        fault = site.backend.config_fault(config, site.target)
-        if fault := fault or site.backend.buffer_fault(config, problem.per_element, site.target):
+        config, source = config.changed(overrides, context.backend.name), "override"
+        fault = context.backend.config_fault(config, context.target)
+        if fault := fault or context.backend.buffer_fault(config, problem.per_element, context.target):
             raise ArgumentError(f"use_config({kernel.name!r}) gives an impossible config: {fault}")
-    return Configured(kernel=kernel, problem=problem, site=site, config=config, source=source)
+    return Configured(kernel=kernel, problem=problem, context=context, config=config, source=source)
 
 
-def look_up(kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, site: Site) -> Configured[ProblemT, ConfigT]:
+def look_up(
+    kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, context: LaunchContext
+) -> Configured[ProblemT, ConfigT]:
     """Takes the config from an override, the user's table, the shipped table or the heuristic."""
-    return _look_up(kernel, problem, site)
+    return _look_up(kernel, problem, context)

@@ -120,7 +120,7 @@ def check_copyable(name: str, tensor: Tensor, written: bool = False) -> None:
 class Places(NamedTuple):
     """Holds all that `check` reads of a list, beside its shapes, strides, dtypes and devices.
 
-    A list in the same places has the same verdict. A zero tensor's storage starts at null, so the first two show it.
+    A list in the same places passes or fails alike. A zero tensor's storage starts at null, so the first two show it.
     """
 
     addresses: tuple[int, ...]

@@ -17,7 +17,7 @@ Overrides = tuple[tuple[str, str, int], ...]  # (kernel, parameter, value); late
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class LaunchContext:
     """Holds all that a plan depends on, apart from its tensors.
 
     It is compared by identity, so it is a cheap cache key.
@@ -54,28 +54,28 @@ class Configured(Generic[ProblemT, ConfigT]):
 
     kernel: KernelSpec[ProblemT, ConfigT]
     problem: ProblemT
-    site: Site
+    context: LaunchContext
     config: ConfigT
     source: str  # "override", "user", "shipped" or "heuristic"
 
     def plan(
         self,
         arguments: Mapping[str, Argument],
-        units: int,
+        tasks: int,
         workspace_bytes: int = 0,
         function: JitFunction | None = None,
     ) -> "Plan":
-        """The programs share `units` pieces of work. `function` is needed if the kernel has several."""
-        backend, target = self.site.backend, self.site.target
-        # Kernels loop over their units of work, so any grid is right.
-        programs = min(units, self.config.programs_per_core * target.cores or units, backend.max_grid(target))
+        """The programs share that many tasks. `function` is needed if the kernel has several."""
+        backend, target = self.context.backend, self.context.target
+        # Kernels loop over their tasks, so any grid is right.
+        programs = min(tasks, self.config.programs_per_core * target.cores or tasks, backend.max_grid(target))
         call = KernelCall(
             function=function or self.kernel.functions[0],
             arguments=types.MappingProxyType(dict(arguments)),
             config=self.config,
             compiler_options=backend.compiler_options(self.config, self.kernel.may_contract, target),
             grid=(max(1, programs),),
-            device=self.site.device,
+            device=self.context.device,
             elements=self.problem.elements,
         )
         return Plan(self, call, workspace_bytes)
@@ -89,7 +89,7 @@ class Plan:
 
     @functools.cached_property
     def report(self) -> Launch:
-        backend = self.configured.site.backend.name
+        backend = self.configured.context.backend.name
         return Launch(
             kernel=self.configured.kernel.name,
             backend=backend,

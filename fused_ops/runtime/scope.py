@@ -14,7 +14,7 @@ from fused_ops import backends
 from fused_ops.backends.calls import Pointers
 from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError, warn_once
-from fused_ops.runtime.plans import Launch, Overrides, Plan, Site
+from fused_ops.runtime.plans import Launch, LaunchContext, Overrides, Plan
 from fused_ops.runtime.specs import KERNELS
 
 
@@ -105,25 +105,25 @@ def planning_for(target: Target) -> contextlib.AbstractContextManager[None]:
 
 
 @functools.lru_cache(maxsize=256)
-def _site(
+def _context(
     device: torch.device, backend: str | None, target: Target | None, overrides: Overrides, config_dir: str | None
-) -> Site:
+) -> LaunchContext:
     if target is not None:
         planner = backends.of(target)
         executor = planner if planner.device_type == device.type else backends.INTERPRETER
-        return Site(device, target, planner, executor, overrides, config_dir)
+        return LaunchContext(device, target, planner, executor, overrides, config_dir)
     choice = backends.choose(device, backend)
     if choice.is_slower:
         warn_once(f"{device.type} tensors get the slower {choice.backend.name} backend: {choice.reason}.")
-    return Site(device, choice.backend.describe(device), choice.backend, choice.backend, overrides, config_dir)
+    return LaunchContext(device, choice.backend.describe(device), choice.backend, choice.backend, overrides, config_dir)
 
 
-def site_for(device: torch.device) -> Site:
+def context_for(device: torch.device) -> LaunchContext:
     scope = current()
     backend = scope.backend or os.environ.get("FUSED_OPS_BACKEND")
-    return _site(device, backend, scope.target, scope.overrides, os.environ.get("FUSED_OPS_CONFIG_DIR"))
+    return _context(device, backend, scope.target, scope.overrides, os.environ.get("FUSED_OPS_CONFIG_DIR"))
 
 
 def forget_plans() -> None:
     """Makes every later call plan afresh."""
-    _site.cache_clear()
+    _context.cache_clear()

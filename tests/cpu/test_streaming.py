@@ -42,7 +42,10 @@ def configured_for(elements):
 @pytest.mark.parametrize(("tuned", "alike", "unlike"), [(2**23, 2**24, 2**22), (2**22, 1024, 2**23)])
 def test_a_tuned_entry_serves_only_its_side_of_the_limit(tmp_path, tuned, alike, unlike):
     configured = configured_for(tuned)
-    target, entry = configured.site.target, tuned_tables.new_entry(configured, configured.config.values("cpu"), "timed")
+    target, entry = (
+        configured.context.target,
+        tuned_tables.new_entry(configured, configured.config.values("cpu"), "timed"),
+    )
     assert tuned_tables.merge(tuned_tables.path_in(tmp_path / "configs", target), target, [entry])
     scope.forget_plans()
     assert [configured_for(size).source for size in (alike, unlike)] == ["user", "heuristic"]

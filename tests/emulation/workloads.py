@@ -37,11 +37,11 @@ class Repeats(NamedTuple):
             prefix = "last_" if call.arguments["last_seq"] else "lead_"
         chunks, seq = call.arguments[f"{prefix}chunks"], call.arguments[f"{prefix}seq"]
         tiles = ceil_div(ceil_div(seq, chunks), call.arguments.get("ROWS", 1))
-        units = call.arguments.get("units") or call.arguments["batch"] * chunks
+        tasks = call.arguments.get("tasks") or call.arguments["batch"] * chunks
         return cls(
             tiles_of_a_chunk=min(tiles, 4),
             chunks_of_a_sample=min(chunks, 2),
-            chunks_of_a_program=min(ceil_div(units, call.grid[0]), 2),
+            chunks_of_a_program=min(ceil_div(tasks, call.grid[0]), 2),
         )
 
     def cover(self, other):

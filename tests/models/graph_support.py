@@ -50,8 +50,7 @@ split_for_inductor = aot_autograd(fw_compiler=_run_as_inductor_would, partition_
 
 
 def without_code_generation(module, inputs):
-    """Runs the backend "fused_ops" as far as the split into forward and backward, which saves seconds for each graph.
-    """
+    """Runs the backend "fused_ops" as far as the split into forward and backward, which saves seconds a graph."""
     expressions = rewrite(module, with_inductor=True)
     compiled = split_for_inductor(module, inputs)
     publish(expressions)

@@ -42,7 +42,7 @@ def stepped(optimizer, backend, device):
 
 
 def assert_agree(optimizer):
-    cpu, default = torch.device("cpu"), fused_ops.runtime.scope.site_for(DEVICE).backend.name
+    cpu, default = torch.device("cpu"), fused_ops.runtime.scope.context_for(DEVICE).backend.name
     params = [group["params"][0] for group in optimizer.param_groups]
     gradients(params)
     with fused_ops.use_backend("torch"):

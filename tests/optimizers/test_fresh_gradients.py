@@ -88,14 +88,14 @@ def test_each_step_reads_its_own_gradients_and_state_in_any_order():
     assert_near(torch.stack(ours), torch.stack(theirs))
 
 
-@pytest.mark.parametrize("door", ["optimizer", "clip_grad_norm_", "foreach_norm"])
-def test_the_norm_is_planned_once_wherever_the_gradients_are(door):
+@pytest.mark.parametrize("function", ["optimizer", "clip_grad_norm_", "foreach_norm"])
+def test_the_norm_is_planned_once_wherever_the_gradients_are(function):
     optimizer, params, _ = warm_optimizer(max_grad_norm=1.0)
     call = {
         "optimizer": optimizer.step,
         "clip_grad_norm_": lambda: fused_ops.clip_grad_norm_(params, 1.0),
         "foreach_norm": lambda: fused_ops.foreach_norm([param.grad for param in params]),
-    }[door]
+    }[function]
     plans = []
     for grads in torch.randn(2, 2, 8, device=DEVICE):
         params[0].grad, params[1].grad = grads

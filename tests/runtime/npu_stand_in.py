@@ -235,8 +235,8 @@ def check_other_chips():
     for table, names in tables.items():
         for name in names:
             use_chip(name)
-            site = fused_ops.runtime.scope.site_for(x.device)
-            assert (site.backend.name, lookup.tables_for(site)["shipped"].path.name) == ("ascend", table)
+            context = fused_ops.runtime.scope.context_for(x.device)
+            assert (context.backend.name, lookup.tables_for(context)["shipped"].path.name) == ("ascend", table)
 
 
 def main():

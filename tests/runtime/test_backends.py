@@ -44,7 +44,7 @@ def test_cpu_tensors_get_compiled_kernels(monkeypatch, has_accelerator):
 
 def test_other_devices_warn_once():
     with pytest.warns(UserWarning, match="mps tensors get the slower torch backend") as caught:
-        names = [scope.site_for(torch.device("mps", index)).backend.name for index in range(2)]
+        names = [scope.context_for(torch.device("mps", index)).backend.name for index in range(2)]
     assert (names, len(caught)) == (["torch"] * 2, 1)
 
 

@@ -200,7 +200,7 @@ def test_shipped_tables_are_fresh_and_used(target):
     scope.forget_plans()
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], target)
     assert plan.report.config_source == "shipped"
-    table = lookup.tables_for(plan.configured.site)["shipped"]
+    table = lookup.tables_for(plan.configured.context)["shipped"]
     assert not tuned_tables.outdated(*table)
     assert {one["method"] for one in tuned_tables.load(*table)} == {"fitted, not timed"}
 
@@ -228,9 +228,9 @@ def test_a_tile_that_only_sometimes_fits_is_neither_shipped_nor_fitted_again(tmp
 def test_a_chips_own_shipped_table_comes_before_the_one_that_it_shares(tmp_path, monkeypatch):
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["Ascend910B4"])
     monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
-    assert lookup.tables_for(plan.configured.site)["shipped"].path == tmp_path / "ascend910b2.json"
+    assert lookup.tables_for(plan.configured.context)["shipped"].path == tmp_path / "ascend910b2.json"
     own = shutil.copyfile(ROOT / "tests/fixtures/table-1-ascend910b4.json", tmp_path / "ascend910b4.json")
-    assert lookup.tables_for(plan.configured.site)["shipped"] == (own, plan.configured.site.target)
+    assert lookup.tables_for(plan.configured.context)["shipped"] == (own, plan.configured.context.target)
 
 
 def test_a_shipped_table_outlives_a_failed_rebuild(tmp_path, monkeypatch):

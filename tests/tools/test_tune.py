@@ -85,7 +85,7 @@ def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(
     """block_rows stands for the candidate, to a scripted compiler and clock."""
     faults = {1: Outcome(["does not compile: no"]), 2: Outcome(figures={"spilled_bytes": 8})}
     monkeypatch.setattr(contest, "space", lambda *_: [[{"block_rows": rows} for rows in (1, 2, 4, 32, 64)]])
-    case, target, timed = row_case("modulate", "", (2, 16, 64), "float32"), scope.site_for(DEVICE).target, []
+    case, target, timed = row_case("modulate", "", (2, 16, 64), "float32"), scope.context_for(DEVICE).target, []
 
     def rows():
         return {name: value for _, name, value in scope.current().overrides}["block_rows"]
@@ -118,7 +118,7 @@ def test_every_kernel_has_a_search_space_of_possible_configs(name):
     searched = set()
     for case in workloads.select(workload="dit-xl") + workloads.select(workload="ltx"):
         for plan, _ in jobs_of(case, chip(name)):
-            default, backend = plan.configured, plan.configured.site.backend
+            default, backend = plan.configured, plan.configured.context.backend
             for group in contest.space(default):
                 searched.add(default.kernel)
                 for changes in group:
@@ -230,7 +230,7 @@ def test_a_broken_offline_compiler_is_told_from_bad_candidates(monkeypatch, caps
             (future := Future()).set_result(Outcome(["does not compile: no licence"]))
             return future
 
-    monkeypatch.setattr(tuner, "_compilers", lambda site: contextlib.nullcontext(Broken()))
+    monkeypatch.setattr(tuner, "_compilers", lambda context: contextlib.nullcontext(Broken()))
     finished = tune(**SMALL)
     assert "fails on the default of modulate_forward too (does not compile: no licence)" in capsys.readouterr().out
     assert len(finished) == 3
@@ -240,36 +240,36 @@ def test_a_broken_offline_compiler_is_told_from_bad_candidates(monkeypatch, caps
 @pytest.mark.parametrize("spared", [0, 1], ids=["even the default", "all but the default"])
 def test_nothing_is_saved_as_timed_if_no_candidate_runs(spared, monkeypatch):
     monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 3}]])
-    site = scope.site_for(DEVICE)
-    run = site.executor.run
+    context = scope.context_for(DEVICE)
+    run = context.executor.run
 
     def broken(call, pointers):
         if call.config.programs_per_core == 3 or not spared:
             raise RuntimeError("no compiler")
         run(call, pointers)
 
-    monkeypatch.setattr(site.executor, "run", broken)
+    monkeypatch.setattr(context.executor, "run", broken)
     with pytest.raises(fused_ops.ArgumentError, match=r"nothing was tuned: .*no compiler"):
         tune(**SMALL)
-    assert tuned_tables.load(lookup.tables_for(site)["user"].path, site.target) == []
+    assert tuned_tables.load(lookup.tables_for(context)["user"].path, context.target) == []
 
 
 def test_an_entry_that_no_longer_compiles_is_replaced(monkeypatch):
     monkeypatch.setattr(contest, "space", lambda *_: [[{"programs_per_core": 1}]])
     monkeypatch.setattr(lookup, "_rejected", set())
-    selection, site = {"op": "foreach_addcmul_", "shape": "1x1x64"}, scope.site_for(DEVICE)
+    selection, context = {"op": "foreach_addcmul_", "shape": "1x1x64"}, scope.context_for(DEVICE)
     tune(**selection)
-    (entry,) = tuned_tables.load(path := lookup.tables_for(site)["user"].path, site.target)
-    tuned_tables.merge(path, site.target, [entry | {"config": entry["config"] | {"blocks_per_program": 7}}])
-    run = site.executor.run
+    (entry,) = tuned_tables.load(path := lookup.tables_for(context)["user"].path, context.target)
+    tuned_tables.merge(path, context.target, [entry | {"config": entry["config"] | {"blocks_per_program": 7}}])
+    run = context.executor.run
 
     def refusing(call, pointers):
         assert call.config.blocks_per_program != 7
         run(call, pointers)
 
-    monkeypatch.setattr(site.executor, "run", refusing)
+    monkeypatch.setattr(context.executor, "run", refusing)
     tune(**selection, retune=True)
-    assert tuned_tables.load(path, site.target)[0]["config"]["blocks_per_program"] != 7
+    assert tuned_tables.load(path, context.target)[0]["config"]["blocks_per_program"] != 7
 
 
 def test_a_case_that_is_too_large_is_skipped_and_the_sweep_goes_on(tmp_path, monkeypatch, capsys):

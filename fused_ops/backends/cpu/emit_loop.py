@@ -158,8 +158,7 @@ class _Body:
         return formulas.formula(source, [self._vector(operand, indices) for operand in source.operands])
 
     def _is_in_registers(self, value: Value, earlier: Value) -> bool:
-        """Returns whether this loop computes all the way from the earlier value, and reads none of that from an array.
-        """
+        """Returns whether this loop computes all the way from the earlier value, with no read from an array."""
         while value is not earlier and value.source is not None:
             if self._arrays.get(value, self._loop) is not self._loop:
                 return False

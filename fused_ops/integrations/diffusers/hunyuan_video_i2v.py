@@ -1,7 +1,7 @@
 """HunyuanVideo's image-to-video blocks, where the first frame's tokens have a modulation of their own.
 
-Each site runs on the two slices of the stream, which costs less memory than a modulation for every token. A norm that
-has to be called must see the whole stream once, so then diffusers' own forward runs.
+Each fused call runs on the two slices of the stream, which costs less memory than a modulation for every token. A norm
+that has to be called must see the whole stream once, so then diffusers' own forward runs.
 """
 
 from typing import Any

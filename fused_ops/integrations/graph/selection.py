@@ -13,7 +13,7 @@ from fused_ops.integrations.graph.modulations import modulation_readings
 from fused_ops.integrations.graph.nodes import depends_on_data, is_only_for, is_tensor, name_of
 from fused_ops.integrations.graph.obstacles import Obstacles
 from fused_ops.integrations.graph.rotations import find_rotations
-from fused_ops.runtime.scope import site_for
+from fused_ops.runtime.scope import context_for
 
 
 @dataclass
@@ -129,7 +129,7 @@ def _as_heads_if_they_are(match: Match, obstacles: Obstacles) -> Match:
 def _why_inductor_is_better(match: Match) -> str | None:
     if match.norm is None:
         return "it has no norm, so Inductor can fuse it with its neighbours"
-    if not site_for(match.result.device).backend.has_kernels:
+    if not context_for(match.result.device).backend.has_kernels:
         return "there are no kernels for its device, so Inductor is faster"
     return None
 

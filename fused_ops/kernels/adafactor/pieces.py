@@ -1,4 +1,4 @@
-"""Finds a unit of work in a table of pieces, and its tensors and settings."""
+"""Finds a task in a table of pieces, and its tensors and settings."""
 
 import triton
 import triton.language as tl
@@ -41,17 +41,17 @@ def size(piece, FIELD: tl.constexpr):
 
 
 @triton.jit
-def locate(table, count, search_steps, unit, FIRST: tl.constexpr):
-    """Returns the unit's piece, and its number within that (int64)."""
+def locate(table, count, search_steps, task, FIRST: tl.constexpr):
+    """Returns the task's piece, and its number within that (int64)."""
     low = tl.full((), 0, tl.int32)
     high = low + count
     for _ in range(search_steps):
         middle = (low + high) // 2
-        started = tl.load(table + (middle * _FIELDS + FIRST)) <= unit
+        started = tl.load(table + (middle * _FIELDS + FIRST)) <= task
         low = tl.where(started, middle, low)
         high = tl.where(started, high, middle)
     piece = table + low * _FIELDS
-    return piece, unit - tl.load(piece + FIRST)
+    return piece, task - tl.load(piece + FIRST)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def places(piece, entry, outer, lane):
 
 @triton.jit
 def block_of_lanes(piece, entry, number, LANES: tl.constexpr):
-    """Returns `places` for the first matrix of a stacked piece's unit, and how many matrices the unit has."""
+    """Returns `places` for the first matrix of a stacked piece's task, and how many matrices the task has."""
     matrices = tl.load(piece + _LANES)
     blocks = (matrices + (LANES - 1)) // LANES
     lane = number % blocks * LANES

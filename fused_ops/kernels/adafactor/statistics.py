@@ -14,7 +14,7 @@ from fused_ops.kernels.lists.squares import add_up
 from fused_ops.kernels.rounding import widen
 from fused_ops.kernels.steps import shared
 
-_COUNTS = ["entries", "count", "search_steps", "units", "bands", "term_count"]
+_COUNTS = ["entries", "count", "search_steps", "tasks", "bands", "term_count"]
 
 
 @triton.jit
@@ -32,13 +32,13 @@ def _updated(moments, offsets, mask, squares, count, rate, eps):
 @triton.jit(do_not_specialize=_COUNTS[:4])
 def tiled_ys(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf,
-    entries, count, search_steps, units, max_norm, GRADS: tl.constexpr, STEPS: tl.constexpr, STEPS_AT: tl.constexpr,
+    entries, count, search_steps, tasks, max_norm, GRADS: tl.constexpr, STEPS: tl.constexpr, STEPS_AT: tl.constexpr,
     LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
-    """A unit is a strip of LANES columns, all the way down a matrix."""
+    """A task is a strip of LANES columns, all the way down a matrix."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
-    for unit in range(tl.program_id(0), units * proceed, tl.num_programs(0)):
-        piece, number = pieces.locate(table, count, search_steps, unit, pieces.FIRST_STRIP)
+    for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
+        piece, number = pieces.locate(table, count, search_steps, task, pieces.FIRST_STRIP)
         entry = pieces.entry_of(piece, manifest, entries, LISTS)
         factor, rate, eps = pieces.second_moment_settings(entry, group_floats, group_integers, clip, grad_scale,
                                                           tensor_norms, STEPS_AT, STEPS)
@@ -62,13 +62,13 @@ def tiled_ys(
 @triton.jit(do_not_specialize=_COUNTS[:4])
 def tiled_xs(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, partials,
-    entries, count, search_steps, units, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr, STEPS: tl.constexpr,
+    entries, count, search_steps, tasks, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr, STEPS: tl.constexpr,
     STEPS_AT: tl.constexpr, LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
-    """A unit is a band of ROWS rows, all the way across a matrix. PARAMS is None if the weights need no sum."""
+    """A task is a band of ROWS rows, all the way across a matrix. PARAMS is None if the weights need no sum."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
-    for unit in range(tl.program_id(0), units * proceed, tl.num_programs(0)):
-        piece, number = pieces.locate(table, count, search_steps, unit, pieces.FIRST_BAND)
+    for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
+        piece, number = pieces.locate(table, count, search_steps, task, pieces.FIRST_BAND)
         entry = pieces.entry_of(piece, manifest, entries, LISTS)
         factor, rate, eps = pieces.second_moment_settings(entry, group_floats, group_integers, clip, grad_scale,
                                                           tensor_norms, STEPS_AT, STEPS)
@@ -97,25 +97,25 @@ def tiled_xs(
                         weight_sums += tl.sum(p * p, 1)
                 x = _updated(xs + row, rows, rows < height - row, sums, width, rate, eps)
                 is_a_row = pieces.are_below(height - row, ROWS)
-                tl.store(partials + unit, tl.sum(sums_over_ys / tl.where(is_a_row, x, 1.0), 0))
+                tl.store(partials + task, tl.sum(sums_over_ys / tl.where(is_a_row, x, 1.0), 0))
                 if PARAMS is not None:
-                    tl.store(partials + units + unit, tl.sum(weight_sums, 0))
+                    tl.store(partials + tasks + task, tl.sum(weight_sums, 0))
 
 
 @triton.jit(do_not_specialize=_COUNTS)
 def tiled_totals(
-    manifest, table, squares, found_inf, partials, means, terms, entries, count, search_steps, units, bands, term_count,
+    manifest, table, squares, found_inf, partials, means, terms, entries, count, search_steps, tasks, bands, term_count,
     SUMS_WEIGHTS: tl.constexpr, LISTS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
-    """A unit is a matrix. ROWS is that of `tiled_xs`, which had `bands` units."""
+    """A task is a matrix. ROWS is that of `tiled_xs`, which had `bands` tasks."""
     proceed, _ = shared.decide(squares, found_inf, 1.0)
-    for unit in range(tl.program_id(0), units * proceed, tl.num_programs(0)):
-        piece, number = pieces.locate(table, count, search_steps, unit, pieces.FIRST_MATRIX)
+    for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
+        piece, number = pieces.locate(table, count, search_steps, task, pieces.FIRST_MATRIX)
         _start, xs, ys = pieces.places(piece, pieces.entry_of(piece, manifest, entries, LISTS), number, 0)
         height, ys_are_rows = pieces.size(piece, pieces.X), pieces.size(piece, pieces.YS_ARE_ROWS)
         of_xs, of_ys = height * (1 - ys_are_rows), pieces.size(piece, pieces.Y) * ys_are_rows
         mean = (add_up(xs, of_xs, 1.0, LANES) + add_up(ys, of_ys, 1.0, LANES)) / (of_xs + of_ys).to(tl.float32)
-        tl.store(means + unit, mean)
+        tl.store(means + task, mean)
         own_bands = (height + (ROWS - 1)) // ROWS
         own = partials + (tl.load(piece + pieces.FIRST_BAND) + number * own_bands)
         term = terms + (tl.load(piece + pieces.FIRST_TERM) + number)
@@ -127,13 +127,13 @@ def tiled_totals(
 @triton.jit(do_not_specialize=[*_COUNTS[:4], "term_count"])
 def stacked(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, terms,
-    entries, count, search_steps, units, term_count, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr,
+    entries, count, search_steps, tasks, term_count, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr,
     STEPS: tl.constexpr, STEPS_AT: tl.constexpr, LISTS: tl.constexpr, STRIDED: tl.constexpr, LANES: tl.constexpr,
 ):
-    """A unit is a block of LANES matrices. Unless STRIDED, they and their second moments lie side by side."""
+    """A task is a block of LANES matrices. Unless STRIDED, they and their second moments lie side by side."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
-    for unit in range(tl.program_id(0), units * proceed, tl.num_programs(0)):
-        piece, number = pieces.locate(table, count, search_steps, unit, pieces.FIRST_UPDATE)
+    for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
+        piece, number = pieces.locate(table, count, search_steps, task, pieces.FIRST_UPDATE)
         entry = pieces.entry_of(piece, manifest, entries, LISTS)
         factor, rate, eps = pieces.second_moment_settings(entry, group_floats, group_integers, clip, grad_scale,
                                                           tensor_norms, STEPS_AT, STEPS)

@@ -19,7 +19,7 @@ _CLIP_THRESHOLD = tl.constexpr(int(Column.OWN + Own.CLIP_THRESHOLD))
 _SCALE_PARAMETER = tl.constexpr(int(Column.OWN + Own.SCALE_PARAMETER))
 _RELATIVE_STEP = tl.constexpr(int(Column.OWN + Own.RELATIVE_STEP))
 _WARMUP_INIT = tl.constexpr(int(Column.OWN + Own.WARMUP_INIT))
-_COUNTS = ["entries", "count", "search_steps", "units"]
+_COUNTS = ["entries", "count", "search_steps", "tasks"]
 
 
 @triton.jit(do_not_specialize=["entries", "term_count"])
@@ -116,16 +116,16 @@ def _settings(piece, entry, entries, group_floats, group_integers, sizes, clip, 
 @triton.jit(do_not_specialize=_COUNTS)
 def update_tiled(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, sizes, means,
-    entries, count, search_steps, units, max_norm,
+    entries, count, search_steps, tasks, max_norm,
     PARAMS: tl.constexpr, GRADS: tl.constexpr, EXP_AVGS: tl.constexpr, EMAS: tl.constexpr, COMPENSATIONS: tl.constexpr,
     STEPS: tl.constexpr, STEPS_AT: tl.constexpr, EXP_AVGS_AT: tl.constexpr, EMAS_AT: tl.constexpr,
     STOCHASTIC: tl.constexpr, ALL_STOCHASTIC: tl.constexpr,
     LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
-    """A unit is a band of ROWS rows, all the way across a matrix."""
+    """A task is a band of ROWS rows, all the way across a matrix."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
-    for unit in range(tl.program_id(0), units * proceed, tl.num_programs(0)):
-        piece, number = pieces.locate(table, count, search_steps, unit, pieces.FIRST_UPDATE)
+    for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
+        piece, number = pieces.locate(table, count, search_steps, task, pieces.FIRST_UPDATE)
         entry = pieces.entry_of(piece, manifest, entries, LISTS)
         scale, kept, rate1, ema_rate, stochastic, key, index = _settings(
             piece, entry, entries, group_floats, group_integers, sizes, clip, grad_scale, tensor_norms,
@@ -151,16 +151,16 @@ def update_tiled(
 @triton.jit(do_not_specialize=_COUNTS)
 def update_stacked(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, sizes,
-    entries, count, search_steps, units, max_norm,
+    entries, count, search_steps, tasks, max_norm,
     PARAMS: tl.constexpr, GRADS: tl.constexpr, EXP_AVGS: tl.constexpr, EMAS: tl.constexpr, COMPENSATIONS: tl.constexpr,
     STEPS: tl.constexpr, STEPS_AT: tl.constexpr, EXP_AVGS_AT: tl.constexpr, EMAS_AT: tl.constexpr,
     STOCHASTIC: tl.constexpr, ALL_STOCHASTIC: tl.constexpr,
     LISTS: tl.constexpr, STRIDED: tl.constexpr, LANES: tl.constexpr,
 ):
-    """It has the units of `statistics.stacked`."""
+    """It has the tasks of `statistics.stacked`."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
-    for unit in range(tl.program_id(0), units * proceed, tl.num_programs(0)):
-        piece, number = pieces.locate(table, count, search_steps, unit, pieces.FIRST_UPDATE)
+    for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
+        piece, number = pieces.locate(table, count, search_steps, task, pieces.FIRST_UPDATE)
         entry = pieces.entry_of(piece, manifest, entries, LISTS)
         scale, kept, rate1, ema_rate, stochastic, key, index = _settings(
             piece, entry, entries, group_floats, group_integers, sizes, clip, grad_scale, tensor_norms,

@@ -1,4 +1,4 @@
-"""Backward of the formula in `forward`. `x` is what was normalised, and `unit_x` its normalised value.
+"""Backward of the formula in `forward`. `x` is what was normalised, and `x_hat` its normalised value.
 
 Gradients of x's size are written in place. For the others each part of a sample writes one float32 row of partial
 sums, and `column_sums` adds those up. A gradient that is not wanted is None.
@@ -25,14 +25,14 @@ def _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd, s
           H: tl.constexpr, NORM: tl.constexpr, EVICT: tl.constexpr):
     dy = load_operand(d_out, d_out_batch, d_out_row, sample, row, live, cols, H, EVICT)
     if x is None:
-        unit_x = tl.full((), 0.0, tl.float32)
+        x_hat = tl.full((), 0.0, tl.float32)
     else:
-        unit_x = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
+        x_hat = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
     if NORM == LAYER:
-        unit_x -= mean
+        x_hat -= mean
     if NORM is not None:
-        unit_x *= rstd
-    return dy, unit_x
+        x_hat *= rstd
+    return dy, x_hat
 
 
 @triton.jit
@@ -42,13 +42,13 @@ def _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H: tl.
 
 
 @triton.jit
-def _through_norm(d_unit, unit_x, rstd, level, slope, H: tl.constexpr, NORM: tl.constexpr):
-    """`level` and `slope` are the row sums of d_unit and of d_unit * unit_x."""
+def _through_norm(d_x_hat, x_hat, rstd, level, slope, H: tl.constexpr, NORM: tl.constexpr):
+    """`level` and `slope` are the row sums of d_x_hat and of d_x_hat * x_hat."""
     if NORM == LAYER:
-        d_unit -= (level * (1.0 / H))[:, None]
+        d_x_hat -= (level * (1.0 / H))[:, None]
     if NORM is not None:
-        d_unit = (d_unit - unit_x * (slope * (1.0 / H))[:, None]) * rstd
-    return d_unit
+        d_x_hat = (d_x_hat - x_hat * (slope * (1.0 / H))[:, None]) * rstd
+    return d_x_hat
 
 
 @triton.jit
@@ -74,10 +74,10 @@ def _stream_gradients(dx, gate_sum, held_gate, d_summed, d_summed_batch, d_summe
 
 
 @triton.jit
-def _modulation_gradients(dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
+def _modulation_gradients(dy, x_hat, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
                           d_scale, d_shift, d_weight, d_bias, token, live, cols,
                           H: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr):
-    """While scale is the same for every row, the sums of dy and dy * unit_x give all four gradients."""
+    """While scale is the same for every row, the sums of dy and dy * x_hat give all four gradients."""
     if SHIFT_PER_TOKEN:
         store_tile(d_shift, dy, token, live, cols, H)
     # A sum is kept only if a gradient reads it: Triton-Ascend 3.2.0 aborts on one that nothing reads.
@@ -86,12 +86,12 @@ def _modulation_gradients(dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_
         dy_sum += dy
     if scale_row is None:
         if d_scale is not None or d_weight is not None:
-            dy_x_sum += dy * unit_x
+            dy_x_sum += dy * x_hat
     else:
-        affine = unit_x * load_vector(weight, 0, cols, H, 1.0) + load_vector(bias, 0, cols, H, 0.0)
+        affine = x_hat * load_vector(weight, 0, cols, H, 1.0) + load_vector(bias, 0, cols, H, 0.0)
         store_tile(d_scale, dy * affine, token, live, cols, H)
         if d_weight is not None:
-            dy_x_sum += dy * factor * unit_x
+            dy_x_sum += dy * factor * x_hat
         if d_bias is not None:
             bias_sum += dy * factor
     return dy_sum, dy_x_sum, bias_sum
@@ -132,22 +132,22 @@ def _empty_sums(ROWS: tl.constexpr, COLS: tl.constexpr):
     return zeros, zeros, zeros, zeros
 
 
-@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "units"])
+@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "tasks"])
 def on_chip_backward(
     d_out, d_summed, x, branch, gate, scale, weight, bias, means, rstds,
     d_x, d_branch, d_gate, d_scale, d_shift, d_weight, d_bias,
     d_out_batch, d_out_row, d_summed_batch, d_summed_row, x_batch, x_row, branch_batch, branch_row,
     gate_batch, gate_row, scale_batch, scale_row,
-    seq, chunks, chunk_rows, units, origin,
+    seq, chunks, chunk_rows, tasks, origin,
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
     TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
     THREADS: tl.constexpr, HOLD_GATE: tl.constexpr,
 ):
     """It is tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
-        part = unit // COLUMN_BLOCKS
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        part = task // COLUMN_BLOCKS
         sample, first, count = locate(part, seq, chunks, chunk_rows)
-        col = first_column(unit, origin, COLUMN_BLOCKS, HEAD)
+        col = first_column(task, origin, COLUMN_BLOCKS, HEAD)
         head_cols = col + tl.arange(0, HEAD)
         head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum = _empty_sums(ROWS, HEAD)
         if HOLD:
@@ -181,19 +181,19 @@ def on_chip_backward(
             head_dy_sum, head_dy_x_sum, head_bias_sum = _modulation_gradients(
                 head_dy, head_x, head_factor, head_dy_sum, head_dy_x_sum, head_bias_sum, scale_row, weight, bias,
                 d_scale, d_shift, d_weight, d_bias, token, live, head_cols, H, SHIFT_PER_TOKEN)
-            head_d_unit = head_dy * head_gain
+            head_d_task = head_dy * head_gain
             level = tl.zeros((ROWS,), tl.float32)
             slope = level
             if NORM is not None:
-                level = partial_sums(head_d_unit, x, THREADS)
-                slope = partial_sums(head_d_unit * head_x, x, THREADS)
+                level = partial_sums(head_d_task, x, THREADS)
+                slope = partial_sums(head_d_task * head_x, x, THREADS)
             if TAIL > 0:
                 tail_dy_sum, tail_dy_x_sum, tail_bias_sum = _modulation_gradients(
                     tail_dy, tail_x, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row, weight, bias,
                     d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, SHIFT_PER_TOKEN)
-                tail_d_unit = tail_dy * tail_gain
-                level += partial_sums(tail_d_unit, x, THREADS)
-                slope += partial_sums(tail_d_unit * tail_x, x, THREADS)
+                tail_d_task = tail_dy * tail_gain
+                level += partial_sums(tail_d_task, x, THREADS)
+                slope += partial_sums(tail_d_task * tail_x, x, THREADS)
             if NORM == LAYER:
                 level, slope = both_finished(level, slope, THREADS)
             else:
@@ -201,11 +201,11 @@ def on_chip_backward(
 
             if TAIL > 0:
                 tail_gate_sum = _stream_gradients(
-                    _through_norm(tail_d_unit, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
+                    _through_norm(tail_d_task, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
                     d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                     gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, tail_cols, H, EVICT)
             head_gate_sum = _stream_gradients(
-                _through_norm(head_d_unit, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
+                _through_norm(head_d_task, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, head_cols, H, EVICT)
 
@@ -218,18 +218,18 @@ def on_chip_backward(
                             sample, part, tail_cols, H, SHIFT_PER_TOKEN)
 
 
-@triton.jit(do_not_specialize=["chunks", "units"])
+@triton.jit(do_not_specialize=["chunks", "tasks"])
 def looping_backward(
     d_out, d_summed, x, branch, gate, scale, weight, bias, means, rstds,
     d_x, d_branch, d_gate, d_scale, d_shift, d_weight, d_bias,
     d_out_batch, d_out_row, d_summed_batch, d_summed_row, x_batch, x_row, branch_batch, branch_row,
     gate_batch, gate_row, scale_batch, scale_row,
-    x_col, seq, chunks, units,
+    x_col, seq, chunks, tasks,
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     EVICT: tl.constexpr,
 ):
     """It passes over H twice. A part is one tile tall, so tall tiles keep the partial sums small."""
-    for part in range(tl.program_id(0), units, tl.num_programs(0)):
+    for part in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sample, row, count = locate(part, seq, chunks, ROWS)
         token = sample * seq + row
         live = tl.arange(0, ROWS) < count
@@ -241,24 +241,24 @@ def looping_backward(
         if NORM is not None:
             for col in range(0, H, BLOCK):
                 cols = col + tl.arange(0, BLOCK)
-                dy, unit_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
+                dy, x_hat = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
                                    sample, row, live, cols, H, NORM, "")
                 factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
                 if NORM == LAYER:
                     level += row_sums(dy * gain)
-                slope += row_sums(dy * gain * unit_x)
+                slope += row_sums(dy * gain * x_hat)
 
         for col in range(0, H, BLOCK):
             cols = col + tl.arange(0, BLOCK)
-            dy, unit_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
+            dy, x_hat = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
                                sample, row, live, cols, H, NORM, EVICT)
             factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
             dy_sum, dy_x_sum, bias_sum, gate_sum = _empty_sums(ROWS, BLOCK)
             dy_sum, dy_x_sum, bias_sum = _modulation_gradients(
-                dy, unit_x, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
+                dy, x_hat, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
                 d_scale, d_shift, d_weight, d_bias, token, live, cols, H, SHIFT_PER_TOKEN)
             gate_sum = _stream_gradients(
-                _through_norm(dy * gain, unit_x, rstd, level, slope, H, NORM), gate_sum, None,
+                _through_norm(dy * gain, x_hat, rstd, level, slope, H, NORM), gate_sum, None,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, cols, H, EVICT)
             _store_partials(dy_sum, dy_x_sum, bias_sum, gate_sum, scale, scale_batch, scale_row,

@@ -61,11 +61,11 @@ def _write(out, piece, mean, rstd, gain, offset, token, live, cols, H: tl.conste
     store_tile(out, piece * gain + offset, token, live, cols, H)
 
 
-@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "units"])
+@triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "tasks"])
 def on_chip_forward(
     x, branch, gate, scale, shift, weight, bias, out, summed, means, rstds,
     x_batch, x_row, branch_batch, branch_row, gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
-    seq, chunks, chunk_rows, units, origin, eps,
+    seq, chunks, chunk_rows, tasks, origin, eps,
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
     COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
     THREADS: tl.constexpr, ONE_TILE: tl.constexpr, HOLD_GATE: tl.constexpr, BY_CASTING: tl.constexpr,
@@ -77,9 +77,9 @@ def on_chip_forward(
     With ONE_TILE for each program, both loops compile away, and free the registers that they would hold.
     """
     program = tl.program_id(0)
-    for unit in range(program, program + 1 if ONE_TILE else units, 1 if ONE_TILE else tl.num_programs(0)):
-        sample, first, count = locate(unit // COLUMN_BLOCKS, seq, chunks, chunk_rows)
-        col = first_column(unit, origin, COLUMN_BLOCKS, HEAD)
+    for task in range(program, program + 1 if ONE_TILE else tasks, 1 if ONE_TILE else tl.num_programs(0)):
+        sample, first, count = locate(task // COLUMN_BLOCKS, seq, chunks, chunk_rows)
+        col = first_column(task, origin, COLUMN_BLOCKS, HEAD)
         head_cols = col + tl.arange(0, HEAD)
         if TAIL > 0:
             tail_cols = (col + HEAD) + tl.arange(0, TAIL)
@@ -134,17 +134,17 @@ def on_chip_forward(
 
 
 # `seq` stays specialised: a transposed x is read along it, in vectors only if it is a multiple of 16.
-@triton.jit(do_not_specialize=["chunks", "units"])
+@triton.jit(do_not_specialize=["chunks", "tasks"])
 def looping_forward(
     x, branch, gate, scale, shift, weight, bias, out, summed, means, rstds,
     x_batch, x_row, branch_batch, branch_row, gate_batch, gate_row, scale_batch, scale_row, shift_batch, shift_row,
-    x_col, seq, chunks, units, eps,
+    x_col, seq, chunks, tasks, eps,
     H: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr,
     BY_CASTING: tl.constexpr,
 ):
     """It serves rows too wide for the chip, and a transposed x, in one pass over H for statistics and one to write."""
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
-        sample, row, count = locate(unit, seq, chunks, ROWS)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sample, row, count = locate(task, seq, chunks, ROWS)
         token = sample * seq + row
         live = tl.arange(0, ROWS) < count
 

@@ -1,6 +1,6 @@
 """Backward of `norm_rope`: the transposed rotation, and then the norm's own backward.
 
-For a weight and a bias, each unit of work writes one float32 row of partial sums, and `column_sums` adds those up.
+For a weight and a bias, each task writes one float32 row of partial sums, and `column_sums` adds those up.
 A gradient that is not wanted is None.
 """
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.kernels.norm_rope.heads import (
-    first_unit,
+    first_task,
     load_heads,
     statistic_lanes,
     store_heads,
@@ -44,7 +44,7 @@ def _clear(partials, at, origin, N: tl.constexpr, D: tl.constexpr, SPLIT: tl.con
 @triton.jit
 def _added(first_sum, second_sum, first, second, partials, at, head, origin, SPANS_TILES: tl.constexpr,
            N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr):
-    """Sums that span several tiles are kept in the unit's own row of `partials`, and others on chip."""
+    """Sums that span several tiles are kept in the task's own row of `partials`, and others on chip."""
     if SPANS_TILES:
         old_first, old_second = load_heads(partials + at, D, head, origin, N, D, SPLIT, first.shape[0], first.shape[1])
         store_heads(partials + at, D, old_first + first, old_second + second, head, origin, N, D, SPLIT)
@@ -96,9 +96,9 @@ def norm_rope_backward(
             x_batch, x_token, x_head = last_x_batch, last_x_token, D if last_x_head is None else last_x_head
             seq, chunks, chunk_rows, joined_at, taken = last_seq, last_chunks, last_chunk_rows, lead_seq, batch * chunks
 
-        for unit in range(first_unit(taken), batch * chunks, tl.num_programs(0)):
-            sample, first_row, count = locate(unit, seq, chunks, chunk_rows)
-            sums_at = tl.cast(unit, tl.int64) * COUNT
+        for task in range(first_task(taken), batch * chunks, tl.num_programs(0)):
+            sample, first_row, count = locate(task, seq, chunks, chunk_rows)
+            sums_at = tl.cast(task, tl.int64) * COUNT
             zeros = tl.zeros((HEADS, LANES), tl.float32)
             first_weight_sum, second_weight_sum, first_bias_sum, second_bias_sum = zeros, zeros, zeros, zeros
             if SPANS_TILES:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fused_ops.kernels.norm_rope.heads import (
     centred,
-    first_unit,
+    first_task,
     load_heads,
     statistic_lanes,
     store_heads,
@@ -48,7 +48,7 @@ def norm_rope_forward(
     HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr,
     STEP: tl.constexpr, BY_GATHER: tl.constexpr, STAGES: tl.constexpr, ONE_TOKEN: tl.constexpr,
 ):
-    """The stream `last` may be absent. A unit of work is a chunk of one sample's tokens, in one stream.
+    """The stream `last` may be absent. A task is a chunk of one sample's tokens, in one stream.
 
     A stream's head stride is None if its heads lie end to end, so that the compiler knows that they do.
     With ONE_TOKEN for each program, the loops compile away, and free the registers that they would hold.
@@ -68,10 +68,10 @@ def norm_rope_forward(
             x_batch, x_token, x_head = last_x_batch, last_x_token, D if last_x_head is None else last_x_head
             seq, chunks, chunk_rows, joined_at, taken = last_seq, last_chunks, last_chunk_rows, lead_seq, batch * chunks
 
-        begin, end = first_unit(taken), batch * chunks
-        for unit in range(begin, tl.minimum(end, begin + 1) if ONE_TOKEN else end,
+        begin, end = first_task(taken), batch * chunks
+        for task in range(begin, tl.minimum(end, begin + 1) if ONE_TOKEN else end,
                           1 if ONE_TOKEN else tl.num_programs(0)):
-            sample, first_row, count = locate(unit, seq, chunks, chunk_rows)
+            sample, first_row, count = locate(task, seq, chunks, chunk_rows)
             if not SPANS_TILES:
                 first_gain, second_gain = load_heads(weight, WEIGHT_HEAD, 0, origin, N, D, SPLIT, HEADS, LANES)
                 first_offset, second_offset = load_heads(bias, WEIGHT_HEAD, 0, origin, N, D, SPLIT, HEADS, LANES)

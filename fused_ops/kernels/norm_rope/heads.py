@@ -12,8 +12,8 @@ from fused_ops.kernels.rounding import narrow, widen
 
 
 @triton.jit
-def first_unit(taken):
-    """Returns this program's first unit of a stream, after `taken` units of the stream before it."""
+def first_task(taken):
+    """Returns this program's first task of a stream, after `taken` tasks of the stream before it."""
     programs = tl.num_programs(0)
     return (tl.program_id(0) + programs - taken % programs) % programs
 

@@ -17,9 +17,9 @@ def _sum_terms(partials, total, groups, terms, width, taken, ROWS: tl.constexpr,
         blocks = (width + (BLOCK - 1)) // BLOCK
         rows = tl.arange(0, ROWS)
         cols = tl.arange(0, BLOCK)
-        for unit in range((tl.program_id(0) + programs - taken) % programs, groups * blocks, programs):
-            group = tl.cast(unit // blocks, tl.int64)
-            col = tl.cast(unit % blocks, tl.int64) * BLOCK
+        for task in range((tl.program_id(0) + programs - taken) % programs, groups * blocks, programs):
+            group = tl.cast(task // blocks, tl.int64)
+            col = tl.cast(task % blocks, tl.int64) * BLOCK
             real = cols < tl.minimum(width - col, BLOCK).to(tl.int32)
             sums = tl.zeros((ROWS, BLOCK), tl.float32)
             for term in range(0, terms, ROWS):

@@ -22,9 +22,9 @@ def locate(part, seq, chunks, chunk_rows):
 
 
 @triton.jit
-def first_column(unit, origin, COLUMN_BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+def first_column(task, origin, COLUMN_BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
     """`origin` is None, or a run-time zero: Ascend 950's compiler fails on a partial row whose length it knows."""
-    col = tl.cast(unit % COLUMN_BLOCKS, tl.int32) * BLOCK
+    col = tl.cast(task % COLUMN_BLOCKS, tl.int32) * BLOCK
     if origin is not None:
         col += origin
     return col

@@ -14,7 +14,7 @@ from fused_ops.backends.calls import Argument
 from fused_ops.checks import check_shape, dtype_name
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.batch import Tags
-from fused_ops.multi_tensor.layout import Bucket, ListMeta
+from fused_ops.multi_tensor.layout import ListMeta, Sublist
 from fused_ops.multi_tensor.specs import ListProblem
 from fused_ops.multi_tensor.upload import upload
 from fused_ops.ops.adafactor import formula, specs, tables
@@ -24,8 +24,8 @@ from fused_ops.ops.steps.rule import Rule, Work, rounding_switches
 from fused_ops.runtime import shape_log
 from fused_ops.runtime.launch import launch, replanning
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Plan, Site
-from fused_ops.runtime.scope import site_for
+from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.scope import context_for
 from fused_ops.runtime.specs import AnyKernel
 
 _STREAMS = ("params", "grads", "exp_avgs", "emas", "compensations")
@@ -48,32 +48,32 @@ class _Plans(NamedTuple):
     workspace: dict[str, int]  # the length of each of its parts
 
 
-def _dtypes(bucket: Bucket) -> dict[str, torch.dtype | None]:
-    return {role.name: dtype for role, dtype in zip(ADAFACTOR.roles, bucket.dtypes, strict=True)}
+def _dtypes(sublist: Sublist) -> dict[str, torch.dtype | None]:
+    return {role.name: dtype for role, dtype in zip(ADAFACTOR.roles, sublist.dtypes, strict=True)}
 
 
-def _streams(bucket: Bucket) -> dict[str, torch.dtype]:
-    return {name: dtype for name, dtype in _dtypes(bucket).items() if dtype and name in _STREAMS}
+def _streams(sublist: Sublist) -> dict[str, torch.dtype]:
+    return {name: dtype for name, dtype in _dtypes(sublist).items() if dtype and name in _STREAMS}
 
 
-def _problem(bucket: Bucket, options: _Options, kernel: AnyKernel) -> ListProblem:
-    streams = _streams(bucket)
+def _problem(sublist: Sublist, options: _Options, kernel: AnyKernel) -> ListProblem:
+    streams = _streams(sublist)
     if kernel is not specs.UPDATE:
         streams = {"grads": streams["grads"]}
     read = sum(dtype.itemsize for dtype in streams.values())
     return ListProblem(
         variant=" ".join([*(f"{name}={dtype_name(dtype)}" for name, dtype in streams.items()), *options.switches]),
         per_element=Traffic(read=read, written=read - streams["grads"].itemsize),
-        entries=len(bucket.entries),
-        total_elements=max(1, int(bucket.numels.sum())),
+        entries=len(sublist.entries),
+        total_elements=max(1, int(sublist.numels.sum())),
         narrow_lists=sum(dtype.itemsize == 2 for dtype in streams.values()),
     )
 
 
-@functools.lru_cache(maxsize=1024)  # a step in backward has many buckets
-def _check_state(bucket: Bucket, metas: tuple[ListMeta, ...]) -> None:
+@functools.lru_cache(maxsize=1024)  # a step in backward has many sublists
+def _check_state(sublist: Sublist, metas: tuple[ListMeta, ...]) -> None:
     """The kernels work out where the state is from its parameter's shape alone."""
-    for entry, places in zip(bucket.entries.tolist(), bucket.places.tolist(), strict=True):
+    for entry, places in zip(sublist.entries.tolist(), sublist.places.tolist(), strict=True):
         for state in formula.STATE:
             column = ADAFACTOR.columns[state.list_name]
             expected = state.shape_for and state.shape_for(torch.Size(metas[0].shapes[entry]))
@@ -83,23 +83,23 @@ def _check_state(bucket: Bucket, metas: tuple[ListMeta, ...]) -> None:
                 check_shape(f"{state.key} of params[{entry}]", metas[column].shapes[places[column]], expected)
 
 
-def _arguments(bucket: Bucket, options: _Options, site: Site) -> dict[str, Argument]:
+def _arguments(sublist: Sublist, options: _Options, context: LaunchContext) -> dict[str, Argument]:
     """Returns all that any of the kernels takes, but for those of its table and its tile."""
-    arguments: dict[str, Argument] = {name.upper(): dtype for name, dtype in _dtypes(bucket).items()}
+    arguments: dict[str, Argument] = {name.upper(): dtype for name, dtype in _dtypes(sublist).items()}
     arguments |= {f"{name.upper()}_AT": column for name, column in ADAFACTOR.columns.items()}
     return arguments | {
-        "entries": len(bucket.entries),
+        "entries": len(sublist.entries),
         "max_norm": options.max_norm,
         "RMS_AT": ADAFACTOR.columns[formula.RMS.list_name],
         "LISTS": len(ADAFACTOR.roles),
-        "PATHS": site.backend.list_paths,
+        "PATHS": context.backend.list_paths,
         "SUMS_WEIGHTS": options.sums_weights,
         "STOCHASTIC": options.stochastic,
         "ALL_STOCHASTIC": options.stochastic and not options.nearest,
     }
 
 
-# Each launch in order, with the kind of piece that it goes over, and the field that numbers its units.
+# Each launch in order, with the kind of piece that it goes over, and the field that numbers its tasks.
 _LAUNCHES: tuple[tuple[AnyKernel, Kind | None, Piece | None], ...] = (
     (specs.YS, Kind.TILED, Piece.FIRST_STRIP),
     (specs.XS, Kind.TILED, Piece.FIRST_BAND),
@@ -112,8 +112,8 @@ _LAUNCHES: tuple[tuple[AnyKernel, Kind | None, Piece | None], ...] = (
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(bucket: Bucket, params: ListMeta, options: _Options, site: Site) -> _Plans:
-    configured = {kernel: look_up(kernel, _problem(bucket, options, kernel), site) for kernel in ADAFACTOR.kernels}
+def _plan(sublist: Sublist, params: ListMeta, options: _Options, context: LaunchContext) -> _Plans:
+    configured = {kernel: look_up(kernel, _problem(sublist, options, kernel), context) for kernel in ADAFACTOR.kernels}
     config = {kernel: found.config for kernel, found in configured.items()}
     sizes = tables.UnitSizes(
         strip_lanes=config[specs.YS].block,
@@ -121,28 +121,28 @@ def _plan(bucket: Bucket, params: ListMeta, options: _Options, site: Site) -> _P
         update_rows=config[specs.UPDATE].block_rows,
         stacked_lanes=config[specs.STACKED_UPDATE].block,
     )
-    layouts = [(params.shapes[entry], params.strides_of(entry)) for entry in bucket.entries.tolist()]
+    layouts = [(params.shapes[entry], params.strides_of(entry)) for entry in sublist.entries.tolist()]
     built = tables.build(layouts, ADAFACTOR.columns, sizes)
-    tiled: Mapping[Piece, int] = built.of_kind[Kind.TILED].units if Kind.TILED in built.of_kind else {}
-    bands, entries = tiled.get(Piece.FIRST_BAND, 0), len(bucket.entries)
+    tiled: Mapping[Piece, int] = built.of_kind[Kind.TILED].tasks if Kind.TILED in built.of_kind else {}
+    bands, entries = tiled.get(Piece.FIRST_BAND, 0), len(sublist.entries)
     workspace = {"partials": 2 * bands, "means": tiled.get(Piece.FIRST_MATRIX, 0)}
     workspace |= {"terms": 2 * built.terms + 1, "sizes": 2 * entries}
 
-    shared, launches = _arguments(bucket, options, site) | {"bands": bands, "term_count": built.terms}, {}
+    shared, launches = _arguments(sublist, options, context) | {"bands": bands, "term_count": built.terms}, {}
     for kernel, kind, field in _LAUNCHES:
         rows = config[specs.XS if kernel is specs.TOTALS else kernel].block_rows
-        known, units = shared | {"ROWS": rows, "LANES": config[kernel].block, "STRIDED": kind is Kind.STRIDED}, entries
+        known, tasks = shared | {"ROWS": rows, "LANES": config[kernel].block, "STRIDED": kind is Kind.STRIDED}, entries
         if kind is not None and field is not None:
             if kind not in built.of_kind:
                 continue
             table = built.of_kind[kind]
-            units = table.units[field]
-            known |= {"count": table.pieces, "search_steps": math.ceil(math.log2(table.pieces)), "units": units}
+            tasks = table.tasks[field]
+            known |= {"count": table.pieces, "search_steps": math.ceil(math.log2(table.pieces)), "tasks": tasks}
         if kernel in (specs.XS, specs.STACKED_STATISTICS) and not options.sums_weights:
             known["PARAMS"] = None
         arguments = {name: known[name] for name in kernel.functions[0].load().arg_names if name in known}
         workspace_bytes = 4 * sum(workspace.values()) if kernel is specs.STEP_SIZES else 0
-        launches[kernel, kind] = configured[kernel].plan(arguments, units, workspace_bytes)
+        launches[kernel, kind] = configured[kernel].plan(arguments, tasks, workspace_bytes)
     return _Plans(built, launches, workspace)
 
 
@@ -153,25 +153,25 @@ def _options_of(work: Work) -> _Options:
 
 def _plans_for(work: Work) -> _Plans:
     batch = work.batch
-    return _plan(batch.bucket, batch.snapshots[0].meta, _options_of(work), site_for(batch.bucket.device))
+    return _plan(batch.sublist, batch.snapshots[0].meta, _options_of(work), context_for(batch.sublist.device))
 
 
 class _Adafactor(Rule):
     def prepare(self, work: Work) -> AnyKernel:
-        bucket = work.batch.bucket
+        sublist = work.batch.sublist
         if not work.control.count_steps:
             raise ArgumentError("Adafactor counts its own steps")
-        _check_state(bucket, tuple([found.meta for found in work.batch.snapshots]))
-        if shape_log.is_on() and (elements := int(bucket.numels.sum())):
-            operands = {name: dtype_name(dtype) for name, dtype in _streams(bucket).items()}
-            call = {"op": self.name, "shape": [len(bucket.entries), elements], "operands": operands}
+        _check_state(sublist, tuple([found.meta for found in work.batch.snapshots]))
+        if shape_log.is_on() and (elements := int(sublist.numels.sum())):
+            operands = {name: dtype_name(dtype) for name, dtype in _streams(sublist).items()}
+            call = {"op": self.name, "shape": [len(sublist.entries), elements], "operands": operands}
             shape_log.note(call | {"options": _options_of(work).switches})
         if work.batch.has_kernels:
             _plans_for(work)
         return specs.UPDATE
 
     def launch(self, work: Work, tags: Tags, settings: DeviceSettings) -> Tensor:
-        device, plans = work.batch.site.device, _plans_for(work)
+        device, plans = work.batch.context.device, _plans_for(work)
         parts = {name: torch.empty(size, dtype=torch.float32, device=device) for name, size in plans.workspace.items()}
         manifest = work.batch.manifest(tags)
         pointers = {"manifest": manifest, "group_floats": settings.floats, "group_integers": settings.integers}
@@ -186,7 +186,10 @@ def _launch(work: Work, kernel: AnyKernel, kind: Kind | None, pointers: Mapping[
     """It looks its plan up afresh, since only this launch may start over."""
     plans = _plans_for(work)
     if kind is not None:
-        pointers = {**pointers, "table": upload(plans.tables.of_kind[kind].rows, torch.int64, work.batch.site.device)}
+        pointers = {
+            **pointers,
+            "table": upload(plans.tables.of_kind[kind].rows, torch.int64, work.batch.context.device),
+        }
     names = kernel.functions[0].load().arg_names
     launch(plans.launches[kernel, kind], *[pointers[name] for name in names if name in pointers])
 

@@ -1,4 +1,4 @@
-"""Builds the tables of pieces for a list of parameters, and numbers each launch's units of work."""
+"""Builds the tables of pieces for a list of parameters, and numbers each launch's tasks."""
 
 import collections
 import math
@@ -27,7 +27,7 @@ class UnitSizes(NamedTuple):
 class Table(NamedTuple):
     rows: bytes
     pieces: int
-    units: Mapping[Piece, int]  # by the field that numbers them
+    tasks: Mapping[Piece, int]  # by the field that numbers them
 
 
 class Tables(NamedTuple):
@@ -36,7 +36,7 @@ class Tables(NamedTuple):
     terms: int
 
 
-def _units(found: Cut, sizes: UnitSizes) -> dict[Piece, int]:
+def _tasks(found: Cut, sizes: UnitSizes) -> dict[Piece, int]:
     """Returns those of one piece."""
     if found.kind is not Kind.TILED:
         return {Piece.FIRST_UPDATE: found.outer.size * ceil_div(found.lanes.size, sizes.stacked_lanes)}
@@ -87,14 +87,14 @@ def build(
             continue
         found = cut(shape, strides)
         _check_reach(found, shape, sizes)
-        shared, units = _row(found, columns), _units(found, sizes)
+        shared, tasks = _row(found, columns), _tasks(found, sizes)
         for offsets in found.offsets:
             row = shared.copy()
             row[[Piece.ENTRY, Piece.FIRST_TERM]] = entry, terms
             row[Piece.OFFSET : Piece.OFFSET + 3] = offsets
-            row[list(units)] = [totals[found.kind][field] for field in units]
+            row[list(tasks)] = [totals[found.kind][field] for field in tasks]
             rows[found.kind].append(row)
-            totals[found.kind].update(units)
-            terms += units[Piece.FIRST_MATRIX if found.kind is Kind.TILED else Piece.FIRST_UPDATE]
+            totals[found.kind].update(tasks)
+            terms += tasks[Piece.FIRST_MATRIX if found.kind is Kind.TILED else Piece.FIRST_UPDATE]
     tables = {kind: Table(np.stack(own).tobytes(), len(own), totals[kind]) for kind, own in rows.items()}
     return Tables(tables, np.array([*first_terms, terms], np.int64).tobytes(), terms)

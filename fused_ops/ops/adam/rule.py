@@ -44,7 +44,7 @@ class _Adam(ElementwiseRule):
         are_codes = [dtypes[name] == torch.int8 for name in ("exp_avgs", "exp_avg_sqs")]
         if not any(are_codes) and dtypes.keys().isdisjoint(SCALE_LISTS):
             return UPDATE
-        has_scales = (work.batch.bucket.places[:, [self.columns[name] for name in SCALE_LISTS]] >= 0).all()
+        has_scales = (work.batch.sublist.places[:, [self.columns[name] for name in SCALE_LISTS]] >= 0).all()
         if not all(are_codes) or not has_scales:
             raise ArgumentError("exp_avgs and exp_avg_sqs must be floats, or both be int8 codes with all their scales")
         if "max_exp_avg_sqs" in dtypes:
@@ -55,7 +55,7 @@ class _Adam(ElementwiseRule):
         """A GPU's approximate root of a subnormal is zero. The true one is under 1.1e-19, which these eps drown."""
         all_eps = [group.values["eps"] for group in work.groups]
         are_usual = all(not isinstance(eps, Tensor) and eps >= 1e-15 for eps in all_eps)
-        return are_usual and work.batch.bucket.dtypes[0] != torch.float32
+        return are_usual and work.batch.sublist.dtypes[0] != torch.float32
 
     def read_state(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if tensors["exp_avgs"].dtype != torch.int8:

@@ -14,7 +14,7 @@ from fused_ops.ops.foreach import scalars as scalar_forms
 from fused_ops.ops.foreach.operators import Formula, ListOperator
 from fused_ops.ops.foreach.runner import NamedLists, run
 from fused_ops.runtime.registration import Op, is_unobserved, refuse_derivatives, register
-from fused_ops.runtime.scope import site_for
+from fused_ops.runtime.scope import context_for
 
 LIST_OPERATORS: dict[str, ListOperator] = {}  # the public ones, by name
 _OPS: dict[str, Op] = {}
@@ -25,7 +25,7 @@ def _run(operator: ListOperator, lists: NamedLists, scalars: scalar_forms.Checke
         run(operator, lists, scalars)
         return []
     out = list(map(torch.empty_like, lists[operator.inputs[0].name]))
-    backends = {device: site_for(device).executor for device in {tensor.device for tensor in out}}
+    backends = {device: context_for(device).executor for device in {tensor.device for tensor in out}}
     for tensor in out:
         backends[tensor.device].prepare_output(tensor)
     run(operator, {**lists, operator.result.name: out}, scalars)

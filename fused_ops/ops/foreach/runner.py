@@ -14,7 +14,7 @@ from fused_ops.ops.foreach import scalars as scalar_forms
 from fused_ops.ops.foreach.operators import ListOperator
 from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch
-from fused_ops.runtime.scope import site_for
+from fused_ops.runtime.scope import context_for
 
 NamedLists = Mapping[str, Sequence[Tensor]]
 _INPUT_DTYPES = ("FIRST", "SECOND", "THIRD")
@@ -67,7 +67,7 @@ def run(
     name, flat, also_read = operator.scalars or "", scalars, []
     if isinstance(scalars, Tensor):
         scalar_forms.check(name, scalars, len(ordered[0]))
-        backend = None if scalars.is_cpu else site_for(scalars.device).executor
+        backend = None if scalars.is_cpu else context_for(scalars.device).executor
         flat = memory.readable(name, scalars, backend).detach().reshape(-1)
         also_read.append((name, scalars))
     with engine.batches(operator.roles, ordered, also_read=also_read) as batches:

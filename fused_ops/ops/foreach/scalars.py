@@ -65,23 +65,23 @@ def check(name: str, scalars: Tensor, entries: int) -> None:
 
 
 def _numbers_for_batch(name: str, numbers: list[float], batch: Batch) -> Tensor:
-    if torch.int32 not in batch.bucket.dtypes:
-        return upload(array.array("f", numbers).tobytes(), torch.float32, batch.site.device)
+    if torch.int32 not in batch.sublist.dtypes:
+        return upload(array.array("f", numbers).tobytes(), torch.float32, batch.context.device)
     integers = [0] * len(numbers)  # those of other batches need not be integers
-    for entry in batch.bucket.entries.tolist():
+    for entry in batch.sublist.entries.tolist():
         index = entry if len(numbers) > 1 else 0
         if not (-(2**31) <= numbers[index] < 2**31 and numbers[index] % 1 == 0):
             lead = f"{batch.roles[0].name}[{entry}]"
             raise ArgumentError(f"{name}[{index}] is {numbers[index]}; expected an int32, as {lead} is")
         integers[index] = int(numbers[index])
-    return upload(array.array("i", integers).tobytes(), torch.int32, batch.site.device)
+    return upload(array.array("i", integers).tobytes(), torch.int32, batch.context.device)
 
 
 def for_batch(name: str, scalars: Checked, batch: Batch) -> Tensor:
     """Returns the flat scalars on the batch's device, in a dtype that the kernel reads."""
     if not isinstance(scalars, Tensor):
         return _numbers_for_batch(name, scalars, batch)
-    device, exact = batch.site.device, torch.int32 in batch.bucket.dtypes
+    device, exact = batch.context.device, torch.int32 in batch.sublist.dtypes
     if scalars.device == device and scalars.dtype in ((torch.int32,) if exact else FLOATS):
         return scalars.contiguous()
     if scalars.is_cpu:

@@ -72,7 +72,7 @@ def _by_kernels(grads: Sequence[Tensor], max_norm: float, error_if_nonfinite: bo
         if error_if_nonfinite:
             _refuse_non_finite(clipping.norm)
         for batch in batches:
-            run_batch(_SCALE, batch, clipping.factor.view(1).to(batch.site.device))
+            run_batch(_SCALE, batch, clipping.factor.view(1).to(batch.context.device))
     return clipping.norm
 
 

@@ -20,7 +20,7 @@ from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TENSOR_NORMS
 from fused_ops.ops.list_norms.squares import added, by_device, squares_walk
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.plans import LaunchContext, Plan
 from fused_ops.runtime.registration import is_unobserved, refuse_derivatives, register
 
 ROLES = (Role("x"),)
@@ -28,10 +28,10 @@ _PARTIALS_AT_ONCE = 256  # few tensors have more chunks
 
 
 @functools.lru_cache(maxsize=64)
-def _plan_norms(entries: int, chunk: int, chunks: int, site: Site) -> Plan:
+def _plan_norms(entries: int, chunk: int, chunks: int, context: LaunchContext) -> Plan:
     problem = ListProblem(variant="", per_element=Traffic(read=4, written=0), entries=entries, total_elements=chunks)
     arguments = {"entries": entries, "LISTS": len(ROLES), "CHUNK": chunk, "BLOCK": _PARTIALS_AT_ONCE}
-    return look_up(TENSOR_NORMS, problem, site).plan(arguments, units=entries, workspace_bytes=4 * chunks)
+    return look_up(TENSOR_NORMS, problem, context).plan(arguments, tasks=entries, workspace_bytes=4 * chunks)
 
 
 def _write_norms(batch: Batch, norms: Tensor) -> None:
@@ -40,7 +40,10 @@ def _write_norms(batch: Batch, norms: Tensor) -> None:
         partials = norms.new_empty(max(planned.chunks, 1))
         manifest = batch.run(squares_walk(), {NORM_INDEX: tuple(range(len(norms)))}, partials, None)
         launch(
-            _plan_norms(len(batch.bucket.entries), planned.chunk, planned.chunks, batch.site), manifest, partials, norms
+            _plan_norms(len(batch.sublist.entries), planned.chunk, planned.chunks, batch.context),
+            manifest,
+            partials,
+            norms,
         )
     elif announce_torch(CHUNK_SQUARES):
         for entry, tensors in batch.entries():
@@ -59,7 +62,7 @@ def _norms(x: Sequence[Tensor]) -> Tensor:
         for group in groups:
             # Each device fills in the norms of its own tensors.
             allocate = torch.empty if len(groups) == 1 else torch.zeros
-            parts.append(allocate(len(x), dtype=torch.float32, device=group[0].site.device))
+            parts.append(allocate(len(x), dtype=torch.float32, device=group[0].context.device))
             for batch in group:
                 _write_norms(batch, parts[-1])
         return added(parts) if parts else _no_norms()

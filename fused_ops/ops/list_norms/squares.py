@@ -17,7 +17,7 @@ from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
 from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.plans import LaunchContext, Plan
 from fused_ops.runtime.registration import is_unobserved, register
 
 _ROLES = (Role("grads"),)
@@ -45,7 +45,7 @@ def squares_walk(first: int = 0) -> Walk:
 def by_device(batches: Sequence[Batch]) -> list[list[Batch]]:
     groups: dict[torch.device, list[Batch]] = {}
     for batch in batches:
-        groups.setdefault(batch.site.device, []).append(batch)
+        groups.setdefault(batch.context.device, []).append(batch)
     return list(groups.values())
 
 
@@ -63,33 +63,33 @@ def _chunk_squares(batches: Sequence[Batch], grad_scale: Tensor | None) -> tuple
     for batch in batches:
         walks.append(squares_walk(first=count))
         count += batch.plan(walks[-1]).chunks
-    partials = torch.empty(max(count, 1), dtype=torch.float32, device=batches[0].site.device)
+    partials = torch.empty(max(count, 1), dtype=torch.float32, device=batches[0].context.device)
     for batch, walk in zip(batches, walks, strict=True):
         batch.run(walk, {}, partials, grad_scale)
     return partials, count
 
 
 @functools.lru_cache(maxsize=64)
-def _plan_total(count: int, max_norm: float, site: Site) -> Plan:
+def _plan_total(count: int, max_norm: float, context: LaunchContext) -> Plan:
     problem = ListProblem(variant="", per_element=Traffic(read=4, written=0), entries=1, total_elements=count)
-    configured = look_up(TOTAL_SQUARES, problem, site)
+    configured = look_up(TOTAL_SQUARES, problem, context)
     arguments = {"count": count, "max_norm": max_norm, "BLOCK": configured.config.block}
-    return configured.plan(arguments, units=1, workspace_bytes=4 * count)
+    return configured.plan(arguments, tasks=1, workspace_bytes=4 * count)
 
 
 def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None, clipping: Clipping | None = None) -> Tensor:
-    site = batches[0].site
-    grad_scale = memory.scalar_on(site.device, "grad_scale", grad_scale)
+    context = batches[0].context
+    grad_scale = memory.scalar_on(context.device, "grad_scale", grad_scale)
     if batches[0].has_kernels:
         partials, count = _chunk_squares(batches, grad_scale)
         total = partials.new_empty(())
         if clipping is None:
-            launch(_plan_total(count, 0.0, site), partials, total, None, None)
+            launch(_plan_total(count, 0.0, context), partials, total, None, None)
         else:
-            launch(_plan_total(count, clipping.max_norm, site), partials, total, clipping.norm, clipping.factor)
+            launch(_plan_total(count, clipping.max_norm, context), partials, total, clipping.norm, clipping.factor)
         return total
     if not announce_torch(CHUNK_SQUARES):
-        return torch.zeros((), dtype=torch.float32, device=site.device)
+        return torch.zeros((), dtype=torch.float32, device=context.device)
     divisor = 1 if grad_scale is None else grad_scale
     grads = [tensors["grads"] for batch in batches for _, tensors in batch.entries()]
     return torch.stack([(grad.float() / divisor).square().sum() for grad in grads]).sum()

@@ -30,10 +30,10 @@ def forward(norm: str | None, eps: float, operands: Operands[Tensor]) -> dict[st
     if operands.branch is not None:
         summed = (x.float() + _widened(operands.gate, shape, 1) * operands.branch.float()).to(x.dtype)
     mean, rstd = _statistics(norm, eps, summed)
-    unit = (summed.float() - _widened(mean, shape, 0)) * _widened(rstd, shape, 1)
+    x_hat = (summed.float() - _widened(mean, shape, 0)) * _widened(rstd, shape, 1)
     if operands.weight is not None or operands.bias is not None:
-        unit = unit * _widened(operands.weight, shape, 1) + _widened(operands.bias, shape, 0)
-    out = unit * (1 + _widened(operands.scale, shape, 0)) + _widened(operands.shift, shape, 0)
+        x_hat = x_hat * _widened(operands.weight, shape, 1) + _widened(operands.bias, shape, 0)
+    out = x_hat * (1 + _widened(operands.scale, shape, 0)) + _widened(operands.shift, shape, 0)
     results = {"out": out, "summed": summed, "mean": mean, "rstd": rstd}
     return {name: result for name, result in results.items() if result is not None}
 
@@ -44,20 +44,20 @@ def backward(norm: str | None, eps: float, inputs: BackwardInputs[Tensor], wante
     mean, rstd = _statistics(norm, eps, inputs.x)  # the saved ones do not lead back to x
     dy = torch.zeros_like(inputs.incoming(), dtype=torch.float32) if inputs.d_out is None else inputs.d_out.float()
     weight = _widened(inputs.weight, shape, 1)
-    unit = (_widened(inputs.x, shape, 0) - _widened(mean, shape, 0)) * _widened(rstd, shape, 1)
+    x_hat = (_widened(inputs.x, shape, 0) - _widened(mean, shape, 0)) * _widened(rstd, shape, 1)
     d_affine = dy * (1 + _widened(inputs.scale, shape, 0))
     dx = d_affine * weight
     if norm:
         level = dx.mean(-1, keepdim=True) if norm == "layer" else 0
-        dx = (dx - level - unit * (dx * unit).mean(-1, keepdim=True)) * _widened(rstd, shape, 1)
+        dx = (dx - level - x_hat * (dx * x_hat).mean(-1, keepdim=True)) * _widened(rstd, shape, 1)
     dx = dx + _widened(inputs.d_summed, shape, 0)
     before_summing: dict[str, Callable[[], Tensor]] = {
         "x": lambda: dx,
         "branch": lambda: dx * _widened(inputs.gate, shape, 1),
         "gate": lambda: dx * _widened(inputs.branch, shape, 0),
-        "scale": lambda: dy * (unit * weight + _widened(inputs.bias, shape, 0)),
+        "scale": lambda: dy * (x_hat * weight + _widened(inputs.bias, shape, 0)),
         "shift": lambda: dy,
-        "weight": lambda: d_affine * unit,
+        "weight": lambda: d_affine * x_hat,
         "bias": lambda: d_affine,
     }
     return {

@@ -13,7 +13,7 @@ from fused_ops.rows.dispatch import register_operator
 from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
 from fused_ops.rows.records import Meta, Output, Outputs, Settings
 from fused_ops.rows.specs import row_kernel
-from fused_ops.runtime.plans import Site
+from fused_ops.runtime.plans import LaunchContext
 
 
 def _eps(settings: Settings) -> float:
@@ -32,11 +32,13 @@ class Modulation(RowOperator):
     def check_backward(self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings) -> None:
         checks.check_backward(self, metas, wanted)
 
-    def plan_forward(self, metas: Operands[Meta], settings: Settings, site: Site) -> Launches:
-        return plans.forward(self, self.norm, _eps(settings), metas, site)
+    def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> Launches:
+        return plans.forward(self, self.norm, _eps(settings), metas, context)
 
-    def plan_backward(self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings, site: Site) -> Launches:
-        return plans.backward(self, self.norm, metas, wanted, site)
+    def plan_backward(
+        self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings, context: LaunchContext
+    ) -> Launches:
+        return plans.backward(self, self.norm, metas, wanted, context)
 
     def forward_pointers(self, operands: Operands[Tensor], results: Tensors, settings: Settings) -> Pointers:
         return (*operands, *map(results.get, RESULTS))

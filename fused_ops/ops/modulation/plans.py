@@ -23,7 +23,7 @@ from fused_ops.rows.reductions import reduction_for
 from fused_ops.rows.specs import RowFunctions
 from fused_ops.rows.views import View, copies_in, is_per_token, view_of
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Configured, Site
+from fused_ops.runtime.plans import Configured, LaunchContext
 
 REVISION = 3
 FORWARD = RowFunctions(
@@ -52,14 +52,16 @@ def _on_chip_arguments(
     problem = configured.problem
     if problem.loops_over_h(configured.config):
         return {}
-    has_room_for_gate = configured.site.backend.has_large_buffer or (problem.is_backward and not problem.is_norm)
+    has_room_for_gate = configured.context.backend.has_large_buffer or (problem.is_backward and not problem.is_norm)
     return {"TAIL": tiles.tail, "THREADS": tiles.threads, "HOLD": hold, "HOLD_GATE": hold and has_room_for_gate}
 
 
-def forward(operator: RowOperator, norm: str | None, eps: float, metas: Operands[Meta], site: Site) -> Launches:
+def forward(
+    operator: RowOperator, norm: str | None, eps: float, metas: Operands[Meta], context: LaunchContext
+) -> Launches:
     x, given = metas.x, metas.given()
     views = {
-        name: view_of(meta, x.shape, site.backend, is_stream=name in STREAMS, may_transpose=name == "x")
+        name: view_of(meta, x.shape, context.backend, is_stream=name in STREAMS, may_transpose=name == "x")
         for name, meta in given.items()
     }
     problem = RowProblem(
@@ -77,26 +79,26 @@ def forward(operator: RowOperator, norm: str | None, eps: float, metas: Operands
         is_norm=norm is not None,
         is_backward=False,
     )
-    configured = look_up(operator.forward_kernel, problem, site)
+    configured = look_up(operator.forward_kernel, problem, context)
     tiles, hold = partition(configured, FORWARD, views), _holds(configured, views)
     reread: tuple[str, ...] = ()
-    if site.backend.rereads_broadcast_rows and tiles.arguments["ROWS"] != 1:
+    if context.backend.rereads_broadcast_rows and tiles.arguments["ROWS"] != 1:
         reread = ("gate",) if hold else MODULATION
     arguments = tiles.arguments | _on_chip_arguments(configured, tiles, hold)
     arguments |= stride_arguments((*STREAMS, *MODULATION), views, reread)
-    arguments |= {"eps": float(eps), "NORM": norm, "BY_CASTING": site.backend.rounds_by_casting}
+    arguments |= {"eps": float(eps), "NORM": norm, "BY_CASTING": context.backend.rounds_by_casting}
     copies = copies_in(views)
     workspace = sum(copy.bytes for copy in copies.values())
-    return Launches(configured.plan(arguments, tiles.units, workspace, tiles.function), copies)
+    return Launches(configured.plan(arguments, tiles.tasks, workspace, tiles.function), copies)
 
 
 def backward(
-    operator: RowOperator, norm: str | None, metas: BackwardInputs[Meta], wanted: Outputs, site: Site
+    operator: RowOperator, norm: str | None, metas: BackwardInputs[Meta], wanted: Outputs, context: LaunchContext
 ) -> Launches:
     x_shape = metas.incoming().shape
     given = {name: meta for name, meta in metas.given().items() if name not in STATISTICS}
     views = {
-        name: view_of(meta, x_shape, site.backend, is_stream=name in BACKWARD_STREAMS, may_transpose=name == "x")
+        name: view_of(meta, x_shape, context.backend, is_stream=name in BACKWARD_STREAMS, may_transpose=name == "x")
         for name, meta in given.items()
     }
     full_size = [name for name, output in wanted.items() if name in STREAMS or is_per_token(x_shape, output.shape)]
@@ -126,7 +128,7 @@ def backward(
         is_norm=norm is not None,
         is_backward=True,
     )
-    configured = look_up(operator.backward_kernel, problem, site)
+    configured = look_up(operator.backward_kernel, problem, context)
     tiles = partition(configured, BACKWARD, views)
     arguments = tiles.arguments | _on_chip_arguments(configured, tiles, _holds(configured, views))
     arguments |= stride_arguments((*BACKWARD_STREAMS, "gate", "scale"), views)
@@ -137,4 +139,4 @@ def backward(
     }
     workspace = sum(copy.bytes for copy in copies.values())
     workspace += sum(reduction.workspace_bytes for reduction in reductions.values())
-    return Launches(configured.plan(arguments, tiles.units, workspace, tiles.function), copies, reductions)
+    return Launches(configured.plan(arguments, tiles.tasks, workspace, tiles.function), copies, reductions)

@@ -9,20 +9,20 @@ from fused_ops.ops.norm_rope.records import BIASES, STREAMS, WEIGHTS, BackwardIn
 
 
 class _Normalised(NamedTuple):
-    unit: Tensor  # [B, S, N, D], or [B, S, 1, N * D] across heads
+    x_hat: Tensor  # [B, S, N, D], or [B, S, 1, N * D] across heads
     statistics: list[Tensor]
 
 
 def _normalised(x: Tensor, options: Options, across: bool) -> _Normalised:
-    unit = x.float().flatten(2)[:, :, None] if across else x.float()
+    x_hat = x.float().flatten(2)[:, :, None] if across else x.float()
     statistics = []
     if options.norm == "layer":
-        statistics.append(unit.mean(-1, keepdim=True))
-        unit = unit - statistics[0]
+        statistics.append(x_hat.mean(-1, keepdim=True))
+        x_hat = x_hat - statistics[0]
     if options.norm is not None:
-        statistics.append(torch.rsqrt(unit.square().mean(-1, keepdim=True) + options.eps))
-        unit = unit * statistics[-1]
-    return _Normalised(unit, statistics)
+        statistics.append(torch.rsqrt(x_hat.square().mean(-1, keepdim=True) + options.eps))
+        x_hat = x_hat * statistics[-1]
+    return _Normalised(x_hat, statistics)
 
 
 def _partners(x: Tensor, interleaved: bool) -> Tensor:
@@ -59,10 +59,10 @@ def forward(operands: Operands, options: Options) -> dict[str, Tensor]:
     for names in zip(STREAMS, WEIGHTS, BIASES, strict=True):
         x, weight, bias = (getattr(operands, name) for name in names)
         if x is not None:
-            unit, own = _normalised(x, options, across)
-            unit = unit if weight is None else unit * weight
-            streams.append((unit if bias is None else unit + bias).reshape(x.shape))
-            statistics.append(torch.stack(own)[..., 0] if own else unit.new_empty((0, *unit.shape[:-1])))
+            x_hat, own = _normalised(x, options, across)
+            x_hat = x_hat if weight is None else x_hat * weight
+            streams.append((x_hat if bias is None else x_hat + bias).reshape(x.shape))
+            statistics.append(torch.stack(own)[..., 0] if own else x_hat.new_empty((0, *x_hat.shape[:-1])))
     out = _turned(torch.cat(streams, 1), operands.cos, operands.sin, options, transposed=False)
     return {"out": out, "statistics": torch.cat(statistics, 2)}
 
@@ -76,12 +76,12 @@ def backward(inputs: BackwardInputs, options: Options) -> dict[str, Tensor]:
         x, weight = getattr(inputs, x_name), getattr(inputs, weight_name)
         if x is None:
             continue
-        unit, statistics = _normalised(x, options, across)
-        dy = dy.reshape(unit.shape)
-        gradients[weight_name], gradients[bias_name] = (dy * unit).sum((0, 1, 2)), dy.sum((0, 1, 2))
+        x_hat, statistics = _normalised(x, options, across)
+        dy = dy.reshape(x_hat.shape)
+        gradients[weight_name], gradients[bias_name] = (dy * x_hat).sum((0, 1, 2)), dy.sum((0, 1, 2))
         dx = dy if weight is None else dy * weight
         if options.norm is not None:
             level = dx.mean(-1, keepdim=True) if options.norm == "layer" else 0
-            dx = (dx - level - unit * (dx * unit).mean(-1, keepdim=True)) * statistics[-1]
+            dx = (dx - level - x_hat * (dx * x_hat).mean(-1, keepdim=True)) * statistics[-1]
         gradients[x_name] = dx.reshape(x.shape)
     return gradients

@@ -24,7 +24,7 @@ from fused_ops.ops.norm_rope.records import (
 from fused_ops.rows.dispatch import call, register_operator
 from fused_ops.rows.operator import Launches, RowOperator, Tensors
 from fused_ops.rows.records import Output, Outputs, Settings
-from fused_ops.runtime.plans import Site
+from fused_ops.runtime.plans import LaunchContext
 
 
 def _mean_and_rstd(statistics: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -48,11 +48,13 @@ class _NormRope(RowOperator):
             "statistics": Output((options.statistics, *rows), torch.float32),
         }
 
-    def plan_forward(self, metas: Operands, settings: Settings, site: Site) -> Launches:
-        return plans.plan(metas, {}, Options(*settings), site)
+    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
+        return plans.plan(metas, {}, Options(*settings), context)
 
-    def plan_backward(self, metas: BackwardInputs, wanted: Outputs, settings: Settings, site: Site) -> Launches:
-        return plans.plan(metas, wanted, Options(*settings), site)
+    def plan_backward(
+        self, metas: BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
+    ) -> Launches:
+        return plans.plan(metas, wanted, Options(*settings), context)
 
     def forward_pointers(self, operands: Operands, results: Tensors, settings: Settings) -> Pointers:
         read = [getattr(operands, name) for name in (*STREAMS, *WEIGHTS, *BIASES)]

@@ -25,7 +25,7 @@ from fused_ops.rows.records import Meta, Outputs, given
 from fused_ops.rows.reductions import Partials, Reduction
 from fused_ops.rows.views import Copy
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Configured, Site
+from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
 
 _Configured = Configured[HeadsProblem, HeadsConfig]
@@ -43,7 +43,9 @@ def turns(metas: Operands | BackwardInputs) -> bool:
     return metas.cos is not None and 0 not in metas.cos.shape
 
 
-def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs, site: Site) -> HeadsProblem:
+def _problem(
+    metas: Operands | BackwardInputs, options: Options, wanted: Outputs, context: LaunchContext
+) -> HeadsProblem:
     batch, _, heads, width = metas.x.shape
     rotary, itemsize = options.rotary_dim or width, metas.x.dtype.itemsize
     read = itemsize if not wanted else metas[0].dtype.itemsize + (itemsize if options.norm else 0)
@@ -59,8 +61,10 @@ def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs
         tokens=tokens_of(metas),
         heads=heads,
         width=width,
-        split=rotary // 2 if in_halves and not site.compiler.turns_by_gather(site.target) else width,
-        least_tile=site.compiler.least_tile_to_split(site.target) if turns(metas) and not in_halves else SMALLEST_TILE,
+        split=rotary // 2 if in_halves and not context.compiler.turns_by_gather(context.target) else width,
+        least_tile=context.compiler.least_tile_to_split(context.target)
+        if turns(metas) and not in_halves
+        else SMALLEST_TILE,
         across=is_across_heads(metas),
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
         is_backward=bool(wanted),
@@ -70,7 +74,7 @@ def _problem(metas: Operands | BackwardInputs, options: Options, wanted: Outputs
 def _chunks(configured: _Configured, seq: int) -> _Chunks:
     """Each stream is shared out among all the programs."""
     config, tokens = configured.config, configured.config.rows_per_program
-    if programs := config.programs_per_core * configured.site.target.cores:
+    if programs := config.programs_per_core * configured.context.target.cores:
         even_share = ceil_div(seq, balanced_chunks(configured.problem.batch, programs))
         tokens = max(tokens, min(even_share, 2**20))
     return _Chunks(ceil_div(seq, tokens), tokens)
@@ -78,7 +82,7 @@ def _chunks(configured: _Configured, seq: int) -> _Chunks:
 
 def _heads_of_a_tile(configured: _Configured, head_stride: int) -> int:
     problem, config = configured.problem, configured.config
-    if configured.site.compiler.takes_any_tile_width:
+    if configured.context.compiler.takes_any_tile_width:
         heads = ceil_div(problem.heads, problem.tiles(config))
     else:
         heads = min(power_of_two_below(config.block_heads), power_of_two_above(problem.heads))
@@ -109,38 +113,38 @@ def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, wi
 
 
 def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> Launches:
-    problem, site = configured.problem, configured.site
+    problem, context = configured.problem, configured.context
     only_sizes = STREAMS if wanted and options.norm is None else ()
-    copies = layouts.copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, site.backend)
+    copies = layouts.copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, context.backend)
     strides = {name: strides_of(read[name], copies.get(name)) for name in ("d_out", *STREAMS, "cos") if name in read}
     arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem.width)
     if wanted:
         arguments |= _stride_arguments("d_out", strides["d_out"], problem.width)
 
-    units, partial_rows = 0, {}
+    tasks, partial_rows = 0, {}
     for prefix, name, weight, bias in zip(("lead", "last"), STREAMS, WEIGHTS, BIASES, strict=True):
         seq, own = (read[name].shape[1], strides[name]) if name in read else (0, Strides(0, 0, 0, 0))
         chunks = _chunks(configured, seq if not wanted or not wanted.keys().isdisjoint((name, weight, bias)) else 0)
         arguments |= _stride_arguments(f"{prefix}_x", own, problem.width)
         arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks.number, f"{prefix}_chunk_rows": chunks.tokens}
         partial_rows[weight] = partial_rows[bias] = problem.batch * chunks.number
-        units += problem.batch * chunks.number
+        tasks += problem.batch * chunks.number
     arguments |= {
         "batch": problem.batch,
-        "origin": 0 if site.backend.needs_run_time_origin(site.target) else None,
+        "origin": 0 if context.backend.needs_run_time_origin(context.target) else None,
         "NORM": options.norm,
         "ACROSS": problem.across,
         "N": problem.heads,
         "D": problem.width,
         "SPLIT": problem.split,
         "HEADS": _heads_of_a_tile(configured, max(one.head for one in strides.values())),
-        "LANES": problem.lanes(site.compiler.takes_any_tile_width),
-        "BY_GATHER": site.compiler.turns_by_gather(site.target),
+        "LANES": problem.lanes(context.compiler.takes_any_tile_width),
+        "BY_GATHER": context.compiler.turns_by_gather(context.target),
         "STAGES": configured.config.num_stages,
     }
     if not wanted:
         config = configured.config
-        has_all_programs = not config.programs_per_core and units <= site.backend.max_grid(site.target)
+        has_all_programs = not config.programs_per_core and tasks <= context.backend.max_grid(context.target)
         arguments |= {"eps": options.eps, "ONE_TOKEN": has_all_programs and config.rows_per_program == 1}
     reductions = {
         name: Reduction(Partials(groups=1, terms=partial_rows[name], width=gradient.shape[0]), gradient)
@@ -148,12 +152,14 @@ def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs
         if name not in STREAMS
     }
     workspace = sum(copy.bytes for copy in copies.values()) + sum(one.workspace_bytes for one in reductions.values())
-    return Launches(configured.plan(arguments, units, workspace), copies, reductions)
+    return Launches(configured.plan(arguments, tasks, workspace), copies, reductions)
 
 
-def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, site: Site) -> Launches:
+def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, context: LaunchContext) -> Launches:
     """With no gradient wanted, it is the forward's plan."""
     unread = ("statistics", *(BIASES if wanted else ()), *(() if turns(metas) else TABLES))
     read = {name: meta for name, meta in given(metas).items() if name not in unread}
-    configured = look_up(specs.BACKWARD if wanted else specs.FORWARD, _problem(metas, options, wanted, site), site)
+    configured = look_up(
+        specs.BACKWARD if wanted else specs.FORWARD, _problem(metas, options, wanted, context), context
+    )
     return _launches(configured, read, wanted, options)

@@ -43,7 +43,7 @@ class ElementwiseRule(Rule):
         return False
 
     def _walk(self, work: Work) -> Walk:
-        is_coded = torch.int8 in work.batch.bucket.dtypes
+        is_coded = torch.int8 in work.batch.sublist.dtypes
         rounding = rounding_switches(work, is_always_random=is_coded)
         has_l2 = any(is_on(group.values["l2"]) for group in work.groups)
         arguments: dict[str, Argument] = {

@@ -22,7 +22,7 @@ from fused_ops.ops.steps.specs import COUNT_STEPS
 from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import Plan, Site
+from fused_ops.runtime.plans import LaunchContext, Plan
 
 
 def scalars_of(groups: Sequence[Group], control: Control) -> list[tuple[str, Tensor]]:
@@ -57,7 +57,7 @@ def _norms_on(device: torch.device, norms: Tensor | None, count: int) -> Tensor 
 
 
 def _work(batch: Batch, groups: Sequence[Group], control: Control) -> Work:
-    device = batch.site.device
+    device = batch.context.device
     local = control._replace(
         squares=memory.scalar_on(device, "squares", control.squares),
         tensor_norms=_norms_on(device, control.tensor_norms, len(batch.lists[0])),
@@ -68,10 +68,10 @@ def _work(batch: Batch, groups: Sequence[Group], control: Control) -> Work:
 
 
 @functools.lru_cache(maxsize=64)
-def _plan_count(rule: Rule, entries: int, dtype: torch.dtype, site: Site) -> Plan:
+def _plan_count(rule: Rule, entries: int, dtype: torch.dtype, context: LaunchContext) -> Plan:
     problem = ListProblem(variant="", per_element=Traffic(read=0, written=0), entries=entries, total_elements=entries)
     arguments = {"entries": entries, "STEPS": dtype, "STEPS_AT": rule.columns["steps"], "LISTS": len(rule.roles)}
-    return look_up(COUNT_STEPS, problem, site).plan(arguments, entries)  # type: ignore[arg-type]
+    return look_up(COUNT_STEPS, problem, context).plan(arguments, entries)  # type: ignore[arg-type]
 
 
 def _run_kernels(rule: Rule, work: Work, entries: Entries, report: Report) -> None:
@@ -79,15 +79,15 @@ def _run_kernels(rule: Rule, work: Work, entries: Entries, report: Report) -> No
     tags: dict[int, tuple[int, ...]] = {Tag.GROUP: tuple(entries.groups), Tag.OFFSET: tuple(entries.offsets)}
     if control.tensor_norms is not None:
         tags[Tag.NUMBER] = tuple(range(len(entries.groups)))
-    manifest = rule.launch(work, tags, on_device(work.groups, rule.settings, batch.site.device))
+    manifest = rule.launch(work, tags, on_device(work.groups, rule.settings, batch.context.device))
     if control.count_steps:
         skipped = None if report.skipped is None else report.skipped.view(torch.int8)
-        plan = _plan_count(rule, len(batch.bucket.entries), batch.dtypes["steps"], batch.site)
+        plan = _plan_count(rule, len(batch.sublist.entries), batch.dtypes["steps"], batch.context)
         launch(plan, manifest, control.squares, control.found_inf, report.grad_norm, skipped)
 
 
 def _run_torch(rule: Rule, work: Work, entries: Entries, report: Report) -> None:
-    decision = formula.decide(work.batch.site.device, work.control)
+    decision = formula.decide(work.batch.context.device, work.control)
     for entry, tensors in work.batch.entries():
         group = work.groups[entries.groups[entry]]
         key = formula.NoiseKey(seed=folded_seed(group.seed), offset=entries.offsets[entry])
@@ -111,7 +111,7 @@ def run(rule: Rule, lists: Lists, entries: Entries, groups: Sequence[Group], con
         works = [_work(batch, groups, control) for batch in batches]
         kernels = [rule.prepare(work) for work in works]
         if batches:
-            _check_report(report, batches[0].site.device)
+            _check_report(report, batches[0].context.device)
         for work, kernel in zip(works, kernels, strict=True):
             if work.batch.has_kernels:
                 _run_kernels(rule, work, entries, report)
