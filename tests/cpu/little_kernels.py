@@ -197,7 +197,7 @@ def untranslatable(x, y, n, FAULT: tl.constexpr):
     if FAULT == "atomic":
         tl.atomic_add(y + lanes, value)
     if FAULT == "scatter":
-        tl.store(y + 2 * lanes, value)
+        tl.store(y + tl.arange(0, 2)[:, None] + 2 * lanes[None, :], value[None, :] + tl.zeros((2, 1), tl.float32))
     if FAULT == "second axis":
         value += tl.program_id(1)
     if FAULT == "while":

@@ -179,3 +179,19 @@ def test_state_of_another_shape_is_refused_before_any_write():
 def test_bad_options(options, message):
     with pytest.raises(ArgumentError, match=message):
         Adafactor([randn(4)], **options)
+
+
+@pytest.mark.emulated
+def test_the_size_of_a_weight_includes_its_kahan_compensation(every_backend):
+    shapes = [(40, 72), (6, 5, 3, 3), (50,)]
+    with_buffers, without = ([randn(*shape).bfloat16() for shape in shapes] for _ in range(2))
+    optimizer = Adafactor([{"params": with_buffers, "rounding": "kahan"}, {"params": without}])
+    for param in with_buffers + without:
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    for param in with_buffers:
+        optimizer.state[param]["compensation"].copy_(param / 512)
+    weights = [exact(param) * (1 + 1 / 512) for param in with_buffers] + [exact(param) for param in without]
+    optimizer.step()
+    for param, weight in zip(with_buffers + without, weights, strict=True):
+        assert_accurate(optimizer.state[param]["RMS"], weight.square().mean().sqrt())

@@ -20,7 +20,7 @@ def declared_functions():
 
 
 def test_every_kernel_in_the_source_has_a_spec():
-    """A jit function that no other calls is a kernel."""
+    """A jit function that no other calls, or reduces with, is a kernel."""
     defined, used = set(), set()
     for path in (ROOT / "fused_ops/kernels").rglob("*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -29,6 +29,8 @@ def test_every_kernel_in_the_source_has_a_spec():
                 defined.add((module, node.name))
             elif isinstance(node, ast.Call) and not (called := ast.unparse(node.func)).startswith("tl."):
                 used.add(called.rpartition(".")[2])
+            elif isinstance(node, ast.Call) and called == "tl.reduce":
+                used.add(ast.unparse(node.args[2]))
     assert {(module, name) for module, name in defined if name not in used} == declared_functions()
 
 

@@ -63,7 +63,8 @@ def tiled_ys(
 def tiled_xs(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, partials,
     entries, count, search_steps, tasks, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr, STEPS: tl.constexpr,
-    STEPS_AT: tl.constexpr, LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    STEPS_AT: tl.constexpr, COMPENSATIONS: tl.constexpr, COMPENSATIONS_AT: tl.constexpr,
+    LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
     """A task is a band of ROWS rows, all the way across a matrix. PARAMS is None if the weights need no sum."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
@@ -94,6 +95,10 @@ def tiled_xs(
                     sums_over_ys += tl.sum(g * g * inverse[None, :], 1)
                     if PARAMS is not None:
                         p = _load(walk.address(entry, 0, PARAMS, first + column, path), offsets, mask)
+                        if COMPENSATIONS is not None:
+                            end = (width - column) * walk.present(entry, COMPENSATIONS_AT)
+                            lost = walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, first + column, path)
+                            p += _load(lost, offsets, (rows[:, None] < height - row) & (lanes[None, :] < end))
                         weight_sums += tl.sum(p * p, 1)
                 x = _updated(xs + row, rows, rows < height - row, sums, width, rate, eps)
                 is_a_row = pieces.are_below(height - row, ROWS)
@@ -128,7 +133,8 @@ def tiled_totals(
 def stacked(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, terms,
     entries, count, search_steps, tasks, term_count, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr,
-    STEPS: tl.constexpr, STEPS_AT: tl.constexpr, LISTS: tl.constexpr, STRIDED: tl.constexpr, LANES: tl.constexpr,
+    STEPS: tl.constexpr, STEPS_AT: tl.constexpr, COMPENSATIONS: tl.constexpr, COMPENSATIONS_AT: tl.constexpr,
+    LISTS: tl.constexpr, STRIDED: tl.constexpr, LANES: tl.constexpr,
 ):
     """A task is a block of LANES matrices. Unless STRIDED, they and their second moments lie side by side."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
@@ -166,6 +172,9 @@ def stacked(
                 sums_over_ys += g * g / y
                 if PARAMS is not None:
                     p = _load(walk.address(entry, 0, PARAMS, at, 0), offsets, mask)
+                    if COMPENSATIONS is not None:
+                        end = matrices * walk.present(entry, COMPENSATIONS_AT)
+                        p += _load(walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, at, 0), offsets, lanes < end)
                     weight_squares += p * p
             x = _updated(xs + row, x_offsets, mask, sums, width, rate, eps)
             x_total += x

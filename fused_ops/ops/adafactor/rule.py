@@ -115,7 +115,7 @@ _LAUNCHES: tuple[tuple[AnyKernel, Kind | None, Piece | None], ...] = (
 def _plan(sublist: Sublist, params: ListMeta, options: _Options, context: LaunchContext) -> _Plans:
     configured = {kernel: look_up(kernel, _problem(sublist, options, kernel), context) for kernel in ADAFACTOR.kernels}
     config = {kernel: found.config for kernel, found in configured.items()}
-    sizes = tables.UnitSizes(
+    sizes = tables.TaskSizes(
         strip_lanes=config[specs.YS].block,
         band_rows=config[specs.XS].block_rows,
         update_rows=config[specs.UPDATE].block_rows,
@@ -139,7 +139,7 @@ def _plan(sublist: Sublist, params: ListMeta, options: _Options, context: Launch
             tasks = table.tasks[field]
             known |= {"count": table.pieces, "search_steps": math.ceil(math.log2(table.pieces)), "tasks": tasks}
         if kernel in (specs.XS, specs.STACKED_STATISTICS) and not options.sums_weights:
-            known["PARAMS"] = None
+            known |= {"PARAMS": None, "COMPENSATIONS": None}
         arguments = {name: known[name] for name in kernel.functions[0].load().arg_names if name in known}
         workspace_bytes = 4 * sum(workspace.values()) if kernel is specs.STEP_SIZES else 0
         launches[kernel, kind] = configured[kernel].plan(arguments, tasks, workspace_bytes)

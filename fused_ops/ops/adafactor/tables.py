@@ -17,7 +17,7 @@ from fused_ops.sizes import ceil_div
 _INT32 = 2**31 - 2**15  # less a tile's width
 
 
-class UnitSizes(NamedTuple):
+class TaskSizes(NamedTuple):
     strip_lanes: int
     band_rows: int
     update_rows: int
@@ -36,7 +36,7 @@ class Tables(NamedTuple):
     terms: int
 
 
-def _tasks(found: Cut, sizes: UnitSizes) -> dict[Piece, int]:
+def _tasks(found: Cut, sizes: TaskSizes) -> dict[Piece, int]:
     """Returns those of one piece."""
     if found.kind is not Kind.TILED:
         return {Piece.FIRST_UPDATE: found.outer.size * ceil_div(found.lanes.size, sizes.stacked_lanes)}
@@ -50,7 +50,7 @@ def _tasks(found: Cut, sizes: UnitSizes) -> dict[Piece, int]:
     return {field: found.outer.size * count for field, count in of_a_matrix.items()}
 
 
-def _check_reach(found: Cut, shape: Sequence[int], sizes: UnitSizes) -> None:
+def _check_reach(found: Cut, shape: Sequence[int], sizes: TaskSizes) -> None:
     """Offsets within a tile are int32."""
     across_rows = min(found.sizes[0], MOST_ROWS) * found.strides[0] if found.kind is Kind.TILED else 0
     across_lanes = min(found.lanes.size, sizes.stacked_lanes) * max(found.lanes.strides)
@@ -75,7 +75,7 @@ def _row(found: Cut, columns: Mapping[str, int]) -> np.ndarray:
 
 
 def build(
-    layouts: Sequence[tuple[Sequence[int], Sequence[int]]], columns: Mapping[str, int], sizes: UnitSizes
+    layouts: Sequence[tuple[Sequence[int], Sequence[int]]], columns: Mapping[str, int], sizes: TaskSizes
 ) -> Tables:
     """`layouts` has each parameter's shape and strides, and `columns` the manifest's column for each list."""
     rows = collections.defaultdict(list)
