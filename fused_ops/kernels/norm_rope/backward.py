@@ -88,11 +88,19 @@ def norm_rope_backward(
     tokens = tl.cast(lead_seq, tl.int64) + last_seq
     for stream in tl.static_range(1 if last_x is None else 2):
         if stream == 0:
-            x, weight, d_x, d_weight, d_bias = lead_x, lead_weight, d_lead_x, d_lead_weight, d_lead_bias
+            x = lead_x
+            weight = lead_weight
+            d_x = d_lead_x
+            d_weight = d_lead_weight
+            d_bias = d_lead_bias
             x_batch, x_token, x_head = lead_x_batch, lead_x_token, D if lead_x_head is None else lead_x_head
             seq, chunks, chunk_rows, joined_at, taken = lead_seq, lead_chunks, lead_chunk_rows, 0, 0
         else:
-            x, weight, d_x, d_weight, d_bias = last_x, last_weight, d_last_x, d_last_weight, d_last_bias
+            x = last_x
+            weight = last_weight
+            d_x = d_last_x
+            d_weight = d_last_weight
+            d_bias = d_last_bias
             x_batch, x_token, x_head = last_x_batch, last_x_token, D if last_x_head is None else last_x_head
             seq, chunks, chunk_rows, joined_at, taken = last_seq, last_chunks, last_chunk_rows, lead_seq, batch * chunks
 
