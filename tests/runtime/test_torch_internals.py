@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from support import ROOT
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -93,7 +94,7 @@ def test_modes():
     for mode in (FlopCounterMode(display=False), torch.device("cpu")):
         with mode:
             seen.append(internals.any_mode_is_active())
-    torch.jit.trace(lambda x: seen.append(internals.any_mode_is_active()) or x + 1, torch.ones(1), check_trace=False)
+    trace(lambda x: seen.append(internals.any_mode_is_active()) or x + 1, torch.ones(1), check_trace=False)
     with forward_ad.dual_level():
         seen.append(internals.forward_mode_is_active())
     assert (seen, internals.forward_mode_is_active()) == ([True] * 4, False)
