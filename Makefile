@@ -22,6 +22,8 @@ CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
 WORKERS := 2
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
+# Every test runs on the development stack. Each other stack repeats a part of them, or with FULL=1 all.
+part = --part $(if $(FULL),1/1,$(1))
 # These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
 INTEGRATION := tests/models tests/tools tests/trainers
 # The stacks with another Triton leave out the tests that are about torch.compile.
@@ -68,15 +70,15 @@ test-compilers: $(DEV)/ready
 test-oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/fused-ops check
-	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS)
+	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
 
 test-newest: $(NEWEST)/ready
 	$(NEWEST)/bin/fused-ops check
-	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS)
+	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,1/4)
 	CUDA_VISIBLE_DEVICES= $(NEWEST)/bin/python $(PYTEST) --ptx $(LAUNCH_TESTS)
 
 test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS)
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,3/6)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
 
 # The newest release that triton-windows has.
@@ -94,7 +96,8 @@ diffusers-changes: $(DEV)/ready
 	$(DEV)/bin/python -m fused_ops.integrations.diffusers.changes $(DEV)/lib/python3*/site-packages $(NEXT_DIFFUSERS)
 
 test-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
-	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) tests/ascend/*.py
+	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/6)
+	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py
 	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
 
 # Each compiler takes a third of the cases, so that every case runs once.

@@ -45,13 +45,17 @@ def _suits(item, executor):
 
 
 def _part_of(items, part):
-    """Two neighbouring cases, such as a forward and its backward, share binaries and so stay together."""
+    """Deals out each test's cases, and each file's tests that have only one.
+
+    Two neighbours, such as a forward and its backward, share binaries and so stay together.
+    """
     number, parts = map(int, part.split("/"))
     seen = collections.Counter()
     for item in items:
-        if seen[item.function] // 2 % parts == number - 1 or item.get_closest_marker("every_part"):
+        deck = item.function if hasattr(item, "callspec") else item.module
+        if seen[deck] // 2 % parts == number - 1 or item.get_closest_marker("every_part"):
             yield item
-        seen[item.function] += 1
+        seen[deck] += 1
 
 
 def pytest_collection_modifyitems(config, items):

@@ -140,6 +140,7 @@ def test_empty_streams_and_tables(every_backend, lengths):
     compare("norm_rope", x=x, weight=two((8,), (8,)), assertion=assert_within_rounding, **tables(0, 8))
 
 
+@pytest.mark.integration
 @settings(max_examples=25)
 @given(st.data())
 def test_any_strides_dtypes_and_options(data):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ import fused_ops
 from fused_ops.multi_tensor.overlap import Region, overlap, overlaps_itself
 
 
+@pytest.mark.integration
 @settings(max_examples=60)
 @given(st.data())
 def test_row_operators(data):
@@ -49,6 +51,7 @@ def test_row_operators(data):
     guarded.check()
 
 
+@pytest.mark.integration
 @settings(max_examples=30)
 @given(st.data(), LIST_SHAPES, st.booleans(), st.booleans())
 def test_adamw(data, shapes, amsgrad, maximize):

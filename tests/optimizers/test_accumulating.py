@@ -93,6 +93,7 @@ def test_grad_scaler_works_until_sums_are_held(fused_unscale):
         scaler.step(optimizer)
 
 
+@pytest.mark.integration
 def test_compiles():
     torch.compiler.reset()
     params = [randn(4, 3) for _ in range(2)]

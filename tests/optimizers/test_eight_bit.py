@@ -113,6 +113,7 @@ def step_ratios(gradient, steps, count=8192):
     return (squares[0] / squares[1]).sqrt()
 
 
+@pytest.mark.integration
 def test_elements_whose_gradients_fade_do_not_stall():
     fades = torch.arange(8192) % 2 == 0
     ratios = step_ratios(lambda step, noise: noise * torch.where(fades & (step >= 300), 0.01, 1), steps=4000)

@@ -160,6 +160,7 @@ class History(RuleBasedStateMachine):
                 assert_near(self.ours.state[param][key], value, 2e-5)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("backend", "examples"), [("", 40), ("torch", 15), ("interpreter", 3)])
 def test_any_history_matches_torch(backend, examples, monkeypatch):
     monkeypatch.setenv("FUSED_OPS_BACKEND", backend)

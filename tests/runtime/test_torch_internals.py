@@ -19,6 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fused_ops import torch_internals as internals
 
+pytestmark = pytest.mark.every_part
+
 
 def captured(function, *inputs):
     """Returns the graph that Dynamo gives a backend."""
