@@ -77,6 +77,17 @@ def test_comparisons_with_nan(driver):
 
 
 @triton.jit
+def sign_of_difference(x, y):
+    return tl.where(x < y, -1.0, 1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_comparisons_of_pairs(driver, dtype):
+    x, y = torch.tensor([-1.0, 2.0, float("nan"), float("inf")], dtype=dtype)[torch.randint(4, (2, SIZE))]
+    assert_same(applied(sign_of_difference, x, y, torch.float32), torch.where(x < y, -1.0, 1.0))
+
+
+@triton.jit
 def exact_root(x, y):
     return tl.sqrt_rn(x)
 

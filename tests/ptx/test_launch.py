@@ -81,7 +81,7 @@ def test_a_list_kernel_takes_its_dtypes_and_constants(driver, triton_runs):
     assert (triton_runs, len(driver.launches)) == (["compile"], 2)
 
 
-@pytest.mark.parametrize("version", ["3.5.1", "3.8.0", "3.60.0", "4.7.0"])
+@pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "3.60.0", "4.7.0"])
 def test_other_releases_get_the_ordinary_call(driver, triton_runs, monkeypatch, version):
     call = call_of_add()
     check_add(call_of_add(), vector())  # Triton reads its own version when it first compiles

@@ -15,7 +15,7 @@ _ENTRY = re.compile(
 _TOKEN = re.compile(r"\.loc\s+(?P<file>\d+)\s+(?P<line>\d+).*|(?P<label>[$\w]+):(?!:)|(?P<statement>[@.\w][^;]*);")
 _INSTRUCTION = re.compile(r"(?:@(?P<guard>\S+) )?(?P<name>[\w.:]+) ?(?P<operands>.*)")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
-_OPERAND_ITEM = re.compile(r"[^][{},+\s]+")
+_OPERAND_ITEM = re.compile(r"[^][{},+|\s]+")
 _DECLARATION = re.compile(r"\.reg ?\.(?P<kind>\w+) (?P<names>.*)")
 
 

@@ -51,18 +51,23 @@ def operate(blocks, instruction):
     blocks.set_result(instruction, join(results))
 
 
-@handles(rf"setp\.({one_of(COMPARISONS)}u?|num|nan)(\.ftz)?{FLOAT}")
-def compare(blocks, instruction):
+def _holds(comparison, left, right):
     """With a NaN, a comparison holds only if it is unordered, as "ltu" is."""
-    comparison, flush = instruction.modifiers[0], "ftz" in instruction.modifiers
-    left, right = (floats.decode(bits, instruction.kind, flush) for bits in blocks.sources(instruction))
     has_nan = np.isnan(left) | np.isnan(right)
     if comparison == "nan":
-        holds = has_nan
-    elif comparison == "num":
-        holds = ~has_nan
-    elif comparison.endswith("u"):
-        holds = COMPARISONS[comparison.removesuffix("u")](left, right) | has_nan
-    else:
-        holds = COMPARISONS[comparison](left, right) & ~has_nan
-    blocks.set_result(instruction, holds)
+        return has_nan
+    if comparison == "num":
+        return ~has_nan
+    if comparison.endswith("u"):
+        return COMPARISONS[comparison.removesuffix("u")](left, right) | has_nan
+    return COMPARISONS[comparison](left, right) & ~has_nan
+
+
+@handles(rf"setp\.({one_of(COMPARISONS)}u?|num|nan)(\.ftz)?({FLOAT}|{FLOAT_PAIR})")
+def compare(blocks, instruction):
+    """A pair sets two predicates, `p|q`, of which the first is for the low halves."""
+    comparison, flush = instruction.modifiers[0], "ftz" in instruction.modifiers
+    kind, count = instruction.kind.removesuffix("x2"), 2 if is_pair(instruction.kind) else 1
+    lefts, rights = (split(source, count) for source in blocks.sources(instruction))
+    for predicate, left, right in zip(instruction.operands[0], lefts, rights, strict=True):
+        blocks.set(predicate, _holds(comparison, floats.decode(left, kind, flush), floats.decode(right, kind, flush)))
