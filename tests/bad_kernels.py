@@ -28,7 +28,7 @@ def faulty(x, y, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
         if FAULT == "round trip":
             value -= value.to(tl.bfloat16).to(tl.float32)
         if FAULT == "scalar cast":
-            tl.store(y.to(tl.pointer_type(tl.bfloat16)), tl.load(x).to(tl.bfloat16))
+            value += tl.load(x).to(tl.bfloat16)
         if FAULT == "unsigned shift":
             value = (value.to(tl.uint32, bitcast=True) >> 3).to(tl.float32, bitcast=True)
         if FAULT == "integer division":

@@ -181,19 +181,19 @@ def on_chip_backward(
             head_dy_sum, head_dy_x_sum, head_bias_sum = _modulation_gradients(
                 head_dy, head_x, head_factor, head_dy_sum, head_dy_x_sum, head_bias_sum, scale_row, weight, bias,
                 d_scale, d_shift, d_weight, d_bias, token, live, head_cols, H, SHIFT_PER_TOKEN)
-            head_d_task = head_dy * head_gain
+            head_d_x_hat = head_dy * head_gain
             level = tl.zeros((ROWS,), tl.float32)
             slope = level
             if NORM is not None:
-                level = partial_sums(head_d_task, x, THREADS)
-                slope = partial_sums(head_d_task * head_x, x, THREADS)
+                level = partial_sums(head_d_x_hat, x, THREADS)
+                slope = partial_sums(head_d_x_hat * head_x, x, THREADS)
             if TAIL > 0:
                 tail_dy_sum, tail_dy_x_sum, tail_bias_sum = _modulation_gradients(
                     tail_dy, tail_x, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row, weight, bias,
                     d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, SHIFT_PER_TOKEN)
-                tail_d_task = tail_dy * tail_gain
-                level += partial_sums(tail_d_task, x, THREADS)
-                slope += partial_sums(tail_d_task * tail_x, x, THREADS)
+                tail_d_x_hat = tail_dy * tail_gain
+                level += partial_sums(tail_d_x_hat, x, THREADS)
+                slope += partial_sums(tail_d_x_hat * tail_x, x, THREADS)
             if NORM == LAYER:
                 level, slope = both_finished(level, slope, THREADS)
             else:
@@ -201,11 +201,11 @@ def on_chip_backward(
 
             if TAIL > 0:
                 tail_gate_sum = _stream_gradients(
-                    _through_norm(tail_d_task, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
+                    _through_norm(tail_d_x_hat, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
                     d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                     gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, tail_cols, H, EVICT)
             head_gate_sum = _stream_gradients(
-                _through_norm(head_d_task, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
+                _through_norm(head_d_x_hat, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, head_cols, H, EVICT)
 
