@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from fused_ops_autotune import machine
 from fused_ops_autotune.timing import Clock
@@ -7,6 +10,7 @@ _FIGURES = []
 
 def pytest_addoption(parser):
     parser.addoption("--update-baseline", action="store_true", help="write the measured counts to baseline.json")
+    parser.addoption("--figures", type=Path, metavar="FILE", help="save the reported figures as JSON")
 
 
 @pytest.fixture(scope="session")
@@ -24,10 +28,16 @@ def _untuned(monkeypatch, tmp_path):
 @pytest.fixture
 def report():
     """Prints figures that depend on the machine's speed beside their targets. They never fail."""
-    return lambda name, value, target: _FIGURES.append(f"{name}: {value:.3g} (target: {target})")
+    return lambda name, value, target: _FIGURES.append({"name": name, "value": value, "target": target})
 
 
-def pytest_terminal_summary(terminalreporter):
-    if _FIGURES:
-        terminalreporter.section(f"figures on {machine.device_name(machine.device())}")
-        terminalreporter.write_line("\n".join(_FIGURES))
+def pytest_terminal_summary(terminalreporter, config):
+    if not _FIGURES:
+        return
+    device = machine.device_name(machine.device())
+    terminalreporter.section(f"figures on {device}")
+    for figure in _FIGURES:
+        terminalreporter.write_line("{name}: {value:.3g} (target: {target})".format_map(figure))
+    if path := config.getoption("--figures"):
+        document = {"device": device, "versions": machine.versions(), "results": _FIGURES}
+        path.write_text(json.dumps(document, indent=1) + "\n")
