@@ -95,10 +95,20 @@ def _loop_through(start: int, lines: list[str], dialect: _Dialect) -> list[str]:
     return [line for line in reversed(path) if re.match(r"[a-z]", line)]
 
 
+def _matching(pattern: str, loop: list[str]) -> list[str]:
+    return [line for line in loop if re.search(pattern, line)]
+
+
+def _is_mostly_vectors(loop: list[str], dialect: _Dialect) -> bool:
+    if _matching(r"^(call|bl\s)", loop):  # around which vectors are saved and loaded again
+        return False
+    return len(_matching(dialect.vector, loop)) > len(_matching(dialect.single_lane, loop))
+
+
 def _is_narrow_copy(loop: list[str], dialect: _Dialect) -> bool:
     """A vector of 8-bit or 16-bit lanes fills only a part of a register."""
     only_moves = all(re.search(dialect.plain_copy, line) for line in loop)
-    return bool(loop) and only_moves and not any(re.search(dialect.vector, line) for line in loop)
+    return bool(loop) and only_moves and not _matching(dialect.vector, loop)
 
 
 def inspect(job: Job, assembly: str) -> Outcome:
@@ -112,14 +122,19 @@ def inspect(job: Job, assembly: str) -> Outcome:
     marks = {
         number: int(found[1]) for number, line in enumerate(lines) if (found := re.search(rf"{LOOP_MARK} (\d+)", line))
     }
-    # Anything narrower may be a single turn, with no loop around it.
     loops = [_loop_through(number, lines, dialect) for number, width in marks.items() if width >= 4 * STRIP]
-    single_lanes = [line.split()[0] for loop in loops for line in loop if re.search(dialect.single_lane, line)]
+    single_lanes = [line for loop in loops for line in _matching(dialect.single_lane, loop)]
+    if not loops:
+        # A short row, such as a head of 64, is unrolled. The loop around it is then that over the rows, where each
+        # row's own statistics are scalars, so there it is enough that vectors do most of the work.
+        around = [_loop_through(number, lines, dialect) for number, width in marks.items() if width >= STRIP]
+        loops = [loop for loop in around if _is_mostly_vectors(loop, dialect)]
+        single_lanes = [line for loop in around if loop not in loops for line in _matching(dialect.single_lane, loop)]
     computing = [loop for loop in loops if not _is_narrow_copy(loop, dialect)]
-    vectors = [sum(bool(re.search(dialect.vector, line)) for line in loop) for loop in computing]
+    vectors = [len(_matching(dialect.vector, loop)) for loop in computing]
     outcome = Outcome(figures={"vector_loops": sum(map(bool, vectors)), "vector_instructions": sum(vectors)})
     if single_lanes:
-        outcome.slowdowns.append(f"is not vectorised: a main loop has {single_lanes[0]}")
+        outcome.slowdowns.append(f"is not vectorised: a main loop has {single_lanes[0].split()[0]}")
     elif job.read_bytes and not (loops and all(vectors)):
         outcome.slowdowns.append("is not vectorised: it has no main loop of full-width vectors")
     return outcome

@@ -87,6 +87,8 @@ def test_compiler_processes_do_not_run_the_callers_script_again(tmp_path):
         ("none", 512, "^$"),
         ("ragged", 512, "^$"),
         ("log", 512, "not vectorised: a main loop has (call|bl)"),
+        ("none", 64, "^$"),
+        ("log", 64, "not vectorised: a main loop has (call|bl)"),
         ("none", 8, "not vectorised: it has no main loop"),
         ("gather", 512, "does not compile.*tt.load"),
     ],

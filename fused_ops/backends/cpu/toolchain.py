@@ -36,6 +36,7 @@ _DEFAULTS = (
     *("-std=gnu11", "-fvisibility=default", "-fno-short-enums", "-fno-pack-struct"),
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-finite-math-only"),
     *("-fno-associative-math", "-fno-reciprocal-math", "-fsigned-zeros"),
+    "-fno-trapping-math",  # or clang takes the flags above to mean that it may not fold or move any float operation
 )
 _FLAGS = (
     *_DEFAULTS,
