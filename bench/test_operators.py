@@ -1,4 +1,4 @@
-"""Every operator beside its peers, by wall clock. On a CPU, one workload of each."""
+"""Every operator beside its peers, by wall clock. A CPU gets one workload of each, without the slowest peers."""
 
 import itertools
 
@@ -23,8 +23,7 @@ if ON_CPU:
 def contenders():
     for case in CASES:
         for name in ["fused_ops", *build(sizing.scaled_down(case), machine.device()).peers()]:
-            # Inductor needs minutes for a list on a CPU.
-            if not (ON_CPU and name == "compile" and not FAMILY_OF[case.op].compiles_quickly):
+            if not (ON_CPU and name in FAMILY_OF[case.op].slow_peers(case.op)):
                 yield pytest.param(case, name, id=f"{case}: {name}")
 
 

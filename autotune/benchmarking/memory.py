@@ -34,11 +34,9 @@ def bytes_of(values: Iterable[object]) -> int:
 
 
 def peak_of_step(
-    step: Callable[[], object], model: torch.nn.Module, inputs: dict[str, Any], optimizer: torch.optim.Optimizer
+    step: Callable[[], object], model: torch.nn.Module, inputs: dict[str, Any], optimizer: torch.optim.Optimizer | None
 ) -> int:
-    """Returns the weights, inputs and optimizer's state that a warm step starts with, and the most that it adds to
-    them.
-    """
-    state = [value for entries in optimizer.state.values() for value in entries.values()]
+    """Returns the bytes that a warm step starts with, and the most that it adds. Inference has no optimizer."""
+    state = [] if optimizer is None else [value for entries in optimizer.state.values() for value in entries.values()]
     held = bytes_of([*model.parameters(), *model.buffers(), *inputs.values(), *state])
     return held + peak_growth(step, next(model.parameters()).device)

@@ -115,7 +115,7 @@ def _measure(work: _Work, form: str, clock: Clock) -> dict[str, dict[str, Any]]:
         if form != "eager" or not work.optimizer.state:  # it compiles, or makes the state
             step()
         with fused_ops.record_launches() as launches:
-            peak = memory.peak_of_step(step, work.plain, work.inputs, work.optimizer)
+            peak = memory.peak_of_step(step, work.plain, work.inputs, work.optimizer if work.trains else None)
         figures[side] = {"launches": len(launches), "configs": configs.timed_configs(launches), "peak_bytes": peak}
     return {side: times | figures[side] for side, times in _times(work, sides, clock).items()}
 

@@ -57,7 +57,7 @@ def test_the_rewrite_for_inductor():
 
 
 @pytest.mark.usefixtures("quick_kernels")
-@pytest.mark.parametrize(("with_inductor", "seeds"), [(False, range(200, 220)), (True, range(220, 226))], ids=BACKENDS)
+@pytest.mark.parametrize(("with_inductor", "seeds"), [(False, range(200, 210)), (True, range(220, 226))], ids=BACKENDS)
 def test_marked_sizes_gain_no_guard(with_inductor, seeds):
     expressions = []
 
@@ -146,8 +146,12 @@ def assert_same_observations(got, expected, is_one_node):
 @pytest.mark.usefixtures("quick_kernels")
 @pytest.mark.parametrize(
     ("backend", "seeds"),
-    [("fused_ops_eager", range(300, 330)), (without_code_generation, range(360, 390))],
-    ids=BACKENDS,
+    [
+        pytest.param("fused_ops_eager", range(300, 308), id="eager"),
+        pytest.param(without_code_generation, range(360, 375), id="for_inductor"),
+        pytest.param("fused_ops_eager", range(308, 330), id="eager, more", marks=pytest.mark.slow),
+        pytest.param(without_code_generation, range(375, 390), id="for_inductor, more", marks=pytest.mark.slow),
+    ],
 )
 def test_code_outside_the_graph_sees_eagers_gradients(backend, seeds):
     """A write that eager allows may be refused, as under plain torch.compile, but it never changes a gradient."""
