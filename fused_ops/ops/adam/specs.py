@@ -24,8 +24,9 @@ def _coded_gpu_space(problem: ListProblem, target: Target, default: ListConfig) 
 
 
 def _coded_on_ascend(problem: ListProblem, target: Target) -> ListConfig:
+    """ascendnpu-ir 1.0.0 may reuse the double buffers of the blocks' scales without the barrier that this needs."""
     config = UPDATE.heuristics.ascend(problem, target)
-    return dataclasses.replace(config, block=1024)
+    return dataclasses.replace(config, block=1024, multibuffer=False)
 
 
 def _coded_on_a_cpu(problem: ListProblem, target: Target) -> ListConfig:
