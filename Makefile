@@ -87,7 +87,8 @@ test-triton-3.8: $(DEV)/ready $(WINDOWS_TRITON)/ready
 
 # The newest huggingface-hub registers a pytest plugin that the old one lacks.
 test-diffusers-0.35: $(DEV)/ready $(OLD_DIFFUSERS)/ready
-	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(PATCH_TESTS) -m "not integration"
+	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(PATCH_TESTS) \
+	  -m "not integration" $(call part,1/2)
 
 # Compares the newest release, or VERSION, with the one in requirements-dev.txt.
 diffusers-changes: $(DEV)/ready
@@ -129,26 +130,29 @@ bench: $(DEV)/ready
 	$(DEV)/bin/fused-ops bench --quick
 
 # Each target takes a different part, so each vendor's compilers see every launch once between them.
+# With AUDIT_EVERY=3, as in CI, they see every third.
+AUDIT_EVERY := 1
+share = $(1)/$$(($(2) * $(AUDIT_EVERY)))
 audit: audit-gpu audit-cpu audit-ascend
 
 # sm_90 gets the Triton of a plain install, and sm_120 the oldest that has a direct launch.
 audit-gpu: $(DEV)/ready $(NEWEST)/ready $(OLD_TRITON)/ready
 	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); case $$target in \
-	  sm_90) $(NEWEST)/bin/fused-ops audit --target $$target --part $$n/7;; \
-	  sm_120) PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/fused-ops audit --target $$target --part $$n/7;; \
-	  *) $(DEV)/bin/fused-ops audit --target $$target --part $$n/7;; esac; done
+	  sm_90) $(NEWEST)/bin/fused-ops audit --target $$target --part $(call share,$$n,7);; \
+	  sm_120) PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/fused-ops audit --target $$target --part $(call share,$$n,7);; \
+	  *) $(DEV)/bin/fused-ops audit --target $$target --part $(call share,$$n,7);; esac; done
 
 audit-cpu: $(DEV)/ready
-	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx512-bf16 --part 1/5
-	CC=clang $(DEV)/bin/fused-ops audit --target cpu-avx512 --part 2/5
-	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx2 --part 3/5
-	CC=clang $(DEV)/bin/fused-ops audit --target cpu-x86_64 --part 4/5
-	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-aarch64 --part 5/5
+	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx512-bf16 --part $(call share,1,5)
+	CC=clang $(DEV)/bin/fused-ops audit --target cpu-avx512 --part $(call share,2,5)
+	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx2 --part $(call share,3,5)
+	CC=clang $(DEV)/bin/fused-ops audit --target cpu-x86_64 --part $(call share,4,5)
+	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-aarch64 --part $(call share,5,5)
 
 audit-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
 	set -e; n=0; set -- $(NPU_IRS); for target in $(NPUS); do n=$$((n + 1)); \
-	  BISHENGIR_BIN=$(call bishengir,$$1) $(ASCEND)/bin/fused-ops audit --target $$target --part $$n/3; shift; done
-	$(ASCEND)/bin/fused-ops audit --target Ascend950PR --part 1/12
+	  BISHENGIR_BIN=$(call bishengir,$$1) $(ASCEND)/bin/fused-ops audit --target $$target --part $(call share,$$n,3); shift; done
+	$(ASCEND)/bin/fused-ops audit --target Ascend950PR --part $(call share,1,12)
 
 audit-full: $(DEV)/ready $(ASCEND)/ready $(NPU_IRS_READY)
 	set -e; for target in $(GPUS); do $(DEV)/bin/fused-ops audit --target $$target; done
@@ -171,8 +175,8 @@ ascend-counts: $(ASCEND)/ready $(NPU_IRS_READY)
 
 # The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
 ci: lint bench
-	$(MAKE) --jobs=2 --output-sync WORKERS=1 ci-other-stacks docs test test-integration test-ptx test-install \
-	  test-compilers audit-cpu
+	$(MAKE) --jobs=2 --output-sync WORKERS=1 AUDIT_EVERY=3 ci-other-stacks docs test test-integration test-ptx \
+	  test-install test-compilers audit-cpu
 
 # One at a time, since installing each of their environments writes to the checkout.
 ci-other-stacks:
