@@ -21,8 +21,6 @@ from graph_support import (  # noqa: F401
 from fused_ops.integrations.graph.regions import call_regions_directly
 from fused_ops.integrations.graph.rewriting import rewrite
 
-BACKENDS = ["eager", "for_inductor"]
-
 
 def run_programs(seeds, coarsest, **options):
     """Returns the report of each."""
@@ -57,7 +55,14 @@ def test_the_rewrite_for_inductor():
 
 
 @pytest.mark.usefixtures("quick_kernels")
-@pytest.mark.parametrize(("with_inductor", "seeds"), [(False, range(200, 210)), (True, range(220, 226))], ids=BACKENDS)
+@pytest.mark.parametrize(
+    ("with_inductor", "seeds"),
+    [
+        pytest.param(False, range(200, 210), id="eager"),
+        pytest.param(True, range(220, 226), id="for_inductor"),
+        pytest.param(False, range(210, 220), id="eager, more", marks=pytest.mark.slow),
+    ],
+)
 def test_marked_sizes_gain_no_guard(with_inductor, seeds):
     expressions = []
 
