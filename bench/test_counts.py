@@ -82,7 +82,8 @@ def test_table_grows_in_proportion():
 
 
 @pytest.mark.parametrize(
-    ("op", "workload"), [("norm_rope", "flux1"), ("norm_rope", "cogvideox"), ("gated_activation", "flux2")]
+    ("op", "workload"),
+    [("norm_rope", "flux1"), ("norm_rope", "cogvideox"), ("gated_activation", "flux2"), ("gelu_tanh", "flux1")],
 )
 def test_a_new_number_of_tokens_needs_no_new_compilation(op, workload):
     for case in workloads.select(op, workload):

@@ -51,7 +51,7 @@ def test_targets(case, compiled):
     for plan, outcome, figures in compiled[case]:
         assert outcome.errors + outcome.slowdowns == []  # no spill, and no load of 2 bytes
         config, kernel = plan.call.config, plan.report.kernel
-        if case.op in (*ROW_NORMS, "norm_rope", "gated_activation") and kernel.endswith("forward"):
+        if case.op in (*ROW_NORMS, "norm_rope", "gated_activation", "gelu_tanh") and kernel.endswith("forward"):
             assert figures["resident_programs"] * figures["threads"] >= 1024
             assert figures["barriers"] <= 6
         if FAMILY_OF[case.op].kind == "rows" and kernel.endswith("backward"):

@@ -20,6 +20,7 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul_,
 )
 from fused_ops.ops.gated_activation import gated_activation
+from fused_ops.ops.gelu_tanh import gelu_tanh
 from fused_ops.ops.list_norms.clipping import clip_grad_norm_
 from fused_ops.ops.list_norms.norms import foreach_norm
 from fused_ops.ops.modulation.functions import (
@@ -57,6 +58,7 @@ __all__ = [
     "gated_residual",
     "gated_residual_ada_layer_norm",
     "gated_residual_ada_rms_norm",
+    "gelu_tanh",
     "modulate",
     "nn",
     "norm_rope",

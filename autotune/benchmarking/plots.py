@@ -11,7 +11,12 @@ from fused_ops_autotune.benchmarking.results import Document, caption, speedup
 
 from fused_ops import ArgumentError
 
-_PEER_NAMES = {"eager": "eager PyTorch", "compile": "torch.compile", "native": "torch's fused or foreach op"}
+_PEER_NAMES = {
+    "eager": "eager PyTorch",
+    "compile": "torch.compile",
+    "native": "torch's fused or foreach op",
+    "copy": "a plain copy of x",
+}
 _SPEEDUP_TICKS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
 
 

@@ -6,7 +6,7 @@ A table may be "half" as wide as what turns, "stepped" as a complex one is, "per
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,11 @@ def ours(*, norm: str | None, interleaved: bool, rotary_dim: int, start: int, **
     return {"out": fused_ops.norm_rope(x, given.get("cos"), given.get("sin"), weight, bias, **options)}
 
 
+def _copied(x: Tensor, last_x: Tensor | None = None, **_: Any) -> Tensors:
+    """Only moves x to a new tensor, which is the least that any implementation does."""
+    return {"out": x.clone() if last_x is None else torch.cat([x, last_x], 1)}
+
+
 class RopeTrial(RowTrial):
     eager, ours = staticmethod(eager), staticmethod(ours)
     streams, constants = STREAMS, TABLES
@@ -130,6 +135,9 @@ class RopeTrial(RowTrial):
             if name in forms:
                 given[name] = self.random((heads * width if is_across else width,), forms[name][0])
         return given | (self._tables(*forms["cos"]) if "cos" in forms else {})
+
+    def other_peers(self) -> dict[str, Callable[..., Tensors]]:
+        return {} if self.backward else {"copy": _copied}
 
     def first_token(self, name: str) -> int:
         return {"last_x": self.case.shapes[0][1], "cos": self._start, "sin": self._start}.get(name, 0)

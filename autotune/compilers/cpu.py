@@ -19,6 +19,7 @@ class _Dialect(NamedTuple):
 
     vector: str  # at the full width
     single_lane: str
+    call: str
     branch: str  # its last group is the label
     no_fall_through: str
     plain_copy: str  # all that a loop has which only moves memory, at least a vector of 8-bit lanes at a time
@@ -29,6 +30,7 @@ def _x86(register: str, moves: str) -> _Dialect:
     return _Dialect(
         vector=f"%{register}",
         single_lane=single_lane,
+        call=r"^call",
         branch=r"^j\w+\s+(\.L\w+)",
         no_fall_through=r"^(jmp|ret)",
         plain_copy=rf"^(v?mov({moves})\s|(lea|add|sub|cmp)q\s|movq\s+%r\w+, %r|j)",
@@ -44,6 +46,7 @@ _DIALECTS = {
     "aarch64": _Dialect(
         vector=r"\bv\d+\.4s|\bq\d+",
         single_lane=r"^(bl\s|(f(?!mov)|[su]cvtf)\w*\s+[sh]\d|(ins|umov|smov)\s|mov\s.*\.[hs]\[)",
+        call=r"^bl\s",
         branch=r"^(?:b|b\.?[a-z]{2}|[ct]bn?z)\s.*?(\.L\w+)$",
         no_fall_through=r"^(b|ret)\b(?!\.)",
         plain_copy=r"^((ldp|stp|ldu?r|stu?r)\s+[xws]|(mov|add|sub|lsl|cmp)\s+x|prfm\s|b\.?[a-z]{2}\s)",
@@ -100,7 +103,7 @@ def _matching(pattern: str, loop: list[str]) -> list[str]:
 
 
 def _is_mostly_vectors(loop: list[str], dialect: _Dialect) -> bool:
-    if _matching(r"^(call|bl\s)", loop):  # around which vectors are saved and loaded again
+    if _matching(dialect.call, loop):  # around which vectors are saved and loaded again
         return False
     return len(_matching(dialect.vector, loop)) > len(_matching(dialect.single_lane, loop))
 

@@ -1,4 +1,7 @@
-"""activation(gate) * up, and its gradients. Each activation is gate * share(gate), for a share from 0 to 1."""
+"""activation(gate) * up, and its gradients. Each activation is gate * share(gate), for a share from 0 to 1.
+
+With None for `up`, it is the activation alone.
+"""
 
 import triton
 import triton.language as tl
@@ -49,7 +52,7 @@ def gated_forward(
             row = first + done
             live = tl.arange(0, ROWS) < count - done
             x = load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
-            factor = load_operand(up, up_batch, up_row, sample, row, live, cols, H, EVICT)
+            factor = 1.0 if up is None else load_operand(up, up_batch, up_row, sample, row, live, cols, H, EVICT)
             store_tile(out, x * _share(x, ACTIVATION) * factor, sample * seq + row, live, cols, H)
 
 
@@ -73,7 +76,7 @@ def gated_backward(
             x = load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
             share = _share(x, ACTIVATION)
             if d_gate is not None:
-                factor = load_operand(up, up_batch, up_row, sample, row, live, cols, H, EVICT)
+                factor = 1.0 if up is None else load_operand(up, up_batch, up_row, sample, row, live, cols, H, EVICT)
                 slope = share + x * _slope_of_share(x, share, ACTIVATION)
                 store_strided(d_gate, GRADIENT_ROW, dy * slope * factor, token, live, cols, H)
             store_strided(d_up, GRADIENT_ROW, dy * (x * share), token, live, cols, H)

@@ -14,7 +14,7 @@ from fused_ops.rows.configs import RowProblem
 from fused_ops.rows.dispatch import call, register_operator
 from fused_ops.rows.operator import Launches, RowOperator, Tensors
 from fused_ops.rows.partition import partition, stride_arguments
-from fused_ops.rows.records import Meta, Output, Outputs, Settings, given
+from fused_ops.rows.records import Meta, Output, Outputs, Record, Settings, given
 from fused_ops.rows.specs import RowFunctions, row_kernel
 from fused_ops.rows.views import View, copies_in, view_of
 from fused_ops.runtime.lookup import look_up
@@ -59,15 +59,20 @@ def _as_rows(meta: Meta) -> Meta:
     return meta if len(meta.shape) > 1 else meta._replace(shape=(1, *meta.shape), strides=(0, *meta.strides))
 
 
-def _plan(kernel: AnyKernel, metas: Any, written: Outputs, activation: str, context: LaunchContext) -> Launches:
-    """Backward sums nothing, so it is tiled as forward is."""
+def _result_width(metas: Operands | _BackwardInputs) -> int:
+    return metas.x.shape[-1] // 2 if metas.up is None else metas.x.shape[-1]
+
+
+def plan_activation(
+    kernel: AnyKernel, metas: Record, width: int, written: Outputs, activation: str, context: LaunchContext
+) -> Launches:
+    """`width` is the result's. Backward sums nothing, so it is tiled as forward is."""
     inputs = {name: _as_rows(meta) for name, meta in given(metas).items()}
     views = {
         name: view_of(meta, meta.shape, context.backend, is_stream=True, may_transpose=False)
         for name, meta in inputs.items()
     }
     *batch, seq, x_width = inputs["x"].shape
-    width = x_width // 2 if metas.up is None else x_width
     variant = [activation, *(f"{name}={dtype_name(meta.dtype)}" for name, meta in inputs.items()), *written]
     problem = RowProblem(
         variant=" ".join(variant),
@@ -94,6 +99,17 @@ def _plan(kernel: AnyKernel, metas: Any, written: Outputs, activation: str, cont
     return Launches(configured.plan(arguments, tiles.tasks, sum(copy.bytes for copy in copies.values())), copies)
 
 
+def recorded_activation(op: str, metas: Record, width: int, activation: str) -> dict[str, object]:
+    *batch, seq, _ = _as_rows(metas.x).shape
+    operands = {name: dtype_name(meta.dtype) for name, meta in given(metas).items()}
+    return {"op": op, "shape": [math.prod(batch), seq, width], "operands": operands, "options": [activation]}
+
+
+def activation_kernel(op: str, direction: str) -> AnyKernel:
+    function = JitFunction("fused_ops.kernels.gated_activation", f"gated_{direction}")
+    return row_kernel(f"{op}_{direction}", revision=1, functions=RowFunctions(function))
+
+
 class _GatedActivation(RowOperator):
     def outputs(self, metas: Operands, settings: Settings) -> Outputs:
         x, up = metas
@@ -112,13 +128,15 @@ class _GatedActivation(RowOperator):
 
     def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
         activation, _ = settings
-        return _plan(self.forward_kernel, metas, self.outputs(metas, settings), activation, context)
+        written = self.outputs(metas, settings)
+        return plan_activation(self.forward_kernel, metas, _result_width(metas), written, activation, context)
 
     def plan_backward(
         self, metas: _BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
     ) -> Launches:
         activation, _ = settings
-        return _plan(self.backward_kernel, metas, {f"d_{name}": wanted[name] for name in wanted}, activation, context)
+        written = {f"d_{name}": gradient for name, gradient in wanted.items()}
+        return plan_activation(self.backward_kernel, metas, _result_width(metas), written, activation, context)
 
     def forward_pointers(self, operands: Operands, results: Tensors, settings: Settings) -> Pointers:
         _, gate_first = settings
@@ -148,15 +166,7 @@ class _GatedActivation(RowOperator):
 
     def recorded(self, metas: Operands, settings: Settings) -> dict[str, object]:
         activation, _ = settings
-        *batch, seq, width = _as_rows(metas.x).shape
-        shape = [math.prod(batch), seq, width // 2 if metas.up is None else width]
-        operands = {name: dtype_name(meta.dtype) for name, meta in given(metas).items()}
-        return {"op": self.name, "shape": shape, "operands": operands, "options": [activation]}
-
-
-def _kernel(direction: str) -> AnyKernel:
-    function = JitFunction("fused_ops.kernels.gated_activation", f"gated_{direction}")
-    return row_kernel(f"gated_activation_{direction}", revision=1, functions=RowFunctions(function))
+        return recorded_activation(self.name, metas, _result_width(metas), activation)
 
 
 GATED_ACTIVATION = register_operator(
@@ -167,8 +177,8 @@ GATED_ACTIVATION = register_operator(
         arguments=("x", "up"),
         required=("x",),
         settings=("str activation", "bool gate_first"),
-        forward_kernel=_kernel("forward"),
-        backward_kernel=_kernel("backward"),
+        forward_kernel=activation_kernel("gated_activation", "forward"),
+        backward_kernel=activation_kernel("gated_activation", "backward"),
     )
 )
 

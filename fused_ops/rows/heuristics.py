@@ -35,7 +35,7 @@ def ascend(problem: RowProblem, target: Target) -> RowConfig:
 def cpu(problem: RowProblem, target: Target) -> RowConfig:
     width = problem.width
     if problem.transposed:
-        block_h, rows = 64, 128
+        block_h, rows = 64, 64
     elif problem.is_norm:
         block_h, rows = min(cover(width), 2**16), 1
     elif problem.is_backward and width > _WIDE_FOR_L1 and problem.elements <= _FITS_IN_CPU_CACHE:

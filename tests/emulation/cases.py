@@ -8,6 +8,7 @@ from fused_ops_autotune.cases import norm_rope
 from fused_ops_autotune.cases.adam_cases import adam_case, adam_variants
 from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.gated_activation import gated_case
+from fused_ops_autotune.cases.gelu_tanh import gelu_case
 from fused_ops_autotune.cases.lists import LIST_OPS, RULE_SHAPES, dtypes_of, list_case
 from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case
 from fused_ops_autotune.cases.rules import rule_variants
@@ -40,6 +41,7 @@ CASES = [
     *with_backward([row_case(op, "too-wide", (1, 3, 8250), "bfloat16") for op in ROW_NORMS]),
     *norm_rope.variants("small"),
     *with_backward([gated_case("small", (2, 19, 1160), "bfloat16", activation) for activation in ACTIVATIONS]),
+    *with_backward([gelu_case("small", (2, 19, 1160), "bfloat16")]),
     *[list_case(op, "small", SIZES, "bfloat16") for op in LIST_OPS],
     *[list_case("foreach_addcmul_", "small", SIZES, dtype) for dtype in dtypes_of("foreach_addcmul_")],
     list_case("foreach_addcmul", "misaligned", SIZES, "bfloat16").having("misaligned"),

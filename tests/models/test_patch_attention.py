@@ -1,4 +1,4 @@
-"""The Q/K norms, rotations and gated activations of every family."""
+"""The Q/K norms, rotations and activations of every family."""
 
 import copy
 
@@ -144,3 +144,39 @@ def test_the_gated_activations_of_diffusers_own_mlp(activation):
     assert GATED_ACTIVATION in fused_ops.patch(twin).fused[""]
     assert "gated_activation_forward" in kernels_of(twin, inputs)
     torch.testing.assert_close(twin(**inputs), block(**inputs))
+
+
+def _is_tanh_gelu(module):
+    return getattr(module, "approximate", None) == "tanh"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_a_cpu_each_tanh_gelu_of_a_block_is_one_launch(family):
+    model, inputs = make(family)
+    twin, calls = copy.deepcopy(model), []
+    for name in fused_ops.patch(twin).blocks:
+        for module in filter(_is_tanh_gelu, model.get_submodule(name).modules()):
+            module.register_forward_hook(lambda *_: calls.append(1))
+    assert kernels_of(model, inputs) == []
+    assert kernels_of(twin, inputs).count("gelu_tanh_forward") == (len(calls) if DEVICE.type == "cpu" else 0)
+    assert calls or not family.startswith(("dit", "sd3", "wan", "hunyuan"))
+
+
+@pytest.mark.parametrize(("change", "unfused"), [("hook", 1), ("erf", 2), ("other module", 1), ("other method", 1)])
+def test_a_changed_gelu_is_not_bypassed(change, unfused):
+    model, inputs = make("flux")
+    twin = patched_copy(model)
+    before = kernels_of(twin, inputs).count("gelu_tanh_forward")
+    for one in (model, twin):
+        single, mlp = one.single_transformer_blocks[0], one.transformer_blocks[0].ff.net[0]
+        if change == "hook":
+            for module in (single.act_mlp, mlp):
+                module.register_forward_hook(lambda module, arguments, result: 2 * result)
+        elif change == "erf":
+            single.act_mlp.approximate = mlp.approximate = "none"
+        elif change == "other module":
+            single.act_mlp = torch.nn.ReLU()
+        else:
+            mlp.gelu = torch.relu
+    assert kernels_of(twin, inputs).count("gelu_tanh_forward") == (before - unfused if DEVICE.type == "cpu" else 0)
+    assert_same(outcome(twin, inputs), outcome(model, inputs))

@@ -195,7 +195,8 @@ def kernels_of(model, inputs):
 
 
 def count_sites(kernels):
-    return sum(name.endswith("forward") and not name.startswith(("norm_rope", "gated_activation")) for name in kernels)
+    others = ("norm_rope", "gated_activation", "gelu_tanh")
+    return sum(name.endswith("forward") and not name.startswith(others) for name in kernels)
 
 
 def sites_fused(model, inputs):

@@ -1,4 +1,4 @@
-"""Oracles for `norm_rope` and `gated_activation`, element by element in float64, and their comparison with ours."""
+"""Oracles for `norm_rope` and the activations, element by element in float64, and their comparison with ours."""
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +44,11 @@ def gated_oracle(x, up=None, *, activation="silu", gate_first=True):
     return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
-ORACLES = {"norm_rope": rope_oracle, "gated_activation": gated_oracle}
+def gelu_oracle(x):
+    return x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+
+
+ORACLES = {"norm_rope": rope_oracle, "gated_activation": gated_oracle, "gelu_tanh": gelu_oracle}
 
 
 def compare(op, frozen=(), assertion=assert_accurate, function=None, **given):

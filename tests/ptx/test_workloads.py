@@ -10,7 +10,7 @@ from ptx.h100 import H100
 
 # A backward's case runs the forward too, but not the binary that inference gets, which stores no statistics.
 CASES = [case for name in ROW_SHAPES for op in OPERATORS for case in workloads.select(op, name)]
-CASES += [*workloads.select("norm_rope"), *workloads.select("gated_activation")]
+CASES += [case for op in ("norm_rope", "gated_activation", "gelu_tanh") for case in workloads.select(op)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

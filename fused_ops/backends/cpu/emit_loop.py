@@ -65,6 +65,15 @@ def _row_start(access: Operation) -> str:
     return str(add(address.base, multiply("row", address.strides[0])) if len(address.strides) == 2 else address.base)
 
 
+def _run_to_fetch(access: Operation) -> str:
+    """Returns the start of what a row of the loop prefetches. For a transposed tile, that is its share of a column."""
+    address = address_of(access)
+    if address.strides[-1] == 1:
+        return _row_start(access)
+    (rows, width), (_, lane_stride) = access.result.shape, address.strides
+    return f"({address.base} + row * {width} / {rows} * {lane_stride} + row * {width} % {rows})"
+
+
 def streams_of(loop: Loop) -> dict[str, Operation]:
     """Returns what a loop prefetches, by the name of the Stream that follows it. A load and a store may share one."""
     return {f"{access.operands[0].name}_stream": access for access in loop.prefetched}
@@ -246,7 +255,7 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     lines += [f"const i64 {name} = {count};" for count, name in whole.counts.items()]
     lines += [f"const __auto_type {name} = {start};" for start, name in (whole.pointers | whole.row_constants).items()]
     for name, access in streams.items():
-        lines.append(f"const __auto_type {name}_row = AHEAD_OF({name}, {_row_start(access)});")
+        lines.append(f"const __auto_type {name}_row = AHEAD_OF({name}, {_run_to_fetch(access)});")
     lines += [how.start.format(f"{total.name}_so_far") for total, how in totals.items()]
     lines.append(f"i64 strip = 0, fetched = {loop.pass_number} * {unmasked} / {loop.passes};")
 

@@ -59,6 +59,13 @@ def _loop_shape(operation: Operation) -> tuple[int, ...]:
     return operation.result.shape
 
 
+def _prefetching_shape(access: Operation) -> tuple[int, ...]:
+    """A transposed access has no loop of its own, so the loops that compute on its tile prefetch for it."""
+    if len(access.result.shape) == 2 and address_of(access).strides[0] == 1:
+        return access.result.shape
+    return _loop_shape(access)
+
+
 def _memory_of(access: Operation) -> Value | None:
     """Returns the parameter that an access goes through, or None for all that manifests lead to."""
     origin = origin_of(access)
@@ -232,7 +239,7 @@ class _Stages:
         for loop in loops:
             passes = [other for other in loops if other.shape == loop.shape]
             loop.pass_number, loop.passes = passes.index(loop), len(passes)
-            loop.prefetched = [access for access in moving if _loop_shape(access) == loop.shape]
+            loop.prefetched = [access for access in moving if _prefetching_shape(access) == loop.shape]
 
     def steps(self) -> list[Step]:
         steps: list[Step] = []

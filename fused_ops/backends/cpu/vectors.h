@@ -286,27 +286,30 @@ INLINE vf32 larger(vf32 so_far, vf32 lanes) {
 #endif
 }
 
+INLINE vf32 smaller(vf32 so_far, vf32 lanes) {
+#if defined(__AVX2__)
+  __asm__("vminps %0, %1, %0" : "+v"(so_far) : "v"(lanes));
+  return so_far;
+#else
+  return where_f32(lanes < so_far, lanes, so_far);
+#endif
+}
+
 /* These give a where b is NaN. That test folds away for a constant, and leaves the loop for a scalar. */
 INLINE vf32 maximum(vf32 a, vf32 b) {
   return __builtin_constant_p(b[0]) && b[0] == b[0] ? larger(b, a) : blend(b != b, a, larger(b, a));
 }
 
 INLINE vf32 minimum(vf32 a, vf32 b) {
-  vf32 smaller = b;
-#if defined(__AVX2__)
-  __asm__("vminps %0, %1, %0" : "+v"(smaller) : "v"(a));
-#else
-  smaller = where_f32(a < b, a, b);
-#endif
-  return __builtin_constant_p(b[0]) && b[0] == b[0] ? smaller : blend(b != b, a, smaller);
+  return __builtin_constant_p(b[0]) && b[0] == b[0] ? smaller(b, a) : blend(b != b, a, smaller(b, a));
 }
 
 INLINE void raise_to(vf32 *so_far, vf32 lanes) { *so_far = larger(*so_far, lanes); }
 
 /* 2^n * e^r, where n is a whole number and |r| <= ln(2) / 2. The polynomial is a least-squares fit, good to 7e-9. */
 INLINE vf32 exponential(vf32 x) {
-  x = where_f32(x < -104.0f, splat_f32(-104.0f), x); /* beyond these, the result is zero or infinite */
-  x = where_f32(x > 89.0f, splat_f32(89.0f), x);
+  /* Beyond these limits, the result is zero or infinite. A NaN in the first place is kept. */
+  x = smaller(larger(x, splat_f32(-104.0f)), splat_f32(89.0f));
   vf32 shifted = x * 1.44269502f + 0x1.8p23f; /* whose last bits are n */
   vf32 n = shifted - 0x1.8p23f;
   vf32 r = x - n * 0.693359375f + n * 2.12194440e-4f; /* the first product is exact */

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.fusions import finish_zero_stream, gated, gated_add, is_plain_silu, kept_finite
+from fused_ops.integrations.diffusers.fusions import (
+    activated,
+    finish_zero_stream,
+    gated,
+    gated_add,
+    is_plain_silu,
+    kept_finite,
+)
 from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, Rule
 
 
@@ -52,7 +59,7 @@ def joined_forward(
 ) -> Tensor:
     """Computes a single block whose caller has joined the text to the image."""
     normed, gate = self.norm(hidden_states, emb=temb)
-    wide = self.act_mlp(self.proj_mlp(normed))
+    wide = activated(self.act_mlp, self.proj_mlp(normed))
     return _finish_single(self, hidden_states, normed, wide, gate, image_rotary_emb, joint_attention_kwargs)
 
 

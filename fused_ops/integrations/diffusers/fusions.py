@@ -16,7 +16,7 @@ from torch.nn import Module
 from fused_ops import torch_internals
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.diffusers import norms
-from fused_ops.ops import gated_activation
+from fused_ops.ops import gated_activation, gelu_tanh
 from fused_ops.ops.modulation import operators
 from fused_ops.ops.modulation.records import Operands
 from fused_ops.rows.dispatch import call
@@ -193,6 +193,21 @@ def gated(x: Tensor, up: Tensor | None, activation: str, gate_first: bool = True
         first, second = x.chunk(2, -1)
         x, up = (first, second) if gate_first else (second, first)
     return (F.silu(x) if activation == "silu" else F.gelu(x)) * up
+
+
+def ungated_gelu(x: Tensor, approximate: str) -> Tensor:
+    """The kernel moves the same bytes as torch's, so it gains only where arithmetic is the limit: a CPU's tanh."""
+    if x.device.type == "cpu" and approximate == "tanh" and fit(x):
+        (out,) = launch(gelu_tanh.GELU_TANH, gelu_tanh.Operands(x))
+        return out
+    return F.gelu(x, approximate=approximate)
+
+
+def activated(activation: Any, x: Tensor) -> Tensor:
+    """Computes what an activation module gives."""
+    if type(activation) is torch.nn.GELU and not norms.has_hooks(activation):
+        return ungated_gelu(x, activation.approximate)
+    return activation(x)
 
 
 def kept_finite(x: Tensor) -> Tensor:

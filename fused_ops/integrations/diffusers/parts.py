@@ -1,4 +1,4 @@
-"""The gated activations and the Q/K norms inside a fused block.
+"""The activations and the Q/K norms inside a fused block.
 
 A norm's own forward is fused for the processors that are not, and for norms that have hooks.
 """
@@ -36,6 +36,10 @@ def geglu(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     return fusions.gated(self.proj(hidden_states), None, "gelu", gate_first=False)
 
 
+def gelu(self: Any, hidden_states: Tensor) -> Tensor:
+    return fusions.ungated_gelu(self.proj(hidden_states), self.approximate)
+
+
 def rms_norm(self: Any, *args: Tensor, **kwargs: Tensor) -> Any:
     """torch and diffusers have different names for its one argument."""
     (x,) = (*args, *kwargs.values())
@@ -69,6 +73,14 @@ RULES = [
     ),
     _gated_rule("activations.SwiGLU", ("f2ba1f8ed3f5",), swiglu),
     _gated_rule("activations.GEGLU", ("00ba9029afcc",), geglu, gelu=("fcfb3ec26a29", "31ab3c1534d2")),
+    Rule(
+        classes=("activations.GELU",),
+        digests=("f9528b54173c",),
+        forward=gelu,
+        fuses=(),  # whether its kernel runs depends on the device of each call
+        is_part=True,
+        inlined={"gelu": ("b9fc8dc3db07", "c33b1ddb45db")},
+    ),
     Rule(
         classes=("normalization.RMSNorm", norms.TORCH_RMS_NORM),
         digests=(*norms.DIGESTS["normalization.RMSNorm"], TORCHS_OWN),

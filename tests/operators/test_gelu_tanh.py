@@ -1,0 +1,79 @@
+import pytest
+import torch
+from attention import compare
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, FLOATS, Guarded, assert_within_rounding, randn, strided, tensor
+
+import fused_ops
+from fused_ops import gelu_tanh
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_one_launch_each_way(every_backend, dtype):
+    with fused_ops.record_launches() as launches:
+        compare("gelu_tanh", x=2 * randn(2, 9, 1161, dtype=dtype))
+    assert [launch.kernel for launch in launches] == ["gelu_tanh_forward", "gelu_tanh_backward"]
+
+
+@pytest.mark.emulated
+def test_the_gradient_may_be_a_slice_of_a_wider_one(every_backend):
+    """FLUX.1's single block joins the result to its attention's."""
+    x, seed = randn(2, 5, 96).requires_grad_(), randn(2, 5, 128)
+    (joined,) = torch.autograd.grad(torch.cat([randn(2, 5, 32), gelu_tanh(x)], -1), x, seed)
+    (alone,) = torch.autograd.grad(gelu_tanh(x), x, seed[..., 32:].contiguous())
+    torch.testing.assert_close(joined, alone)
+
+
+@pytest.mark.emulated
+def test_large_inputs_give_finite_values_and_gradients(every_backend):
+    x = tensor([sign * size for size in (11, 256, 1e20, 3e38) for sign in (1, -1)]).requires_grad_()
+    out = gelu_tanh(x)
+    out.backward(torch.ones_like(x))
+    torch.testing.assert_close(out, x.relu())
+    torch.testing.assert_close(x.grad, (x > 0).float())
+
+
+def test_it_is_the_tanh_form(every_backend):
+    assert gelu_tanh(tensor([2.7])).item() == pytest.approx(2.6911124, abs=1e-6)
+
+
+def test_nan_stays_nan(every_backend):
+    x = tensor([float("nan")]).requires_grad_()
+    out = gelu_tanh(x)
+    out.backward()
+    assert out.isnan().all()
+    assert x.grad.isnan().all()
+
+
+@settings(max_examples=15)
+@given(st.data())
+def test_any_rank_and_strides(data):
+    guarded = Guarded()
+    shape = tuple(data.draw(st.lists(st.sampled_from([0, 1, 2, 5]), min_size=1, max_size=4)))
+    x = strided(data, guarded, shape, data.draw(st.sampled_from(FLOATS)))
+    compare("gelu_tanh", assertion=assert_within_rounding, x=x)
+    guarded.check()
+
+
+@pytest.mark.emulated
+def test_offsets_past_2_to_the_31():
+    """A CPU maps the storage lazily, so only the pages that are touched exist."""
+    torch.use_deterministic_algorithms(False)
+    storage = torch.empty(2**31 + 256, dtype=torch.bfloat16, device=DEVICE)
+    x = storage.as_strided((2, 3, 32), (32, 2**30, 1)).copy_(randn(2, 3, 32))
+    compare("gelu_tanh", assertion=assert_within_rounding, x=x)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (torch.ones(()), "expected a last size"),
+        (torch.ones(4, dtype=torch.float64), "x has dtype float64"),
+        (2.0, "x is of type float"),
+    ],
+)
+def test_bad_arguments(x, message):
+    with pytest.raises(fused_ops.ArgumentError, match=message):
+        gelu_tanh(x)
