@@ -22,7 +22,8 @@ def _share(x, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "gelu":
         share = normal_cdf(x)
     else:
-        share = sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
+        # The constants carry the sigmoid's minus sign, which would cost Ascend a pass over the tile.
+        share = 1.0 / (1.0 + tl.exp(x * (-_LINEAR + -_CUBIC * (x * x))))
     return share
 
 
@@ -33,8 +34,9 @@ def _slope_of_share(x, share, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "gelu":
         slope = gaussian(x) * _NORMAL_DENSITY
     else:
-        # The limit keeps a zero from meeting an infinity.
-        slope = (share - share * share) * (_LINEAR + 3 * _CUBIC * tl.minimum(x * x, 1e4))
+        # In this order, a zero never meets an x * x that has overflowed.
+        of_sigmoid = share - share * share
+        slope = of_sigmoid * _LINEAR + ((of_sigmoid * x) * x) * (3 * _CUBIC)
     return slope
 
 
