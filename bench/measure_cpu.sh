@@ -21,6 +21,8 @@ measure() {
   case $result in
     rows) bench --kind rows --plot "$out/rows.png" ;;
     float16 | float32) bench --kind rows --workload flux1 --dtype "$result" ;;
+    transposed) bench --shapes bench/transposed_shapes.json ;;
+    head-sizes) bench --shapes bench/head_shapes.json ;;
     default-allocator) THP_MEM_ALLOC_ENABLE=0 bench --op ada_layer_norm --workload sd3.5 ;;
     lists) bench --kind lists --workload dit-xl --no-compile ;;
     adam-avx2 | adam8-avx2) ATEN_CPU_CAPABILITY=avx2 bench --op "${result%-avx2}" --workload dit-xl --no-compile ;;
@@ -28,11 +30,13 @@ measure() {
     memory) bench --model dit-xl --blocks 28 --memory ;;
     host) "$python" -m pytest -q bench/test_{host,launch}_overhead.py --figures "$out/host.json" ;;
     8bit) "$python" bench/compare_8bit.py "$out" ;;
+    error-ratios) PYTHONPATH=tests "$python" tests/models/error_ratios.py "$out/error-ratios.json" ;;
     *) echo "unknown result $result; expected one of: ${all[*]}" >&2 && exit 2 ;;
   esac
 }
 
-all=(rows float16 float32 default-allocator lists adam-avx2 adam8-avx2 flux1 memory host 8bit)
+all=(rows float16 float32 transposed head-sizes default-allocator lists adam-avx2 adam8-avx2 flux1 memory host 8bit
+  error-ratios)
 results=("${@:2}")
 [ $# -gt 1 ] || results=("${all[@]}")
 for result in "${results[@]}"; do measure; done

@@ -1,17 +1,25 @@
-"""Prints the table in docs/models.md of a patched model's bfloat16 error over eager's.
+"""Measures a patched model's bfloat16 error over eager's, for the table in docs/models.md.
 
-PYTHONPATH=tests python tests/models/error_ratios.py [FAMILY ...]
+PYTHONPATH=tests python tests/models/error_ratios.py RESULTS.json [FAMILY ...]
 """
 
 import copy
+import json
 import sys
+from pathlib import Path
 
+import diffusers
 import torch
+from fused_ops_autotune import machine
+from rich.progress import track
 from support import DEVICE
 from tiny_models import FAMILIES, make, outcome, patched_copy
 from torch.utils._pytree import tree_map_only
 
+from fused_ops.runtime import scope
+
 MODELS = 100
+RATIOS = ("output", "gradients", "output_under_autocast", "gradients_under_autocast")
 
 
 def errors(got, oracle):
@@ -34,8 +42,20 @@ def log_ratios(family, seed):
     return torch.cat(ratios).log()
 
 
+def measure(family):
+    logs = torch.stack([log_ratios(family, seed) for seed in range(MODELS)])
+    means = dict(zip(RATIOS, logs.mean(0).exp().tolist(), strict=True))
+    return {"family": family, **means, "largest_standard_error": logs.std(0).max().item() / MODELS**0.5}
+
+
 if __name__ == "__main__":
-    for family in sys.argv[1:] or FAMILIES:
-        logs = torch.stack([log_ratios(family, seed) for seed in range(MODELS)])
-        row = "{:.2f}, {:.2f} | {:.2f}, {:.2f}".format(*logs.mean(0).exp().tolist())
-        print(f"| {family} | {row} | standard error at most {logs.std(0).max() / MODELS**0.5:.3f}", flush=True)
+    diffusers.logging.set_verbosity_error()  # or it warns of every cast
+    path, *families = sys.argv[1:]
+    document = {
+        "device": machine.device_name(DEVICE),
+        "backend": scope.context_for(DEVICE).backend.name,
+        "versions": machine.installed(),
+        "models_of_each_family": MODELS,
+        "results": [measure(family) for family in track(families or FAMILIES, "measuring")],
+    }
+    Path(path).write_text(json.dumps(document, indent=1) + "\n")
