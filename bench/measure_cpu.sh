@@ -29,6 +29,7 @@ measure() {
     flux1) bench --model flux1 --blocks 2 ;;
     memory) bench --model dit-xl --blocks 28 --memory ;;
     host) "$python" -m pytest -q bench/test_{host,launch}_overhead.py --figures "$out/host.json" ;;
+    streams) "$python" -m pytest -q bench/test_block_traffic.py --figures "$out/streams.json" ;;
     8bit) "$python" bench/compare_8bit.py "$out" ;;
     error-ratios) PYTHONPATH=tests "$python" tests/models/error_ratios.py "$out/error-ratios.json" ;;
     *) echo "unknown result $result; expected one of: ${all[*]}" >&2 && exit 2 ;;
@@ -36,7 +37,7 @@ measure() {
 }
 
 all=(rows float16 float32 transposed head-sizes default-allocator lists adam-avx2 adam8-avx2 flux1 memory host 8bit
-  error-ratios)
+  streams error-ratios)
 results=("${@:2}")
 [ $# -gt 1 ] || results=("${all[@]}")
 for result in "${results[@]}"; do measure; done

@@ -112,6 +112,13 @@ def inductor_uses_cuda_graphs() -> bool:
     return bool(config.triton.cudagraphs)
 
 
+def repeatable_backward() -> contextlib.AbstractContextManager[Any]:
+    """What is compiled inside this does not reuse its saved tensors' memory, so its backward can run more than once."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
 def graph_breaks_so_far() -> int:
     from torch._dynamo.utils import counters
 

@@ -13,6 +13,8 @@ from fused_ops_autotune.cases.base import Case, Peers, Trial, with_backward
 from fused_ops_autotune.cases.family import Call, Family, names_in
 from torch import Tensor
 
+from fused_ops import torch_internals
+
 _CPU_ELEMENTS = 2**25  # 64 MiB in 16 bits
 
 Tensors = dict[str, Tensor]
@@ -98,8 +100,7 @@ class RowTrial(Trial):
         return self._run()
 
     def _peer(self, function: Callable[..., Tensors]) -> Callable[[], object]:
-        # A compiled backward may otherwise reuse its saved tensors' memory, and so run only once.
-        with torch._functorch.config.patch(donated_buffer=False):
+        with torch_internals.repeatable_backward():
             run = self._runner(function, self.given, self.incoming)
             run()
         return run

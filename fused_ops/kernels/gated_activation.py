@@ -22,7 +22,7 @@ def _share(x, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "gelu":
         share = normal_cdf(x)
     else:
-        # The constants carry the sigmoid's minus sign, which would cost Ascend a pass over the tile.
+        # The sigmoid's minus sign is folded into the constants, which saves Ascend a pass over the tile.
         share = 1.0 / (1.0 + tl.exp(x * (-_LINEAR + -_CUBIC * (x * x))))
     return share
 

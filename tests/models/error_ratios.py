@@ -54,7 +54,7 @@ if __name__ == "__main__":
     document = {
         "device": machine.device_name(DEVICE),
         "backend": scope.context_for(DEVICE).backend.name,
-        "versions": machine.installed(),
+        "versions": machine.installed() | {"diffusers": diffusers.__version__},
         "models_of_each_family": MODELS,
         "results": [measure(family) for family in track(families or FAMILIES, "measuring")],
     }

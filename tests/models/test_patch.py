@@ -118,7 +118,9 @@ def test_a_saved_model_makes_the_same_launches_in_a_new_process(tmp_path):
         fused_ops.patch(model)
     torch.save(cases, tmp_path / "models.pt")
     printed = python("-c", LOAD_AND_RUN, tmp_path / "models.pt").stdout
-    assert list(map(int, printed.split())) == [len(kernels_of(*case)) for case in cases] == [16, 16]
+    launched = [kernels_of(*case) for case in cases]
+    assert list(map(int, printed.split())) == list(map(len, launched))
+    assert [len(kernels) - kernels.count("gelu_tanh_forward") for kernels in launched] == [16, 16]
 
 
 def test_weights_are_freed_without_a_collection():

@@ -1,6 +1,7 @@
 """The Q/K norms, rotations and activations of every family."""
 
 import copy
+import types
 
 import diffusers
 import pytest
@@ -12,7 +13,10 @@ from support import DEVICE, randn
 from tiny_models import FAMILIES, assert_same, kernels_of, make, outcome, patched_copy
 
 import fused_ops
-from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, PROLOGUE, QK_NORMS
+from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, PROLOGUE, QK_NORMS, TANH_GELU
+from fused_ops.runtime.scope import context_for
+
+ON_THE_CPU_BACKEND = context_for(DEVICE).backend.name == "cpu"
 
 
 def attentions_in(block):
@@ -106,7 +110,7 @@ def test_a_users_processor_runs_and_its_norms_are_fused(processor, is_set_first)
         one.set_attn_processor(processor())
     if is_set_first:
         report = fused_ops.patch(twin)
-        assert report.fused["transformer_blocks.0"] == [NORMS_AND_GATES, QK_NORMS]
+        assert report.fused["transformer_blocks.0"] == [NORMS_AND_GATES, QK_NORMS, TANH_GELU]
         assert processor.__name__ in report.skipped["transformer_blocks.0.attn"]
     assert_same(outcome(twin, inputs), outcome(model, inputs))
     assert kernels_of(twin, inputs).count("norm_rope_forward") == {OwnProcessor: 2, Subclassed: 4}[processor]
@@ -150,23 +154,38 @@ def _is_tanh_gelu(module):
     return getattr(module, "approximate", None) == "tanh"
 
 
+def _gelu_launches(model, inputs):
+    return kernels_of(model, inputs).count("gelu_tanh_forward")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_a_cpu_each_tanh_gelu_of_a_block_is_one_launch(family):
+def test_on_a_cpu_each_tanh_gelu_of_a_block_is_one_launch_and_the_report_says_so(family):
     model, inputs = make(family)
     twin, calls = copy.deepcopy(model), []
-    for name in fused_ops.patch(twin).blocks:
-        for module in filter(_is_tanh_gelu, model.get_submodule(name).modules()):
+    report = fused_ops.patch(twin)
+    for name in report.blocks:
+        gelus = list(filter(_is_tanh_gelu, model.get_submodule(name).modules()))
+        assert (TANH_GELU in report.fused[name]) == bool(gelus)
+        for module in gelus:
             module.register_forward_hook(lambda *_: calls.append(1))
     assert kernels_of(model, inputs) == []
-    assert kernels_of(twin, inputs).count("gelu_tanh_forward") == (len(calls) if DEVICE.type == "cpu" else 0)
-    assert calls or not family.startswith(("dit", "sd3", "wan", "hunyuan"))
+    assert bool(calls) != family.startswith(("flux2", "z-image", "ovis"))
+    assert _gelu_launches(twin, inputs) == (len(calls) if ON_THE_CPU_BACKEND else 0)
+    with fused_ops.use_backend("torch"):
+        assert _gelu_launches(twin, inputs) == 0
 
 
-@pytest.mark.parametrize(("change", "unfused"), [("hook", 1), ("erf", 2), ("other module", 1), ("other method", 1)])
-def test_a_changed_gelu_is_not_bypassed(change, unfused):
+def _halved(self, x):
+    return x / 2
+
+
+@pytest.mark.parametrize(
+    ("change", "unfused"), [("hook", 1), ("erf", 2), ("module", 1), ("method", 1), ("forward", 1), ("class", 1)]
+)
+def test_a_changed_gelu_is_not_bypassed(change, unfused, monkeypatch):
     model, inputs = make("flux")
     twin = patched_copy(model)
-    before = kernels_of(twin, inputs).count("gelu_tanh_forward")
+    before = _gelu_launches(twin, inputs)
     for one in (model, twin):
         single, mlp = one.single_transformer_blocks[0], one.transformer_blocks[0].ff.net[0]
         if change == "hook":
@@ -174,9 +193,31 @@ def test_a_changed_gelu_is_not_bypassed(change, unfused):
                 module.register_forward_hook(lambda module, arguments, result: 2 * result)
         elif change == "erf":
             single.act_mlp.approximate = mlp.approximate = "none"
-        elif change == "other module":
+        elif change == "module":
             single.act_mlp = torch.nn.ReLU()
-        else:
+        elif change == "method":
             mlp.gelu = torch.relu
-    assert kernels_of(twin, inputs).count("gelu_tanh_forward") == (before - unfused if DEVICE.type == "cpu" else 0)
+        elif change == "forward":
+            single.act_mlp.forward = types.MethodType(_halved, single.act_mlp)
+        else:
+            monkeypatch.setattr(torch.nn.GELU, "forward", _halved)
+    assert _gelu_launches(twin, inputs) == (before - unfused if ON_THE_CPU_BACKEND else 0)
     assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+@those_of("flux2", "ovis-image")
+def test_a_silu_with_another_forward_is_not_bypassed(family):
+    model, inputs = make(family)
+    twin = patched_copy(model)
+    for module in (*model.modules(), *twin.modules()):
+        if type(module) is torch.nn.SiLU:
+            module.forward = types.MethodType(_halved, module)
+    assert "gated_activation_forward" not in kernels_of(twin, inputs)
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+
+
+def test_a_patched_mlp_takes_a_nested_tensor():
+    model, _ = make("flux")
+    mlp, patched_mlp = (one.transformer_blocks[0].ff for one in (model, patched_copy(model)))
+    x = torch.nested.as_nested_tensor([randn(rows, model.inner_dim) for rows in (2, 3)], layout=torch.jagged)
+    torch.testing.assert_close(patched_mlp(x).values(), mlp(x).values())

@@ -6,7 +6,7 @@ import diffusers
 import pytest
 import torch
 from support import DEVICE
-from tiny_models import FAMILIES, HEADS, assert_same, make, outcome, sites_fused
+from tiny_models import FAMILIES, HEADS, assert_same, count_sites, make, outcome, sites_fused
 
 import fused_ops
 
@@ -90,15 +90,16 @@ def test_a_pipeline_gives_the_same_images():
     def sample():
         options = {"num_inference_steps": 2, "guidance_scale": 1, "output_type": "np"}
         with fused_ops.record_launches() as launches:
-            return pipeline([1], generator=torch.Generator().manual_seed(0), **options).images, len(launches)
+            images = pipeline([1], generator=torch.Generator().manual_seed(0), **options).images
+        return images, count_sites(launch.kernel for launch in launches)
 
     expected, _ = sample()
     report = fused_ops.patch(pipeline)
     assert report.blocks == ["transformer.transformer_blocks.0", "transformer.transformer_blocks.1"]
     assert not report.skipped
-    images, launches = sample()
+    images, sites = sample()
     torch.testing.assert_close(images, expected)
-    assert launches == 2 * FAMILIES["dit"].sites
+    assert sites == 2 * FAMILIES["dit"].sites
     fused_ops.unpatch(pipeline)
     assert sample()[1] == 0
 

@@ -35,8 +35,9 @@ def names_called(function, *inputs):
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
-    pattern = re.compile(r"(torch|forward_ad)(\.\w+)*\._(?!_)")
-    for path in (ROOT / "fused_ops").rglob("*.py"):
+    """torch documents its `_foreach_` functions, which the command times as peers."""
+    pattern = re.compile(r"(torch|forward_ad)(\.\w+)*\._(?!_|foreach_)")
+    for path in [*(ROOT / "fused_ops").rglob("*.py"), *(ROOT / "autotune").rglob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())) if path.name != "torch_internals.py" else ():
             if isinstance(node, ast.ImportFrom):
                 assert not any(pattern.match(f"{node.module}.{alias.name}") for alias in node.names), path
@@ -263,3 +264,13 @@ def test_fsdp2_registers_its_modules():
 def test_the_processor():
     assert internals.has_avx512_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
     assert hasattr(ctypes.CDLL(internals.library_path()), "GOMP_parallel") == torch.backends.openmp.is_available()
+
+
+@pytest.mark.integration
+def test_a_repeatable_backward_runs_twice():
+    torch.compiler.reset()
+    x = torch.ones(3, requires_grad=True)
+    with internals.repeatable_backward():
+        total = torch.compile(lambda x: (x @ torch.ones(3, 3)).sin().sum())(x)
+        first, second = (torch.autograd.grad(total, x, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops.integrations.diffusers.activations import is_plain_silu
 from fused_ops.integrations.diffusers.fusions import (
     activated,
     finish_zero_stream,
     gated,
     gated_add,
-    is_plain_silu,
     kept_finite,
 )
 from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, Rule

@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from fused_ops import torch_internals
+from fused_ops.backends import CPU
 from fused_ops.checks import FLOATS
-from fused_ops.integrations.diffusers import norms
+from fused_ops.integrations.diffusers import activations, norms
 from fused_ops.ops import gated_activation, gelu_tanh
 from fused_ops.ops.modulation import operators
 from fused_ops.ops.modulation.records import Operands
 from fused_ops.rows.dispatch import call
 from fused_ops.rows.operator import RowOperator
 from fused_ops.rows.records import Record
+from fused_ops.runtime.scope import context_for
 
 
 class Modulation(NamedTuple):
@@ -52,7 +54,12 @@ def fit(x: Tensor, *operands: Tensor | None) -> bool:
     for tensor in (x, *operands):
         if tensor is None:
             continue
-        if tensor.dtype not in FLOATS or hasattr(tensor, "device_mesh") or tensor.device != x.device:
+        if (
+            tensor.dtype not in FLOATS
+            or tensor.is_nested
+            or hasattr(tensor, "device_mesh")
+            or tensor.device != x.device
+        ):
             return False
         if tensor.dim() not in (1, x.dim()) or tensor.shape[-1] != x.shape[-1]:
             return False
@@ -179,10 +186,6 @@ def finish_zero_stream(
     return finish_stream(norm, layer, x, update, gate, Modulation(shift=shift, scale=scale, gate=ff_gate))
 
 
-def is_plain_silu(activation: Any) -> bool:
-    return type(activation) is torch.nn.SiLU and not norms.has_hooks(activation)
-
-
 def gated(x: Tensor, up: Tensor | None, activation: str, gate_first: bool = True) -> Tensor:
     """Computes activation(x) * up, where x holds both halves if `up` is None. The activation is "silu" or "gelu"."""
     if fit(x, up) and (x.shape[-1] % 2 == 0 if up is None else up.shape == x.shape):
@@ -195,9 +198,14 @@ def gated(x: Tensor, up: Tensor | None, activation: str, gate_first: bool = True
     return (F.silu(x) if activation == "silu" else F.gelu(x)) * up
 
 
+def _gets_the_cpu_backend(x: Tensor) -> bool:
+    """torch.compile cannot trace the choice of a backend, so there it is enough that x is on a CPU."""
+    return x.device.type == "cpu" and (torch.compiler.is_compiling() or context_for(x.device).backend is CPU)
+
+
 def ungated_gelu(x: Tensor, approximate: str) -> Tensor:
     """The kernel moves the same bytes as torch's, so it gains only where arithmetic is the limit: a CPU's tanh."""
-    if x.device.type == "cpu" and approximate == "tanh" and fit(x):
+    if approximate == "tanh" and fit(x) and _gets_the_cpu_backend(x):
         (out,) = launch(gelu_tanh.GELU_TANH, gelu_tanh.Operands(x))
         return out
     return F.gelu(x, approximate=approximate)
@@ -205,7 +213,7 @@ def ungated_gelu(x: Tensor, approximate: str) -> Tensor:
 
 def activated(activation: Any, x: Tensor) -> Tensor:
     """Computes what an activation module gives."""
-    if type(activation) is torch.nn.GELU and not norms.has_hooks(activation):
+    if activations.is_plain_gelu(activation):
         return ungated_gelu(x, activation.approximate)
     return activation(x)
 

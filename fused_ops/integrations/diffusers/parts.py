@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.integrations.diffusers import fusions, norms
+from fused_ops.integrations.diffusers import activations, fusions, norms
 from fused_ops.integrations.diffusers.prologue import normalised_heads
 from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, QK_NORMS, Rule
 from fused_ops.integrations.diffusers.sources import TORCHS_OWN
 
 
 def flux2_swiglu(self: Any, x: Tensor) -> Any:
-    if not fusions.is_plain_silu(self.gate_fn):
+    if not activations.is_plain_silu(self.gate_fn):
         return NotImplemented
     return fusions.gated(x, None, "silu", gate_first=True)
 
@@ -25,7 +25,7 @@ def z_image_mlp(self: Any, x: Tensor) -> Tensor:
 
 
 def swiglu(self: Any, hidden_states: Tensor) -> Any:
-    if not fusions.is_plain_silu(self.activation):
+    if not activations.is_plain_silu(self.activation):
         return NotImplemented
     return fusions.gated(self.proj(hidden_states), None, "silu", gate_first=False)
 
@@ -77,7 +77,7 @@ RULES = [
         classes=("activations.GELU",),
         digests=("f9528b54173c",),
         forward=gelu,
-        fuses=(),  # whether its kernel runs depends on the device of each call
+        fuses=(),  # `patch` reports it if it has the tanh form
         is_part=True,
         inlined={"gelu": ("b9fc8dc3db07", "c33b1ddb45db")},
     ),

@@ -8,12 +8,12 @@ import torch
 from torch.nn import Module
 
 from fused_ops.errors import ArgumentError
-from fused_ops.integrations.diffusers import norms, switch
+from fused_ops.integrations.diffusers import activations, norms, switch
 from fused_ops.integrations.diffusers.blocks import transformer_blocks
 from fused_ops.integrations.diffusers.families import rules_for
 from fused_ops.integrations.diffusers.old_pickles import is_old_forward
 from fused_ops.integrations.diffusers.report import ADVICE, PatchReport
-from fused_ops.integrations.diffusers.rule import QK_NORMS, Rule
+from fused_ops.integrations.diffusers.rule import QK_NORMS, TANH_GELU, Rule
 from fused_ops.integrations.diffusers.sources import class_path, original_of
 
 _QK_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
@@ -121,6 +121,14 @@ def _patch_attention(name: str, attention: Any, report: PatchReport) -> tuple[st
     return fused
 
 
+def _fuses_a_gelu(module: Module) -> bool:
+    """A single-stream block keeps torch's GELU in `act_mlp`. Other blocks have diffusers' own, which is marked."""
+    fusable: list[Any] = [inner for inner in module.modules() if switch.MARK in inner.__dict__]
+    if activations.is_plain_gelu(own := getattr(module, "act_mlp", None)):
+        fusable.append(own)
+    return any(getattr(inner, "approximate", None) == "tanh" for inner in fusable)
+
+
 def _patch_module(name: str, module: Module, kind: type, report: PatchReport) -> None:
     rule = _mark(name, module, kind, report)
     if rule is None:
@@ -135,6 +143,8 @@ def _patch_module(name: str, module: Module, kind: type, report: PatchReport) ->
         elif part is not None and not part.__name__.endswith("Norm"):
             part_rule = _mark(inner_name, inner, part, report)
             fused += part_rule.fuses if part_rule else ()
+    if _fuses_a_gelu(module):
+        fused.append(TANH_GELU)
     report.fused[name] = list(dict.fromkeys(fused))
 
 

@@ -8,6 +8,7 @@ NORMS_AND_GATES = "norms and gates"
 PROLOGUE = "Q/K norm, join and rotation"
 QK_NORMS = "Q/K norms"
 GATED_ACTIVATION = "gated activation"
+TANH_GELU = "GELU, on a CPU"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

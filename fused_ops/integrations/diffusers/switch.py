@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fused_ops.integrations.diffusers import norms
+from fused_ops.integrations.diffusers import activations, norms
 from fused_ops.integrations.diffusers.families import rules_for
 from fused_ops.integrations.diffusers.rule import Rule
 from fused_ops.integrations.diffusers.sources import ORIGINALS, class_path, digest, original_of, runs
@@ -80,6 +80,7 @@ def install(kind: Any, rule: Rule) -> None:
         if rule.is_processor:
             kind._fused_ops_globals = original.__globals__
     norms.recognise()
+    activations.recognise()
 
 
 class Mark:
