@@ -235,7 +235,7 @@ def test_model_bench(tmp_path, monkeypatch):
     )
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
-    assert [result["launches"] for result in document["results"]] == [0, 9, 0, 3, 0, 8]
+    assert [result["launches"] for result in document["results"]] == [0, 11, 0, 4, 0, 11]
     training, inference, lora = (result["peak_bytes"] for result in document["results"][::2])
     assert training > lora > inference > 0
     assert all(result["outside_seconds"] > 0 for result in document["results"])

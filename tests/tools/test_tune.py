@@ -116,7 +116,8 @@ def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(
 def test_every_kernel_has_a_search_space_of_possible_configs(name):
     """A group may hold a tile that is too large for some problem, but not only such."""
     searched = set()
-    for case in [case for workload in ("dit-xl", "ltx", "z-image") for case in workloads.select(workload=workload)]:
+    cases = [case for workload in ("dit-xl", "ltx", "z-image") for case in workloads.select(workload=workload)]
+    for case in [*cases, *workloads.select("gelu_tanh")]:
         for plan, _ in jobs_of(case, chip(name)):
             default, backend = plan.configured, plan.configured.context.backend
             for group in contest.space(default):

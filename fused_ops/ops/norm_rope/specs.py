@@ -14,7 +14,8 @@ from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
 _GPU_TILE = 8192  # elements
-_SCRATCH_BYTES = 8192  # of a GPU's shared memory, for a program's sums and table rows
+_SCRATCH_BYTES = 8192  # of a GPU's shared memory, for a program's sums
+_TABLE_BYTES = 16  # at most, for each lane of a head: a float32 cosine and sine, each with a gap after it
 _CPU_TILE = 1024  # elements, so that a few float32 copies stay in L1
 
 
@@ -89,7 +90,8 @@ def _gpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
     # NVIDIA's code would spill from the 128 registers that a thread has when 512 are resident.
     programs = (512 if config.tile_elements <= 16 * threads and is_amd(target) else 256) // threads
     room = GPU.buffer_bytes(target) // programs - _SCRATCH_BYTES
-    tiles_ahead = min(4 if programs == 1 else 2, room // (config.tile_elements * problem.per_element.read))
+    token_bytes = config.tile_elements * problem.per_element.read + lanes * _TABLE_BYTES
+    tiles_ahead = min(4 if programs == 1 else 2, room // token_bytes)
     if heads < problem.heads or is_amd(target):
         tiles_ahead = 0
     return dataclasses.replace(config, rows_per_program=4, programs_per_core=programs, num_stages=1 + tiles_ahead)
