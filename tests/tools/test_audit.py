@@ -36,6 +36,12 @@ def test_a_norm_with_weight_and_bias_does_not_spill_on_sm_100(compilers):
     assert {compilers.submit(item.job).result().figures["spilled_bytes"] for item in forward} == {0}
 
 
+def test_the_widest_head_fits_shared_memory_with_its_table_rows(compilers):
+    items = [item for item in audit.items_for(chip("sm_90"), "norm_rope") if item.cases[0].workload == "widest-head"]
+    (backward,) = [item for item in items if item.plan.report.kernel == "norm_rope_backward"]
+    assert backward.misses(compilers.submit(backward.job).result()) == []
+
+
 def test_real_launches_are_vectorised_on_this_cpu(compilers):
     items = audit.items_for(chip("cpu"), workload="flux1")
     for item, future in [(item, compilers.submit(item.job)) for item in items]:
