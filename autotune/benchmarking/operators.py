@@ -29,7 +29,9 @@ def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], object]]:
 
 def _left_out(case: Case, quick: bool, with_compile: bool) -> set[str]:
     peers = FAMILY_OF[case.op].slow_peers(case.op) if quick else set()
-    return peers if with_compile else peers | {"compile"}
+    if with_compile and "compile" not in peers:
+        return peers
+    return peers | {"compile", "compile-contiguous"}
 
 
 def _figures(timing: Timing) -> Times:

@@ -73,6 +73,11 @@ def ours(op: str, **given: Tensor) -> Tensors:
     return dict(zip(("out", "new_residual"), results, strict=True))
 
 
+def _contiguous_eager(op: str, **given: Tensor) -> Tensors:
+    """Eager's result has the strides of x. This has ours, so it pays for transposing too."""
+    return {name: result.contiguous() for name, result in eager(op, **given).items()}
+
+
 def _liger(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> Tensors:
     """Liger's LayerNorm has no modulation, so it does less work than we do."""
     from liger_kernel.transformers import functional
@@ -139,6 +144,8 @@ class ModulationTrial(RowTrial):
 
     def other_peers(self) -> dict[str, Callable[..., Tensors]]:
         functions: dict[str, Callable[..., Tensors]] = {}
+        if any("transposed" in form for _, form in self.case.operands):
+            functions["compile-contiguous"] = torch.compile(_contiguous_eager, dynamic=False)
         is_plain_norm = self.case.op in ("ada_layer_norm", "ada_rms_norm")
         if self.device.type == "cuda" and is_plain_norm and importlib.util.find_spec("liger_kernel"):
             functions["liger"] = _liger

@@ -14,7 +14,7 @@ from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
 from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
-from fused_ops_autotune.timing import Timing
+from fused_ops_autotune.timing import Clock, Timing
 from fused_ops_autotune.tuning import contest
 from support import DEVICE, ROOT, python, randn
 from torch.profiler import profile
@@ -161,6 +161,16 @@ def test_bench_saves_draws_and_compares(tmp_path):
     assert "2 -> 2" in command("bench", *SMALL, "--compare", ROOT / "tests/fixtures/results-1.json").output
     with pytest.raises(ArgumentError, match="corrupt"):
         command("bench", *SMALL, "--compare", tmp_path / "plot.png")
+
+
+def test_a_transposed_x_has_a_compiled_peer_whose_result_is_laid_out_like_ours():
+    case = row_case("modulate", "", (2, 8, 64), "float32", x="float32 transposed")
+    trial = build(case, DEVICE)
+    theirs, ours = trial.peers()["compile-contiguous"]()()["out"], trial.run()["out"]
+    torch.testing.assert_close(theirs, ours, check_stride=True)
+    assert not trial.peers()["eager"]()()["out"].is_contiguous()
+    (result,) = operators.measure([case], Clock(DEVICE), quick=False, with_compile=False, budget=100)
+    assert list(result["peers"]) == ["eager"]
 
 
 def test_bench_records_the_configs_that_it_timed_and_says_if_they_are_untuned(tmp_path, monkeypatch):
