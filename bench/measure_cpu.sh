@@ -25,7 +25,6 @@ measure() {
     head-sizes) bench --shapes bench/head_shapes.json ;;
     default-allocator) THP_MEM_ALLOC_ENABLE=0 bench --op ada_layer_norm --workload sd3.5 ;;
     lists) bench --kind lists --workload dit-xl --no-compile ;;
-    adam-avx2 | adam8-avx2) ATEN_CPU_CAPABILITY=avx2 bench --op "${result%-avx2}" --workload dit-xl --no-compile ;;
     flux1) bench --model flux1 --blocks 2 ;;
     memory) bench --model dit-xl --blocks 28 --memory ;;
     host) "$python" -m pytest -q bench/test_{host,launch}_overhead.py --figures "$out/host.json" ;;
@@ -36,8 +35,7 @@ measure() {
   esac
 }
 
-all=(rows float16 float32 transposed head-sizes default-allocator lists adam-avx2 adam8-avx2 flux1 memory host 8bit
-  streams error-ratios)
+all=(rows float16 float32 transposed head-sizes default-allocator lists flux1 memory host 8bit streams error-ratios)
 results=("${@:2}")
 [ $# -gt 1 ] || results=("${all[@]}")
 for result in "${results[@]}"; do measure; done

@@ -1,5 +1,6 @@
 """`fused-ops bench --model`: whole training and inference steps, patched, through our compile backends, and plain."""
 
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import configs, memory, results
+from fused_ops_autotune.benchmarking import configs, float32_products, memory, results
 from fused_ops_autotune.benchmarking.lora import with_adapters
 from fused_ops_autotune.benchmarking.models import build_model, patched_twin
 from fused_ops_autotune.benchmarking.outside_time import Profile, can_profile, profiled
@@ -138,10 +139,20 @@ def _print(document: results.Document) -> None:
 
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
+    with contextlib.ExitStack() as stack:
+        products = "bfloat16"
+        if float32_products.are_needed(machine.device()):
+            say("This CPU has no fast bfloat16 matrix products, so every side computes those in float32.")
+            stack.enter_context(float32_products.in_use())
+            products = "float32"
+        _time_steps(name, blocks, products, with_compile, json_path)
+
+
+def _time_steps(name: str, blocks: int, products: str, with_compile: bool, json_path: Path | None) -> None:
     """The slow compilations come last."""
     model, inputs = build_model(name, blocks, machine.device(), machine.cpu_work())
     clock = Clock(machine.device())
-    document = results.new_document(clock.device, blocks=blocks, saved_bytes={})
+    document = results.new_document(clock.device, blocks=blocks, products=products, saved_bytes={})
     described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
     configs.warn_if_no_table(clock.device)
     kinds = _kinds_of_work(model, inputs)

@@ -1,0 +1,56 @@
+"""Matrix products for a CPU on which torch has no fast bfloat16 ones.
+
+With AVX2, the product that gives a linear layer's input gradient is over a hundred times slower in bfloat16 than in
+float32, and one step of a model would take most of an hour.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def are_needed(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+
+
+def _widened_product(left: Tensor, right: Tensor) -> Tensor:
+    """It uses `bmm`, since `mm` would come back here."""
+    dtype = torch.promote_types(left.dtype, torch.float32)
+    return torch.bmm(left.to(dtype)[None], right.to(dtype)[None])[0]
+
+
+def _stored(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    if out is None:
+        out = torch.empty(result.shape, dtype=dtype)
+    return out.resize_(result.shape).copy_(result)
+
+
+def _mm(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return _stored(_widened_product(left, right), left.dtype, out)
+
+
+def _addmm(
+    bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1, out: Tensor | None = None
+) -> Tensor:
+    result = _widened_product(left, right).mul_(alpha)
+    if beta != 0:  # or a NaN in the bias would spread
+        result.add_(bias, alpha=beta)
+    return _stored(result, left.dtype, out)
+
+
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    """Replaces the CPU kernels of torch's own operators, so that the models and their graphs stay as they are."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for overload in ("", ".out"):
+            library.impl(f"mm{overload}", _mm, "CPU")
+            library.impl(f"addmm{overload}", _addmm, "CPU")
+    try:
+        yield
+    finally:
+        del library  # which restores torch's kernels
