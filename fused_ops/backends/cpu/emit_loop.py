@@ -88,18 +88,29 @@ class _Live(enum.Enum):
 
 
 class _Body:
-    """Writes what is done to one vector of lanes."""
+    """Writes what is done to one strip of lanes."""
 
     def __init__(self, loop: Loop, arrays: Mapping[Value, Loop | None], live: _Live) -> None:
         self._loop, self._arrays, self._live = loop, arrays, live
         self._indices = ("row", "lane")[-len(loop.shape) :]
         self._vectors: dict[tuple[Value, Indices], str] = {}
-        self.lines: list[str] = []
+        self._declarations: list[str] = []
+        self._statements: list[str] = []
         self.counts: dict[str, str] = {}  # C expression -> name, for the live lanes of a mask in this row
         self.pointers: dict[str, str] = {}  # C expression -> name, for where an access starts in this row
         self.row_constants: dict[str, str] = {}  # C expression -> name
         for effect in loop.effects:
             self._effect(effect)
+
+    def for_strip(self, start: str) -> list[str]:
+        """Each statement is done for all the strip's vectors before the next, unless a mask ends in the strip.
+
+        A processor looks only so far ahead. So it overlaps long chains of arithmetic only if their steps take turns.
+        """
+        if self._live is _Live.SOME:
+            return [f"ROLLED FOR_LANES_OF({start}) {{", *self._declarations, *self._statements, "}"]
+        loops = [f"UNROLLED FOR_LANES_OF({start}) {statement}" for statement in self._statements]
+        return ["{", *self._declarations, *loops, "}"]
 
     def _count(self, bounds: list[Bound], indices: Indices) -> str:
         counts: list[Term] = [self._loop.shape[-1]]
@@ -183,8 +194,12 @@ class _Body:
     def _vector(self, value: Value, indices: Indices) -> str:
         if (value, indices) not in self._vectors:
             expression = self._expression(value, indices)
-            self._vectors[value, indices] = name = f"{value.name}_{len(self._vectors)}"
-            self.lines.append(f"v{value.element} {name} = {expression};")
+            name = declared = f"{value.name}_{len(self._vectors)}"
+            if self._live is not _Live.SOME:
+                name, declared = f"{name}[vector]", f"{name}[STRIP / LANES]"
+            self._declarations.append(f"v{value.element} {declared};")
+            self._statements.append(f"{name} = {expression};")
+            self._vectors[value, indices] = name
         return self._vectors[value, indices]
 
     def _effect(self, effect: Operation) -> None:
@@ -196,36 +211,29 @@ class _Body:
         if effect.name == "tt.store":
             pointer, count = self._access(effect)
             if self._live is _Live.SOME:
-                self.lines.append(f"store_some_{value.element}({pointer} + lane, {vector}, {count} - lane);")
+                self._statements.append(f"store_some_{value.element}({pointer} + lane, {vector}, {count} - lane);")
             elif self._live is _Live.ALL:
-                self.lines.append(f"output_{value.element}({pointer} + lane, {vector});")
+                self._statements.append(f"output_{value.element}({pointer} + lane, {vector});")
         elif _reduces_lanes(effect):
             how = _REDUCTIONS[effect.literal]
             if self._loop.shape[-1] < STRIP:
                 vector = f"where_f32(first_lanes({self._loop.shape[-1]} - lane), {vector}, splat_f32({how.neutral}))"
-            self.lines.append(f"{how.include}(&{effect.result.name}_so_far, {vector});")
+            self._statements.append(f"{how.include}(&{effect.result.name}_so_far, {vector});")
         elif effect.name == "tt.reduce":
             cell = _cell(effect.result, ("lane",))
             how = _REDUCTIONS[effect.literal]
             so_far = f"(row == 0 ? splat_f32({how.neutral}) : load_f32(&{cell}))"
-            self.lines.append(f"store_f32(&{cell}, {how.pair.format(so_far, vector)});")
+            self._statements.append(f"store_f32(&{cell}, {how.pair.format(so_far, vector)});")
         else:
-            self.lines.append(f"store_{value.element}(&{_cell(effect.result, self._indices)}, {vector});")
+            self._statements.append(f"store_{value.element}(&{_cell(effect.result, self._indices)}, {vector});")
 
 
 def _reduces_lanes(effect: Operation) -> bool:
     return effect.name == "tt.reduce" and effect.axis == len(effect.operands[0].shape) - 1
 
 
-def _strips(condition: str, body: _Body, unrolling: str, before: Sequence[str] = ()) -> list[str]:
-    return [
-        f"ROLLED for (; {condition}; strip += STRIP) {{",
-        *before,
-        f"{unrolling} FOR_LANES_OF(strip) {{",
-        *body.lines,
-        "}",
-        "}",
-    ]
+def _strips(condition: str, body: _Body, before: Sequence[str] = ()) -> list[str]:
+    return [f"ROLLED for (; {condition}; strip += STRIP) {{", *before, *body.for_strip("strip"), "}"]
 
 
 def _both_halves(lanes: str, body: _Body, mark: str) -> list[str]:
@@ -234,8 +242,8 @@ def _both_halves(lanes: str, body: _Body, mark: str) -> list[str]:
         f"const i64 half = staggered_half({lanes});",
         "ROLLED for (; strip < half; strip += STRIP) {",
         mark,
-        *["UNROLLED FOR_LANES_OF(strip) {", *body.lines, "}"],
-        *["UNROLLED FOR_LANES_OF(half + strip) {", *body.lines, "}"],
+        *body.for_strip("strip"),
+        *body.for_strip("half + strip"),
         "}",
         "strip += half;",
     ]
@@ -266,11 +274,11 @@ def emit_loop(loop: Loop, arrays: Mapping[Value, Loop | None]) -> list[str]:
     only_accesses = all(effect.name in ("tt.load", "tt.store") for effect in loop.effects)
     if only_accesses and width >= _HALVED_WIDTH:
         lines += _both_halves(unmasked, whole, mark)
-    lines += _strips(f"strip + STRIP <= {unmasked}", whole, "UNROLLED", [mark, *prefetches])
+    lines += _strips(f"strip + STRIP <= {unmasked}", whole, [mark, *prefetches])
     if counts:
-        lines += _strips(" || ".join(f"strip < {count}" for count in counts), partial, "ROLLED")
+        lines += _strips(" || ".join(f"strip < {count}" for count in counts), partial)
     if not only_accesses:  # arrays and sums have no masks
-        lines += _strips(f"strip < {width}", padding, "UNROLLED")
+        lines += _strips(f"strip < {width}", padding)
     for total, how in totals.items():
         lines.append(f"{_cell(total, ('row',)) if total.shape else total.name} = {how.finish}({total.name}_so_far);")
     return [*lines, "}"]
