@@ -27,11 +27,11 @@ def check_can_draw(path: Path) -> None:
         raise ArgumentError(f"the plot file is {path}; expected a name that ends in .png, .svg or .pdf")
 
 
-def _draw_row(axes: Any, row: int, values: Sequence[float], text: str, **style: Any) -> Any:
+def _draw_row(axes: Any, row: int, values: Sequence[float], text: str, align: str, **style: Any) -> Any:
     """Draws a dot for each workload, and a marker with its figure for their geometric mean."""
     mean = statistics.geometric_mean(values)
     axes.scatter(values, [row] * len(values), s=10, alpha=0.4, color=style["color"], linewidths=0)
-    label = axes.annotate(text.format(mean), (mean, row), (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    label = axes.annotate(text.format(mean), (mean, row), (0, 6), textcoords="offset points", ha=align, fontsize=8)
     label.set_bbox({"facecolor": "white", "linewidth": 0, "pad": 0})  # or the line at 1 would strike it through
     return axes.scatter(mean, row, s=36, zorder=3, **style)
 
@@ -47,11 +47,15 @@ def draw(document: Document, path: Path) -> None:
     peers = list(dict.fromkeys(peer for result in document["results"] for peer in result["peers"]))
     legend = {}
     for row, results in enumerate(rows.values()):
-        _draw_row(bandwidth, row, [100 * result["share_of_copy"] for result in results], "{:.0f}", color="gray")
-        for number, peer in enumerate(peers):
-            if ratios := [ratio for result in results if (ratio := speedup(result, peer))]:
-                style = {"color": f"C{number}", "marker": "osD^vP*"[number % 7]}
-                legend[_PEER_NAMES.get(peer, peer)] = _draw_row(speed, row, ratios, "{:.2f}", **style)
+        shares = [100 * result["share_of_copy"] for result in results]
+        _draw_row(bandwidth, row, shares, "{:.0f}", "center", color="gray")
+        ratios = {peer: [ratio for result in results if (ratio := speedup(result, peer))] for peer in peers}
+        means = {peer: statistics.geometric_mean(ratios[peer]) for peer in peers if ratios[peer]}
+        for peer, mean in means.items():
+            number = peers.index(peer)
+            style = {"color": f"C{number}", "marker": "osD^vP*"[number % 7]}
+            align = "left" if mean == max(means.values()) else "right"  # so that two close figures do not overlap
+            legend[_PEER_NAMES.get(peer, peer)] = _draw_row(speed, row, ratios[peer], "{:.2f}", align, **style)
 
     speed.axvline(1, color="black", linewidth=0.8)
     speed.set(xscale="log", xlabel="speed-up: right of the line, fused_ops is faster", ylim=(len(rows) - 0.5, -0.8))
