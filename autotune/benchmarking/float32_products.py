@@ -1,7 +1,7 @@
 """Matrix products for a CPU on which torch has no fast bfloat16 ones.
 
 With AVX2, the product that gives a linear layer's input gradient is over a hundred times slower in bfloat16 than in
-float32, and one step of a model would take most of an hour.
+float32, and one step of a model would take over twenty minutes on two cores.
 """
 
 import contextlib
