@@ -15,12 +15,18 @@ from fused_ops.ops.gelu_tanh import GELU_TANH
 from fused_ops.runtime.specs import AnyKernel
 
 
-def eager(x: Tensor) -> Tensors:
-    return {"out": F.gelu(x, approximate="tanh")}
+def eager(x: Tensor, prefix: Tensor | None = None) -> Tensors:
+    activated = F.gelu(x, approximate="tanh")
+    return {"out": activated if prefix is None else torch.cat([prefix, activated], -1)}
 
 
-def ours(x: Tensor) -> Tensors:
-    return {"out": fused_ops.gelu_tanh(x)}
+def ours(x: Tensor, prefix: Tensor | None = None) -> Tensors:
+    return {"out": fused_ops.gelu_tanh(x, prefix)}
+
+
+def _prefix_width(case: Case) -> int:
+    """A single-stream block's attention is a quarter as wide as its MLP."""
+    return case.shapes[0][-1] // 4 if "joined" in case.options else 0
 
 
 class GeluTrial(RowTrial):
@@ -28,14 +34,19 @@ class GeluTrial(RowTrial):
     streams = ("x",)
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        super().__init__(case, device, {"out": case.shapes[0]})
+        batch, seq, width = case.shapes[0]
+        super().__init__(case, device, {"out": (batch, seq, _prefix_width(case) + width)})
 
     @staticmethod
     def covers(case: Case) -> list[AnyKernel]:
         return [GELU_TANH.backward_kernel if "backward" in case.options else GELU_TANH.forward_kernel]
 
     def operands(self) -> Tensors:
-        return {"x": self.random(self.case.shapes[0], self.case.dtype)}
+        shape, dtype = self.case.shapes[0], self.case.dtype
+        operands = {"x": self.random(shape, dtype)}
+        if width := _prefix_width(self.case):
+            operands["prefix"] = self.random((*shape[:-1], width), dtype)
+        return operands
 
     def keywords(self, rows: slice) -> dict[str, Any]:
         return {}
@@ -66,11 +77,13 @@ class GeluFamily(RowFamily):
         return with_backward([gelu_case(self.describe_shape(sizes), sizes, dtype or "bfloat16")])
 
     def small_cases(self) -> list[Case]:
-        return _in_every_dtype("small", (2, 37, 1160))
+        joined = gelu_case("small", (2, 37, 1160), "bfloat16").having("joined")
+        return [*_in_every_dtype("small", (2, 37, 1160)), *with_backward([joined])]
 
     def audit_cases(self) -> list[Case]:
         edges = [gelu_case("ones", (1, 1, 1), "bfloat16"), gelu_case("past-2^31", (3, 75600, 13824), "bfloat16")]
-        return [*_in_every_dtype("dtypes", (2, 100, 3420)), *with_backward(edges)]
+        joined = [gelu_case("joined", (1, 4608, width), "bfloat16").having("joined") for width in (12288, 3420)]
+        return [*_in_every_dtype("dtypes", (2, 100, 3420)), *with_backward(edges + joined)]
 
     def is_quick(self, case: Case) -> bool:
         return False

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.kernels.math import gaussian, normal_cdf, sigmoid
-from fused_ops.kernels.rows.tiles import first_column, load_operand, locate, store_strided, store_tile
+from fused_ops.kernels.rows.tiles import first_column, load_operand, locate, store_strided
 
 # The tanh form of GELU has the share sigmoid(x * (_LINEAR + _CUBIC * x * x)).
 _LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
@@ -44,8 +44,9 @@ def _slope_of_share(x, share, ACTIVATION: tl.constexpr):
 def gated_forward(
     gate, up, out, gate_batch, gate_row, up_batch, up_row, seq, chunks, chunk_rows, tasks, origin,
     ACTIVATION: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, ONE_TILE: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, ONE_TILE: tl.constexpr, WRITTEN_ROW: tl.constexpr,
 ):
+    """WRITTEN_ROW is the result's row stride: H, or more if it is the last part of a wider tensor."""
     program = tl.program_id(0)
     for task in range(program, program + 1 if ONE_TILE else tasks, 1 if ONE_TILE else tl.num_programs(0)):
         sample, first, count = locate(task // COLUMN_BLOCKS, seq, chunks, chunk_rows)
@@ -55,7 +56,7 @@ def gated_forward(
             live = tl.arange(0, ROWS) < count - done
             x = load_operand(gate, gate_batch, gate_row, sample, row, live, cols, H, EVICT)
             factor = 1.0 if up is None else load_operand(up, up_batch, up_row, sample, row, live, cols, H, EVICT)
-            store_tile(out, x * _share(x, ACTIVATION) * factor, sample * seq + row, live, cols, H)
+            store_strided(out, WRITTEN_ROW, x * _share(x, ACTIVATION) * factor, sample * seq + row, live, cols, H)
 
 
 @triton.jit(do_not_specialize=["seq", "chunks", "chunk_rows", "tasks"])
@@ -63,9 +64,9 @@ def gated_backward(
     d_out, gate, up, d_gate, d_up, d_out_batch, d_out_row, gate_batch, gate_row, up_batch, up_row,
     seq, chunks, chunk_rows, tasks, origin,
     ACTIVATION: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, ONE_TILE: tl.constexpr, GRADIENT_ROW: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, ONE_TILE: tl.constexpr, WRITTEN_ROW: tl.constexpr,
 ):
-    """GRADIENT_ROW is the gradients' row stride: H, or twice that if they are the halves of a packed one."""
+    """WRITTEN_ROW is the gradients' row stride: H, or twice that if they are the halves of a packed one."""
     program = tl.program_id(0)
     for task in range(program, program + 1 if ONE_TILE else tasks, 1 if ONE_TILE else tl.num_programs(0)):
         sample, first, count = locate(task // COLUMN_BLOCKS, seq, chunks, chunk_rows)
@@ -80,5 +81,5 @@ def gated_backward(
             if d_gate is not None:
                 factor = 1.0 if up is None else load_operand(up, up_batch, up_row, sample, row, live, cols, H, EVICT)
                 slope = share + x * _slope_of_share(x, share, ACTIVATION)
-                store_strided(d_gate, GRADIENT_ROW, dy * slope * factor, token, live, cols, H)
-            store_strided(d_up, GRADIENT_ROW, dy * (x * share), token, live, cols, H)
+                store_strided(d_gate, WRITTEN_ROW, dy * slope * factor, token, live, cols, H)
+            store_strided(d_up, WRITTEN_ROW, dy * (x * share), token, live, cols, H)

@@ -64,15 +64,25 @@ def _result_width(metas: Operands | _BackwardInputs) -> int:
 
 
 def plan_activation(
-    kernel: AnyKernel, metas: Record, width: int, written: Outputs, activation: str, context: LaunchContext
+    kernel: AnyKernel,
+    metas: Record,
+    width: int,
+    written: Outputs,
+    activation: str,
+    context: LaunchContext,
+    skipped_columns: int = 0,
 ) -> Launches:
-    """`width` is the result's. Backward sums nothing, so it is tiled as forward is."""
+    """`width` is the activation's, and `skipped_columns` lie between the rows that are written.
+
+    Backward sums nothing, so it is tiled as forward is.
+    """
     inputs = {name: _as_rows(meta) for name, meta in given(metas).items()}
     views = {
         name: view_of(meta, meta.shape, context.backend, is_stream=True, may_transpose=False)
         for name, meta in inputs.items()
     }
-    *batch, seq, x_width = inputs["x"].shape
+    *batch, seq, _ = inputs["x"].shape
+    written_row = skipped_columns + max(output.shape[-1] for output in written.values())
     variant = [activation, *(f"{name}={dtype_name(meta.dtype)}" for name, meta in inputs.items()), *written]
     problem = RowProblem(
         variant=" ".join(variant),
@@ -90,12 +100,11 @@ def plan_activation(
         is_backward=False,
     )
     configured, copies = look_up(kernel, problem, context), copies_in(views)
-    tiles = partition(configured, RowFunctions(*kernel.functions), views | {"gradient": View(0, x_width)})
+    tiles = partition(configured, RowFunctions(*kernel.functions), views | {"written": View(0, written_row)})
     read = {"gate": views["x"], "up": views.get("up", views["x"])}
     if "d_out" in views:
         read["d_out"] = views["d_out"]
-        tiles.arguments["GRADIENT_ROW"] = x_width
-    arguments = tiles.arguments | stride_arguments(read, read) | {"ACTIVATION": activation}
+    arguments = tiles.arguments | stride_arguments(read, read) | {"ACTIVATION": activation, "WRITTEN_ROW": written_row}
     return Launches(configured.plan(arguments, tiles.tasks, sum(copy.bytes for copy in copies.values())), copies)
 
 

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops.backends.calls import Pointers
-from fused_ops.checks import FLOATS, check_dtype
+from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.gated_activation import activation_kernel, plan_activation, recorded_activation
 from fused_ops.rows.dispatch import call, register_operator
-from fused_ops.rows.operator import Launches, RowOperator, Tensors
+from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
 from fused_ops.rows.records import Output, Outputs, Settings
 from fused_ops.runtime.plans import LaunchContext
 
@@ -20,6 +20,7 @@ _SATURATED = 100  # beyond this the slope is 0 or 1, and torch's own can overflo
 
 class Operands(NamedTuple):
     x: Any
+    prefix: Any = None
 
 
 class _BackwardInputs(NamedTuple):
@@ -29,14 +30,23 @@ class _BackwardInputs(NamedTuple):
 
 class _GeluTanh(RowOperator):
     def outputs(self, metas: Operands, settings: Settings) -> Outputs:
-        check_dtype("x", metas.x.dtype, FLOATS)
-        if not metas.x.shape:
+        x, prefix = metas
+        check_dtype("x", x.dtype, FLOATS)
+        if not x.shape:
             raise ArgumentError("x has shape []; expected a last size")
-        return {"out": Output(metas.x.shape, metas.x.dtype)}
+        if prefix is None:
+            return {"out": Output(x.shape, x.dtype)}
+        if x.shape[-1] == 0 or not prefix.shape:
+            raise ArgumentError(f"prefix has shape {list(prefix.shape)} and x {list(x.shape)}; expected rows to join")
+        check_shape("prefix", prefix.shape, (*x.shape[:-1], prefix.shape[-1]))
+        check_dtype("prefix", prefix.dtype, (x.dtype,))
+        check_device("prefix", prefix.device, "x", x.device)
+        return {"out": Output((*x.shape[:-1], prefix.shape[-1] + x.shape[-1]), x.dtype)}
 
     def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
-        width, written = metas.x.shape[-1], self.outputs(metas, settings)
-        return plan_activation(self.forward_kernel, metas, width, written, "gelu_tanh", context)
+        x, prefix = metas
+        written, skipped = {"out": Output(x.shape, x.dtype)}, 0 if prefix is None else prefix.shape[-1]
+        return plan_activation(self.forward_kernel, Operands(x), x.shape[-1], written, "gelu_tanh", context, skipped)
 
     def plan_backward(
         self, metas: _BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
@@ -45,13 +55,33 @@ class _GeluTanh(RowOperator):
         return plan_activation(self.backward_kernel, metas, width, written, "gelu_tanh", context)
 
     def forward_pointers(self, operands: Operands, results: Tensors, settings: Settings) -> Pointers:
-        return operands.x, None, results["out"]
+        x, prefix = operands
+        return x, None, results["out"] if prefix is None else results["out"][..., prefix.shape[-1] :]
+
+    def finish_forward(self, operands: Operands, results: Tensors) -> None:
+        if operands.prefix is not None:
+            results["out"][..., : operands.prefix.shape[-1]] = operands.prefix
+
+    def operands_in(self, inputs: _BackwardInputs) -> Operands:
+        return Operands(inputs.x)
+
+    def gradients(self, inputs: _BackwardInputs, wanted: Outputs, compute: ComputeGradients) -> Tensors:
+        """The prefix's gradient is a view, and the kernel sees only the rest."""
+        if inputs.d_out is None:
+            return {}
+        width = inputs.x.shape[-1]
+        d_prefix, d_activated = inputs.d_out.split([inputs.d_out.shape[-1] - width, width], -1)
+        gradients = {"prefix": d_prefix} if "prefix" in wanted else {}
+        if "x" in wanted:
+            gradients |= compute(self, inputs._replace(d_out=d_activated), {"x": wanted["x"]})
+        return gradients
 
     def backward_pointers(self, inputs: _BackwardInputs, gradients: Tensors, settings: Settings) -> Pointers:
         return inputs.d_out, inputs.x, None, gradients["x"], None
 
     def formula(self, operands: Operands, settings: Settings) -> Tensors:
-        return {"out": F.gelu(operands.x, approximate="tanh")}
+        activated = F.gelu(operands.x, approximate="tanh")
+        return {"out": activated if operands.prefix is None else torch.cat([operands.prefix, activated], -1)}
 
     def gradient_formula(self, inputs: _BackwardInputs, wanted: Outputs, settings: Settings) -> Tensors:
         dtype = torch.promote_types(inputs.d_out.dtype, inputs.x.dtype)
@@ -59,7 +89,7 @@ class _GeluTanh(RowOperator):
         return {"x": torch.ops.aten.gelu_backward(inputs.d_out.to(dtype), x, approximate="tanh")}
 
     def recorded(self, metas: Operands, settings: Settings) -> dict[str, object]:
-        return recorded_activation(self.name, metas, metas.x.shape[-1], "gelu_tanh")
+        return recorded_activation(self.name, Operands(metas.x), metas.x.shape[-1], "gelu_tanh")
 
 
 GELU_TANH = register_operator(
@@ -67,7 +97,7 @@ GELU_TANH = register_operator(
         name="gelu_tanh",
         operands=Operands,
         backward_inputs=_BackwardInputs,
-        arguments=("x",),
+        arguments=("x", "prefix"),
         required=("x",),
         forward_kernel=activation_kernel("gelu_tanh", "forward"),
         backward_kernel=activation_kernel("gelu_tanh", "backward"),
@@ -75,17 +105,18 @@ GELU_TANH = register_operator(
 )
 
 
-def gelu_tanh(x: Tensor) -> Tensor:
+def gelu_tanh(x: Tensor, prefix: Tensor | None = None) -> Tensor:
     """Computes `F.gelu(x, approximate="tanh")`, for the hidden layer of an MLP. Backward needs only x.
 
     Args:
         x: `[..., W]`, in float32, float16 or bfloat16, with any strides.
+        prefix: `[..., P]` in x's dtype, or None. Each row of the result starts with its row, as after `torch.cat`.
 
     Returns:
-        A contiguous tensor with x's shape and dtype, computed in float32 and rounded once.
+        A contiguous `[..., P + W]` tensor with x's dtype, computed in float32 and rounded once.
 
     Raises:
-        ArgumentError: If x has no dimension, or another dtype.
+        ArgumentError: If an operand has another shape, dtype or device than these, or W is 0 beside a prefix.
     """
-    (out,) = call(GELU_TANH, Operands(x))
+    (out,) = call(GELU_TANH, Operands(x, prefix))
     return out

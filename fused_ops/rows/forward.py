@@ -61,6 +61,7 @@ def forward(
     if plan.launches is not None:
         operands = with_copies(operands, plan.launches.copies)
         launch(plan.launches.main, *operator.forward_pointers(operands, results, settings))
+        operator.finish_forward(operands, results)
     elif plan.is_empty:
         for result in results.values():
             result.zero_()

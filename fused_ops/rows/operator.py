@@ -71,6 +71,9 @@ class RowOperator(abc.ABC):
     def forward_pointers(self, operands: Record, results: Tensors, settings: Settings) -> Pointers:
         return (*operands, *map(results.get, self.results))
 
+    def finish_forward(self, operands: Record, results: Tensors) -> None:  # noqa: B027 (most kernels write it all)
+        """Fills whatever the forward kernel leaves of the results."""
+
     def backward_pointers(self, inputs: Record, gradients: Tensors, settings: Settings) -> Pointers:
         return (*inputs, *[gradients.get(name) for name in self.operands._fields if name not in self.constants])
 

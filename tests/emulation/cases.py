@@ -42,6 +42,7 @@ CASES = [
     *norm_rope.variants("small"),
     *with_backward([gated_case("small", (2, 19, 1160), "bfloat16", activation) for activation in ACTIVATIONS]),
     *with_backward([gelu_case("small", (2, 19, 1160), "bfloat16")]),
+    *with_backward([gelu_case("small", (2, 19, 1160), "bfloat16").having("joined")]),
     *[list_case(op, "small", SIZES, "bfloat16") for op in LIST_OPS],
     *[list_case("foreach_addcmul_", "small", SIZES, dtype) for dtype in dtypes_of("foreach_addcmul_")],
     list_case("foreach_addcmul", "misaligned", SIZES, "bfloat16").having("misaligned"),

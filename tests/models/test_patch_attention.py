@@ -13,7 +13,14 @@ from support import DEVICE, randn
 from tiny_models import FAMILIES, assert_same, kernels_of, make, outcome, patched_copy
 
 import fused_ops
-from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, PROLOGUE, QK_NORMS, TANH_GELU
+from fused_ops.integrations.diffusers.rule import (
+    GATED_ACTIVATION,
+    JOINED_GELU,
+    NORMS_AND_GATES,
+    PROLOGUE,
+    QK_NORMS,
+    TANH_GELU,
+)
 from fused_ops.runtime.scope import context_for
 
 ON_THE_CPU_BACKEND = context_for(DEVICE).backend.name == "cpu"
@@ -159,20 +166,22 @@ def _gelu_launches(model, inputs):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_a_cpu_each_tanh_gelu_of_a_block_is_one_launch_and_the_report_says_so(family):
+def test_a_tanh_gelu_is_one_launch_on_a_cpu_or_where_it_is_joined_and_the_report_says_so(family):
     model, inputs = make(family)
     twin, calls = copy.deepcopy(model), []
     report = fused_ops.patch(twin)
     for name in report.blocks:
-        gelus = list(filter(_is_tanh_gelu, model.get_submodule(name).modules()))
-        assert (TANH_GELU in report.fused[name]) == bool(gelus)
+        block = model.get_submodule(name)
+        gelus = list(filter(_is_tanh_gelu, block.modules()))
+        label = JOINED_GELU if hasattr(block, "act_mlp") else TANH_GELU
+        assert {JOINED_GELU, TANH_GELU}.intersection(report.fused[name]) == ({label} if gelus else set())
         for module in gelus:
-            module.register_forward_hook(lambda *_: calls.append(1))
+            module.register_forward_hook(lambda *_, label=label: calls.append(label))
     assert kernels_of(model, inputs) == []
     assert bool(calls) != family.startswith(("flux2", "z-image", "ovis"))
-    assert _gelu_launches(twin, inputs) == (len(calls) if ON_THE_CPU_BACKEND else 0)
+    assert _gelu_launches(twin, inputs) == (len(calls) if ON_THE_CPU_BACKEND else calls.count(JOINED_GELU))
     with fused_ops.use_backend("torch"):
-        assert _gelu_launches(twin, inputs) == 0
+        assert _gelu_launches(twin, inputs) == calls.count(JOINED_GELU)
 
 
 def _halved(self, x):
@@ -180,9 +189,11 @@ def _halved(self, x):
 
 
 @pytest.mark.parametrize(
-    ("change", "unfused"), [("hook", 1), ("erf", 2), ("module", 1), ("method", 1), ("forward", 1), ("class", 1)]
+    ("change", "joined", "alone"),
+    [("hook", 1, 0), ("erf", 1, 1), ("module", 1, 0), ("method", 0, 1), ("forward", 1, 0), ("class", 1, 0)],
 )
-def test_a_changed_gelu_is_not_bypassed(change, unfused, monkeypatch):
+def test_a_changed_gelu_is_not_bypassed(change, joined, alone, monkeypatch):
+    """The counts are of the launches that the change costs."""
     model, inputs = make("flux")
     twin = patched_copy(model)
     before = _gelu_launches(twin, inputs)
@@ -201,7 +212,7 @@ def test_a_changed_gelu_is_not_bypassed(change, unfused, monkeypatch):
             single.act_mlp.forward = types.MethodType(_halved, single.act_mlp)
         else:
             monkeypatch.setattr(torch.nn.GELU, "forward", _halved)
-    assert _gelu_launches(twin, inputs) == (before - unfused if ON_THE_CPU_BACKEND else 0)
+    assert _gelu_launches(twin, inputs) == before - joined - (alone if ON_THE_CPU_BACKEND else 0)
     assert_same(outcome(twin, inputs), outcome(model, inputs))
 
 

@@ -44,8 +44,9 @@ def gated_oracle(x, up=None, *, activation="silu", gate_first=True):
     return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
-def gelu_oracle(x):
-    return x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+def gelu_oracle(x, prefix=None):
+    activated = x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+    return activated if prefix is None else torch.cat([prefix, activated], -1)
 
 
 ORACLES = {"norm_rope": rope_oracle, "gated_activation": gated_oracle, "gelu_tanh": gelu_oracle}

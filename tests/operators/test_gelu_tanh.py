@@ -18,12 +18,29 @@ def test_one_launch_each_way(every_backend, dtype):
 
 
 @pytest.mark.emulated
-def test_the_gradient_may_be_a_slice_of_a_wider_one(every_backend):
-    """FLUX.1's single block joins the result to its attention's."""
-    x, seed = randn(2, 5, 96).requires_grad_(), randn(2, 5, 128)
-    (joined,) = torch.autograd.grad(torch.cat([randn(2, 5, 32), gelu_tanh(x)], -1), x, seed)
-    (alone,) = torch.autograd.grad(gelu_tanh(x), x, seed[..., 32:].contiguous())
-    torch.testing.assert_close(joined, alone)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("prefix_width", [0, 3, 32])
+def test_a_prefix_is_joined_in_the_same_launch(every_backend, dtype, prefix_width):
+    x, prefix = 2 * randn(2, 5, 96, dtype=dtype), randn(2, 5, prefix_width, dtype=dtype)
+    with fused_ops.record_launches() as launches:
+        compare("gelu_tanh", assertion=assert_within_rounding, x=x, prefix=prefix)
+    assert [launch.kernel for launch in launches] == ["gelu_tanh_forward", "gelu_tanh_backward"]
+    assert torch.equal(gelu_tanh(x, prefix)[..., :prefix_width], prefix)
+
+
+@pytest.mark.parametrize(("frozen", "launches"), [("x", 1), ("prefix", 2)])
+def test_either_part_may_be_frozen(every_backend, frozen, launches):
+    with fused_ops.record_launches() as launched:
+        compare("gelu_tanh", frozen=[frozen], x=randn(2, 5, 96), prefix=randn(2, 5, 32))
+    assert len(launched) == launches
+
+
+def test_backward_keeps_nothing_of_the_prefix():
+    x, prefix = randn(2, 5, 96).requires_grad_(), randn(2, 5, 32).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
+        gelu_tanh(x, prefix)
+    assert [one.data_ptr() for one in saved] == [x.data_ptr()]
 
 
 @pytest.mark.emulated
@@ -53,7 +70,8 @@ def test_any_rank_and_strides(data):
     guarded = Guarded()
     shape = tuple(data.draw(st.lists(st.sampled_from([0, 1, 2, 5]), min_size=1, max_size=4)))
     x = strided(data, guarded, shape, data.draw(st.sampled_from(FLOATS)))
-    compare("gelu_tanh", assertion=assert_within_rounding, x=x)
+    prefix = strided(data, guarded, (*shape[:-1], 3), x.dtype) if shape[-1] and data.draw(st.booleans()) else None
+    compare("gelu_tanh", assertion=assert_within_rounding, x=x, prefix=prefix)
     guarded.check()
 
 
@@ -77,3 +95,20 @@ def test_offsets_past_2_to_the_31():
 def test_bad_arguments(x, message):
     with pytest.raises(fused_ops.ArgumentError, match=message):
         gelu_tanh(x)
+
+
+@pytest.mark.parametrize(
+    ("x", "prefix", "message"),
+    [
+        (torch.ones(2, 4), torch.ones(3, 4), "prefix has shape"),
+        (torch.ones(2, 4), torch.ones(4), "prefix has shape"),
+        (torch.ones(4), torch.ones(()), "expected rows to join"),
+        (torch.ones(2, 0), torch.ones(2, 4), "expected rows to join"),
+        (torch.ones(2, 4), torch.ones(2, 4).half(), "prefix has dtype float16"),
+        (torch.ones(2, 4), torch.ones(2, 4, device="meta"), "prefix is on meta"),
+        (torch.ones(2, 4), 2.0, "prefix is of type float"),
+    ],
+)
+def test_a_bad_prefix(x, prefix, message):
+    with pytest.raises(fused_ops.ArgumentError, match=message):
+        gelu_tanh(x, prefix)

@@ -41,7 +41,7 @@ def test_opcheck_rows(op):
 
 def attention_arguments(op, batch=2, seq=3):
     if op == "gelu_tanh":
-        return {"x": randn(batch, seq, 16)}
+        return {"x": randn(batch, seq, 16), "prefix": randn(batch, seq, 11)}
     if op == "gated_activation":
         return {"x": randn(batch, seq, 16), "activation": "gelu"}
     streams = randn(batch, seq, 3, 8), randn(batch, 3, seq + 4, 8).transpose(1, 2)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fused_ops.integrations.diffusers.activations import is_plain_silu
 from fused_ops.integrations.diffusers.fusions import (
-    activated,
     finish_zero_stream,
     gated,
     gated_add,
+    joined_to_activated,
     kept_finite,
 )
 from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, Rule
@@ -38,14 +38,6 @@ def double_forward(
     return kept_finite(text), image
 
 
-def _finish_single(
-    block: Any, x: Tensor, normed: Tensor, wide: Tensor, gate: Tensor, rotary: Any, extra: dict[str, Any] | None
-) -> Tensor:
-    """Computes a single block, from its attention on. `wide` is the hidden layer of its MLP."""
-    attended = block.attn(hidden_states=normed, image_rotary_emb=rotary, **(extra or {}))
-    return kept_finite(gated_add(x, block.proj_out(torch.cat([attended, wide], dim=2)), gate[:, None]))
-
-
 def _parted(x: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
     return x[:, : text.shape[1]], x[:, text.shape[1] :]
 
@@ -59,8 +51,10 @@ def joined_forward(
 ) -> Tensor:
     """Computes a single block whose caller has joined the text to the image."""
     normed, gate = self.norm(hidden_states, emb=temb)
-    wide = activated(self.act_mlp, self.proj_mlp(normed))
-    return _finish_single(self, hidden_states, normed, wide, gate, image_rotary_emb, joint_attention_kwargs)
+    wide = self.proj_mlp(normed)
+    attended = self.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+    update = self.proj_out(joined_to_activated(attended, self.act_mlp, wide))
+    return kept_finite(gated_add(hidden_states, update, gate[:, None]))
 
 
 def single_forward(
@@ -92,8 +86,9 @@ def ovis_single_forward(
     else:
         value, mlp_gate = packed.split(self.mlp_hidden_dim, dim=-1)
         wide = self.act_mlp(mlp_gate) * value
-    x = _finish_single(self, x, normed, wide, gate, image_rotary_emb, joint_attention_kwargs)
-    return _parted(x, encoder_hidden_states)
+    attended = self.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+    update = self.proj_out(torch.cat([attended, wide], dim=2))
+    return _parted(kept_finite(gated_add(x, update, gate[:, None])), encoder_hidden_states)
 
 
 # Bria's blocks are FLUX.1's, with another name for the last argument.

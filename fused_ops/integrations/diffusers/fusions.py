@@ -211,11 +211,13 @@ def ungated_gelu(x: Tensor, approximate: str) -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
-def activated(activation: Any, x: Tensor) -> Tensor:
-    """Computes what an activation module gives."""
-    if activations.is_plain_gelu(activation):
-        return ungated_gelu(x, activation.approximate)
-    return activation(x)
+def joined_to_activated(prefix: Tensor, activation: Any, x: Tensor) -> Tensor:
+    """Computes cat([prefix, activation(x)], -1). The kernel writes a tanh GELU into its place, which saves a copy."""
+    is_tanh_gelu = activations.is_plain_gelu(activation) and activation.approximate == "tanh"
+    if is_tanh_gelu and fit(x) and fit(prefix) and prefix.dtype == x.dtype:
+        (out,) = launch(gelu_tanh.GELU_TANH, gelu_tanh.Operands(x, prefix))
+        return out
+    return torch.cat([prefix, activation(x)], -1)
 
 
 def kept_finite(x: Tensor) -> Tensor:

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.integrations.diffusers.fusions import activated, ada_norm, finish_zero_stream, gated_add, gated_add_norm
+from fused_ops.integrations.diffusers.fusions import (
+    ada_norm,
+    finish_zero_stream,
+    gated_add,
+    gated_add_norm,
+    joined_to_activated,
+)
 from fused_ops.integrations.diffusers.rule import Rule
 
 
@@ -46,9 +52,9 @@ def parted(x: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
 
 def single_branch(block: Any, normed: Tensor, text: Tensor, mask: Tensor | None, rotary: Any) -> Tensor:
     """Returns what a single block adds to its stream, before the gate."""
-    wide = activated(block.act_mlp, block.proj_mlp(normed))
+    wide = block.proj_mlp(normed)
     attended = torch.cat(attend(block, *parted(normed, text), mask, rotary), dim=1)
-    return block.proj_out(torch.cat([attended, wide], dim=2))
+    return block.proj_out(joined_to_activated(attended, block.act_mlp, wide))
 
 
 def single_forward(

@@ -13,7 +13,7 @@ from fused_ops.integrations.diffusers.blocks import transformer_blocks
 from fused_ops.integrations.diffusers.families import rules_for
 from fused_ops.integrations.diffusers.old_pickles import is_old_forward
 from fused_ops.integrations.diffusers.report import ADVICE, PatchReport
-from fused_ops.integrations.diffusers.rule import QK_NORMS, TANH_GELU, Rule
+from fused_ops.integrations.diffusers.rule import JOINED_GELU, QK_NORMS, TANH_GELU, Rule
 from fused_ops.integrations.diffusers.sources import class_path, original_of
 
 _QK_NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
@@ -121,12 +121,13 @@ def _patch_attention(name: str, attention: Any, report: PatchReport) -> tuple[st
     return fused
 
 
-def _fuses_a_gelu(module: Module) -> bool:
+def _fused_gelus(module: Module) -> list[str]:
     """A single-stream block keeps torch's GELU in `act_mlp`. Other blocks have diffusers' own, which is marked."""
-    fusable: list[Any] = [inner for inner in module.modules() if switch.MARK in inner.__dict__]
-    if activations.is_plain_gelu(own := getattr(module, "act_mlp", None)):
-        fusable.append(own)
-    return any(getattr(inner, "approximate", None) == "tanh" for inner in fusable)
+    own: Any = getattr(module, "act_mlp", None)
+    if activations.is_plain_gelu(own) and own.approximate == "tanh":
+        return [JOINED_GELU]
+    marked = [inner for inner in module.modules() if switch.MARK in inner.__dict__]
+    return [TANH_GELU for inner in marked if getattr(inner, "approximate", None) == "tanh"]
 
 
 def _patch_module(name: str, module: Module, kind: type, report: PatchReport) -> None:
@@ -143,8 +144,7 @@ def _patch_module(name: str, module: Module, kind: type, report: PatchReport) ->
         elif part is not None and not part.__name__.endswith("Norm"):
             part_rule = _mark(inner_name, inner, part, report)
             fused += part_rule.fuses if part_rule else ()
-    if _fuses_a_gelu(module):
-        fused.append(TANH_GELU)
+    fused += _fused_gelus(module)
     report.fused[name] = list(dict.fromkeys(fused))
 
 

@@ -9,6 +9,7 @@ PROLOGUE = "Q/K norm, join and rotation"
 QK_NORMS = "Q/K norms"
 GATED_ACTIVATION = "gated activation"
 TANH_GELU = "GELU, on a CPU"
+JOINED_GELU = "GELU, joined to attention"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
