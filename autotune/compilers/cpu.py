@@ -115,7 +115,8 @@ def _is_narrow_copy(loop: list[str], dialect: _Dialect) -> bool:
 
 
 def inspect(job: Job, assembly: str) -> Outcome:
-    from fused_ops.backends.cpu.emit_loop import LOOP_MARK, STRIP
+    from fused_ops.backends.cpu.emit_loop import LOOP_MARK
+    from fused_ops.backends.cpu.emit_strip import STRIP
 
     dialect = _DIALECTS[job.target.arch]
     lines = [

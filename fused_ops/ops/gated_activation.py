@@ -104,7 +104,8 @@ def plan_activation(
     read = {"gate": views["x"], "up": views.get("up", views["x"])}
     if "d_out" in views:
         read["d_out"] = views["d_out"]
-    arguments = tiles.arguments | stride_arguments(read, read) | {"ACTIVATION": activation, "WRITTEN_ROW": written_row}
+    arguments = tiles.arguments | stride_arguments(read, read)
+    arguments |= {"ACTIVATION": activation, "WRITTEN_ROW": written_row}
     return Launches(configured.plan(arguments, tiles.tasks, sum(copy.bytes for copy in copies.values())), copies)
 
 

@@ -9,6 +9,7 @@ from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 
 _WIDE_FOR_L1 = 2048  # columns, above which a few float32 values for each overflow a CPU's L1
 _FITS_IN_CPU_CACHE = 2**23  # elements
+_PAGE = 4096  # bytes
 
 
 def ascend(problem: RowProblem, target: Target) -> RowConfig:
@@ -35,7 +36,10 @@ def ascend(problem: RowProblem, target: Target) -> RowConfig:
 def cpu(problem: RowProblem, target: Target) -> RowConfig:
     width = problem.width
     if problem.transposed:
-        block_h, rows = 64, 64
+        # Columns that lie whole pages apart compete for the same cache sets, unless more of each is read at once.
+        # A taller tile of float32 would overflow L1.
+        collides = problem.seq * problem.itemsize % _PAGE == 0
+        block_h, rows = 64, 128 if collides and problem.itemsize == 2 else 64
     elif problem.is_norm:
         block_h, rows = min(cover(width), 2**16), 1
     elif problem.is_backward and width > _WIDE_FOR_L1 and problem.elements <= _FITS_IN_CPU_CACHE:

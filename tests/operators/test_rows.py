@@ -135,6 +135,13 @@ def test_transposed_input(op):
     compare_rows(op, given)
 
 
+@pytest.mark.parametrize("op", ["modulate", "ada_layer_norm"])
+@pytest.mark.parametrize("seq", [150, 2048])
+def test_transposed_input_of_whole_tiles_and_cut_ones(op, seq):
+    given = row_operands(op, (1, seq, 200), torch.bfloat16) | {"x": randn(1, 200, seq, dtype=torch.bfloat16).mT}
+    compare_rows(op, given)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     "after",

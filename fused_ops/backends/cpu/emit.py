@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import access_bounds, address_of, mask_of
-from fused_ops.backends.cpu.emit_loop import emit_loop, least, pitch, streams_of
+from fused_ops.backends.cpu.emit_loop import emit_loop, streams_of
+from fused_ops.backends.cpu.emit_strip import least, pitch
 from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation, UnsupportedKernel
 from fused_ops.backends.cpu.plan import Control, Loop, Plan, Step
 

@@ -4,6 +4,9 @@
 
 #include "vectors.h"
 
+/* The gap between two threads' arrays. A core prefetches within a page, and would take lines that its neighbour writes. */
+#define PAGE 4096
+
 typedef void RunProgram(const void *arguments, void *scratch, i32 program, i32 programs);
 /* GOMP_parallel, from the OpenMP runtime that torch has loaded. A second pool would fight its threads for the cores. */
 typedef void InParallel(void (*work)(void *), void *launch, unsigned threads, unsigned flags);
@@ -24,7 +27,7 @@ static void work(void *shared) {
   for (;;) {
     /* Long runs first, which stream through memory, and short ones last, so that the threads end together. */
     i64 left = launch->programs - __atomic_load_n(&launch->taken_programs, __ATOMIC_RELAXED);
-    i64 share = 1 + clamped(left, left) / (2 * launch->threads);
+    i64 share = (left + launch->threads - 1) / launch->threads;
     if (left <= 0) break;
     i64 first = __atomic_fetch_add(&launch->taken_programs, share, __ATOMIC_RELAXED);
     for (i64 program = first; program < least(first + share, launch->programs); program++)
@@ -38,6 +41,7 @@ static void work(void *shared) {
 /* Returns 0, having run nothing, if there is no memory for the threads' arrays. */
 i32 launch_programs(RunProgram *run_program, const void *arguments, i64 scratch_bytes, i32 programs, i32 threads,
                     InParallel *in_parallel) {
+  scratch_bytes += PAGE;
   Launch launch = {run_program, arguments, aligned_alloc(64, threads * scratch_bytes + 64), scratch_bytes, programs, threads};
   if (!launch.scratch) return 0;
   if (threads > 1) in_parallel(work, &launch, threads, 0);

@@ -58,12 +58,12 @@ INLINE i64 count_below(f32 limit) {
 
 #define AHEAD 2048 /* elements: the least by which prefetching leads */
 
-/* An access in a loop, which is expected to move on by as much as it did last time. */
+/* An access in a loop, which is expected to move on by as much as it did last time, or at first by `guessed_bytes`. */
 typedef struct { i64 address, bytes_ahead; } Stream;
 
-INLINE void follow(Stream *stream, const void *tile, i64 elements) {
+INLINE void follow(Stream *stream, const void *tile, i64 elements, i64 guessed_bytes) {
   i64 turns = (AHEAD + elements - 1) / elements;
-  stream->bytes_ahead = stream->address ? turns * ((i64)tile - stream->address) : 0;
+  stream->bytes_ahead = turns * (stream->address ? (i64)tile - stream->address : guessed_bytes);
   stream->address = (i64)tile;
 }
 
@@ -387,14 +387,22 @@ INLINE vi8 narrow_i8(vi32 words) {
 #define REGISTER_OR_MEMORY "vm"
 #endif
 
+typedef i64 Bytes16 __attribute__((vector_size(16)));
+#ifdef __clang__
+#define TWICE(bytes) __builtin_shufflevector(bytes, bytes, 0, 1, 0, 1)
+#else
+#define TWICE(bytes) __builtin_ia32_vbroadcastsi256(bytes)
+#endif
+
 /* Each as the upper half of a 32-bit lane, whose lower half is zero. */
 INLINE vi32 as_upper_halves(vi16 halves) {
   vi32 words;
 #if defined(__AVX512BW__)
   __asm__("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(words) : "v"(halves), "v"(LANE_NUMBERS << 16), "Yk"(0xAAAAAAAAu));
 #elif defined(__AVX2__)
-  __asm__("vpmovzxwd %1, %0" : "=v"(words) : REGISTER_OR_MEMORY(halves));
-  words <<= 16;
+  /* A load fills both halves of a register for nothing, and then one shuffle does it all. 0x80 gives a zero. */
+  const vi32 places = {0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
+  __asm__("vpshufb %2, %1, %0" : "=x"(words) : "x"(TWICE((Bytes16)halves)), REGISTER_OR_MEMORY(places));
 #elif defined(__aarch64__)
   __asm__("shll %0.4s, %1.4h, #16" : "=w"(words) : "w"(halves));
 #else
