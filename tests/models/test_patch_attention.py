@@ -184,6 +184,17 @@ def test_a_tanh_gelu_is_one_launch_on_a_cpu_or_where_it_is_joined_and_the_report
         assert _gelu_launches(twin, inputs) == calls.count(JOINED_GELU)
 
 
+def test_attention_of_another_dtype_is_joined_as_torch_would():
+    model, inputs = make("flux")
+    twin = patched_copy(model)
+    before = _gelu_launches(twin, inputs)
+    for one in (model, twin):
+        one.single_transformer_blocks[0].attn.register_forward_hook(lambda module, arguments, result: result.double())
+        one.single_transformer_blocks[0].proj_out.register_forward_pre_hook(lambda module, given: given[0].float())
+    assert _gelu_launches(twin, inputs) == before - 1
+    torch.testing.assert_close(twin(**inputs), model(**inputs))
+
+
 def _halved(self, x):
     return x / 2
 

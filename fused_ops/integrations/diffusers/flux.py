@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fused_ops.integrations.diffusers.activations import is_plain_silu
 from fused_ops.integrations.diffusers.fusions import (
+    attended_and_activated,
     finish_zero_stream,
     gated,
     gated_add,
-    joined_to_activated,
     kept_finite,
 )
 from fused_ops.integrations.diffusers.rule import GATED_ACTIVATION, NORMS_AND_GATES, Rule
@@ -51,9 +51,11 @@ def joined_forward(
 ) -> Tensor:
     """Computes a single block whose caller has joined the text to the image."""
     normed, gate = self.norm(hidden_states, emb=temb)
-    wide = self.proj_mlp(normed)
-    attended = self.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
-    update = self.proj_out(joined_to_activated(attended, self.act_mlp, wide))
+
+    def attend() -> Tensor:
+        return self.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+
+    update = self.proj_out(attended_and_activated(attend, self.act_mlp, self.proj_mlp(normed)))
     return kept_finite(gated_add(hidden_states, update, gate[:, None]))
 
 

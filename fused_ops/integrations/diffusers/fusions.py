@@ -211,13 +211,19 @@ def ungated_gelu(x: Tensor, approximate: str) -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
-def joined_to_activated(prefix: Tensor, activation: Any, x: Tensor) -> Tensor:
-    """Computes cat([prefix, activation(x)], -1). The kernel writes a tanh GELU into its place, which saves a copy."""
-    is_tanh_gelu = activations.is_plain_gelu(activation) and activation.approximate == "tanh"
-    if is_tanh_gelu and fit(x) and fit(prefix) and prefix.dtype == x.dtype:
-        (out,) = launch(gelu_tanh.GELU_TANH, gelu_tanh.Operands(x, prefix))
-        return out
-    return torch.cat([prefix, activation(x)], -1)
+def attended_and_activated(attend: Callable[[], Tensor], activation: Any, x: Tensor) -> Tensor:
+    """Computes cat([attend(), activation(x)], -1). The kernel writes a tanh GELU into its place, which saves a copy.
+
+    Any other activation is called before `attend`, as diffusers calls it.
+    """
+    if not (activations.is_plain_gelu(activation) and activation.approximate == "tanh" and fit(x)):
+        activated = activation(x)
+        return torch.cat([attend(), activated], -1)
+    attended = attend()
+    if not fit(attended) or attended.dtype != x.dtype:
+        return torch.cat([attended, activation(x)], -1)
+    (out,) = launch(gelu_tanh.GELU_TANH, gelu_tanh.Operands(x, prefix=attended))
+    return out
 
 
 def kept_finite(x: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fused_ops.integrations.diffusers.fusions import (
     ada_norm,
+    attended_and_activated,
     finish_zero_stream,
     gated_add,
     gated_add_norm,
-    joined_to_activated,
 )
 from fused_ops.integrations.diffusers.rule import Rule
 
@@ -52,9 +52,11 @@ def parted(x: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
 
 def single_branch(block: Any, normed: Tensor, text: Tensor, mask: Tensor | None, rotary: Any) -> Tensor:
     """Returns what a single block adds to its stream, before the gate."""
-    wide = block.proj_mlp(normed)
-    attended = torch.cat(attend(block, *parted(normed, text), mask, rotary), dim=1)
-    return block.proj_out(joined_to_activated(attended, block.act_mlp, wide))
+
+    def attend_to_both() -> Tensor:
+        return torch.cat(attend(block, *parted(normed, text), mask, rotary), dim=1)
+
+    return block.proj_out(attended_and_activated(attend_to_both, block.act_mlp, block.proj_mlp(normed)))
 
 
 def single_forward(
