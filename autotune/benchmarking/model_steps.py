@@ -20,7 +20,7 @@ from torch import Tensor
 import fused_ops
 
 _Model = Callable[..., Sequence[Tensor]]
-_TURNS = 3
+_TURNS = 7  # on a CPU, the outside time of one step can be off by a quarter
 
 
 def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
