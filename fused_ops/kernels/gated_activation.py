@@ -6,7 +6,7 @@ With None for `up`, it is the activation alone.
 import triton
 import triton.language as tl
 
-from fused_ops.kernels.math import gaussian, normal_cdf, sigmoid
+from fused_ops.kernels.math import gaussian, normal_cdf, one_plus_exp, sigmoid
 from fused_ops.kernels.rows.tiles import first_column, load_operand, locate, store_strided
 
 # The tanh form of GELU has the share sigmoid(x * (_LINEAR + _CUBIC * x * x)).
@@ -23,7 +23,7 @@ def _share(x, ACTIVATION: tl.constexpr):
         share = normal_cdf(x)
     else:
         # The sigmoid's minus sign is folded into the constants, which saves Ascend a pass over the tile.
-        share = 1.0 / (1.0 + tl.exp(x * (-_LINEAR + -_CUBIC * (x * x))))
+        share = 1.0 / one_plus_exp(x * (-_LINEAR + -_CUBIC * (x * x)))
     return share
 
 

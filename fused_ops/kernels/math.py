@@ -9,8 +9,14 @@ import triton.language as tl
 
 
 @triton.jit
+def one_plus_exp(x):
+    """The `cpu` backend has a cheaper form of this sum."""
+    return 1.0 + tl.exp(x)
+
+
+@triton.jit
 def sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(x * -1.0))
+    return 1.0 / one_plus_exp(x * -1.0)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.backends import interpreting
+from fused_ops.kernels.math import one_plus_exp
 from fused_ops.kernels.rounding import narrow, nearest, rounded, scramble, upper_noise
 
 
@@ -26,6 +27,10 @@ def not_a_number(x, y, n, W: tl.constexpr):
     a = tl.where(a < 0, float("nan"), a)
     tl.store(y + lanes, tl.maximum(a, 1.0, propagate_nan=tl.PropagateNan.ALL))
     tl.store(y + W + lanes, tl.minimum(1.0, a, propagate_nan=tl.PropagateNan.ALL))
+    b = tl.load(x + W + lanes)
+    b = tl.where(b < -4, float("nan"), b)
+    tl.store(y + 2 * W + lanes, tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL))
+    tl.store(y + 3 * W + lanes, tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL))
 
 
 @triton.jit
@@ -147,6 +152,12 @@ def exponential(x, y, W: tl.constexpr):
 
 
 @triton.jit
+def exponential_and_one(x, y, W: tl.constexpr):
+    lanes = tl.program_id(0) * W + tl.arange(0, W)
+    tl.store(y + lanes, one_plus_exp(tl.load(x + lanes)))
+
+
+@triton.jit
 def convert(x, y, W: tl.constexpr):
     lanes = tl.program_id(0) * W + tl.arange(0, W)
     tl.store(y + lanes, tl.load(x + lanes).to(y.dtype.element_ty))
@@ -250,3 +261,11 @@ def assert_conversions_are_exact(run, dtype):
         run(convert, (len(given) // 1024,), [given, got], {"W": 1024})
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(got[got == 0].signbit(), expected[expected == 0].signbit())
+
+
+def assert_one_plus_exp_is_within_two_roundings(run):
+    x = torch.linspace(-110, 95, 2**16)
+    x[:5] = torch.tensor([float("nan"), float("inf"), -float("inf"), 3e38, -3e38])
+    y = torch.empty_like(x)
+    run(exponential_and_one, (64,), [x, y], {"W": 1024})
+    torch.testing.assert_close(y, (1 + x.double().exp()).float(), rtol=2**-22, atol=0, equal_nan=True)

@@ -5,7 +5,7 @@ import torch
 from fused_ops_autotune.cases.adam_cases import adam_case
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.modulation import row_case
-from little_kernels import CALLS, assert_conversions_are_exact
+from little_kernels import CALLS, assert_conversions_are_exact, assert_one_plus_exp_is_within_two_roundings
 from toolchains import X86_SETS, aarch64_runner, launcher_for, runner
 
 import fused_ops
@@ -42,6 +42,10 @@ def test_little_kernels(launcher):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_conversions(launcher, dtype):
     assert_conversions_are_exact(runner(launcher), dtype)
+
+
+def test_one_plus_exp(launcher):
+    assert_one_plus_exp_is_within_two_roundings(runner(launcher))
 
 
 @pytest.mark.parametrize("case", ROW_CASES, ids=str)
@@ -108,6 +112,7 @@ def test_aarch64(command, monkeypatch):
         call.assert_as_interpreted(run)
     for dtype in (torch.float16, torch.bfloat16):
         assert_conversions_are_exact(run, dtype)
+    assert_one_plus_exp_is_within_two_roundings(run)
 
     monkeypatch.setattr(
         cpu.CPU, "run", lambda call, pointers: run(call.kernel, call.grid, pointers, call.triton_arguments)

@@ -87,6 +87,8 @@ _ON_FLOAT_VECTORS = {
     "arith.select": "blend({0}, {1}, {2})",
     "arith.minnumf": "minimum({0}, {1})",
     "arith.maxnumf": "maximum({0}, {1})",
+    "arith.minimumf": "minimum_or_nan({0}, {1})",
+    "arith.maximumf": "maximum_or_nan({0}, {1})",
 }
 _PREDICATES = {
     "arith.cmpi": {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="},

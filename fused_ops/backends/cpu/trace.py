@@ -11,7 +11,7 @@ from triton._C.libtriton import ir, passes
 from triton.compiler import ASTSource
 from triton.compiler.code_generator import ast_to_ttir
 
-from fused_ops.backends.cpu import rounding
+from fused_ops.backends.cpu import math, rounding
 from fused_ops.backends.cpu.parse import UnsupportedKernel
 from fused_ops.backends.language_lock import LANGUAGE_LOCK
 from fused_ops.checks import dtype_name
@@ -25,6 +25,7 @@ _POINTER_TYPES = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+_REPLACED_MODULES = {"fused_ops.kernels.math": math, "fused_ops.kernels.rounding": rounding}
 # All that the front end asks of a compiler's options.
 _OPTIONS = types.SimpleNamespace(debug=False, sanitize_overflow=False, arch="cpu", supported_fp8_dtypes=())
 
@@ -76,7 +77,7 @@ def trace(variant: Variant) -> str:
         context = ir.context()
         ir.load_dialects(context)
         source = ASTSource(variant.kernel, dict(variant.signature), dict(variant.constants))
-        module = ast_to_ttir(variant.kernel, source, context, _OPTIONS, {}, {"fused_ops.kernels.rounding": rounding})
+        module = ast_to_ttir(variant.kernel, source, context, _OPTIONS, {}, _REPLACED_MODULES)
         manager = ir.pass_manager(context)
         passes.common.add_inliner(manager)
         passes.common.add_canonicalizer(manager)

@@ -295,14 +295,15 @@ INLINE vf32 smaller(vf32 so_far, vf32 lanes) {
 #endif
 }
 
-/* These give a where b is NaN. That test folds away for a constant, and leaves the loop for a scalar. */
-INLINE vf32 maximum(vf32 a, vf32 b) {
-  return __builtin_constant_p(b[0]) && b[0] == b[0] ? larger(b, a) : blend(b != b, a, larger(b, a));
-}
+#define IS_A_KNOWN_NUMBER(lanes) (__builtin_constant_p(lanes[0]) && lanes[0] == lanes[0])
 
-INLINE vf32 minimum(vf32 a, vf32 b) {
-  return __builtin_constant_p(b[0]) && b[0] == b[0] ? smaller(b, a) : blend(b != b, a, smaller(b, a));
-}
+/* These give a where b is NaN. That test folds away for a constant, and leaves the loop for a scalar. */
+INLINE vf32 maximum(vf32 a, vf32 b) { return IS_A_KNOWN_NUMBER(b) ? larger(b, a) : blend(b != b, a, larger(b, a)); }
+INLINE vf32 minimum(vf32 a, vf32 b) { return IS_A_KNOWN_NUMBER(b) ? smaller(b, a) : blend(b != b, a, smaller(b, a)); }
+
+/* These give NaN where either is. */
+INLINE vf32 maximum_or_nan(vf32 a, vf32 b) { return IS_A_KNOWN_NUMBER(b) ? larger(a, b) : blend(b != b, b, larger(a, b)); }
+INLINE vf32 minimum_or_nan(vf32 a, vf32 b) { return IS_A_KNOWN_NUMBER(b) ? smaller(a, b) : blend(b != b, b, smaller(a, b)); }
 
 INLINE void raise_to(vf32 *so_far, vf32 lanes) { *so_far = larger(*so_far, lanes); }
 
