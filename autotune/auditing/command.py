@@ -53,12 +53,13 @@ def items_for(target: Target, op: str | None = None, workload: str | None = None
     return list(items.values())
 
 
-def unreached(items: list[Item]) -> list[str]:
-    """Returns the kernels and jit functions that none of the items compiles."""
+def unreached(items: list[Item], target: Target) -> list[str]:
+    """Returns the kernels, and the jit functions that may serve the target, that none of the items compiles."""
     kernels = {item.plan.configured.kernel for item in items}
     functions = {item.job.function for item in items}
     names = [name for name, kernel in KERNELS.items() if kernel not in kernels]
-    return names + sorted({one.name for kernel in KERNELS.values() for one in kernel.functions if one not in functions})
+    serving = {function for kernel in KERNELS.values() for function in kernel.functions_for(backends.of(target))}
+    return names + sorted(function.name for function in serving - functions)
 
 
 def _part_of(items: list[Item], part: str) -> list[Item]:
@@ -74,7 +75,7 @@ def audit(
 ) -> bool:
     compiler = pool.require(target)
     selected = items_for(target, op, workload)
-    escaped = unreached(selected) if op is None and workload is None else []
+    escaped = unreached(selected, target) if op is None and workload is None else []
     items = _part_of(selected, part)
     if not items:
         raise ArgumentError("no launch has that op, workload and part together")

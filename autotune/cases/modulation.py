@@ -16,6 +16,7 @@ from torch import Tensor
 
 import fused_ops
 from fused_ops.ops.modulation.operators import GATED_RESIDUAL, OPERATORS
+from fused_ops.ops.modulation.recording import TRANSPOSED_RESULT
 from fused_ops.rows.column_sums import COLUMN_SUMS
 from fused_ops.runtime.specs import AnyKernel
 
@@ -40,8 +41,8 @@ _WIDE = (2, 100, 48000)
 _GATED_NORM = "gated_residual_ada_layer_norm"
 
 
-def eager(op: str, **given: Tensor) -> Tensors:
-    """Computes the expression that a model would have, on operands that broadcast against x."""
+def eager(op: str, transposed_result: bool = False, **given: Tensor) -> Tensors:
+    """Computes the expression that a model would have, on operands that broadcast against x. It keeps x's strides."""
     x, results = given["x"], {}
     if "residual" in given:
         x = given["residual"] + (given["gate"] * x if "gate" in given else x)
@@ -64,7 +65,7 @@ def eager(op: str, **given: Tensor) -> Tensors:
     return {"out": x.to(dtype), **results}
 
 
-def ours(op: str, **given: Tensor) -> Tensors:
+def ours(op: str, **given: Any) -> Tensors:
     operator = OPERATORS[op]
     absent = {operator.labels[name]: None for name in operator.arguments}
     results = getattr(fused_ops, op)(**absent | given)
@@ -134,7 +135,8 @@ class ModulationTrial(RowTrial):
         return {name: self._operand(name, *form.split()) for name, form in self.case.operands}
 
     def keywords(self, rows: slice) -> dict[str, Any]:
-        return {"op": self.case.op}
+        layout = {"transposed_result": True} if TRANSPOSED_RESULT in self.case.options else {}
+        return {"op": self.case.op, **layout}
 
     def stored(self, results: Tensors) -> Tensor | None:
         if "residual" not in self.given:
@@ -144,7 +146,7 @@ class ModulationTrial(RowTrial):
 
     def other_peers(self) -> dict[str, Callable[..., Tensors]]:
         functions: dict[str, Callable[..., Tensors]] = {}
-        if any("transposed" in form for _, form in self.case.operands):
+        if any("transposed" in form for _, form in self.case.operands) and TRANSPOSED_RESULT not in self.case.options:
             functions["compile-contiguous"] = torch.compile(_contiguous_eager, dynamic=False)
         is_plain_norm = self.case.op in ("ada_layer_norm", "ada_rms_norm")
         if self.device.type == "cuda" and is_plain_norm and importlib.util.find_spec("liger_kernel"):
@@ -171,6 +173,17 @@ def _row_cases(workload: str, shape: Sequence[int], dtype: str, all_ops: bool) -
     return with_backward([row_case(op, workload, shape, dtype, _MODULATION.get(workload, ""), **affine) for op in ops])
 
 
+def transposed_result_cases(workload: str, shape: Sequence[int]) -> list[Case]:
+    """Their streams all lie as the result does, or some do, or none."""
+    cases = [
+        row_case("modulate", workload, shape, "bfloat16", x="bfloat16 transposed"),
+        row_case("modulate", workload, shape, "float32", "float32 per-token", x="float32 transposed", shift=""),
+        row_case("gated_residual", workload, shape, "bfloat16", residual="bfloat16 transposed"),
+        row_case("gated_residual", workload, shape, "float16"),
+    ]
+    return [case.having(TRANSPOSED_RESULT) for case in cases]
+
+
 def _option_cases() -> list[Case]:
     affine = {"weight": "float32", "bias": "float32"}
     cases = [
@@ -193,7 +206,12 @@ def _option_cases() -> list[Case]:
     frozen = [
         row_case(op, "frozen", _SHAPE, "bfloat16").having("backward", "frozen") for op in ("modulate", _GATED_NORM)
     ]
-    return [*_in_every_dtype("dtypes", _SHAPE), *with_backward(cases), *frozen]
+    return [
+        *_in_every_dtype("dtypes", _SHAPE),
+        *with_backward(cases),
+        *frozen,
+        *transposed_result_cases("layouts", (32, 256, 1152)),
+    ]
 
 
 def _edge_cases() -> list[Case]:
@@ -237,7 +255,7 @@ class ModulationFamily(RowFamily):
         return _row_cases(self.describe_shape(sizes), sizes, dtype or "bfloat16", all_ops=op is not None)
 
     def small_cases(self) -> list[Case]:
-        return _in_every_dtype("small", (2, 37, 1152))
+        return [*_in_every_dtype("small", (2, 37, 1152)), *transposed_result_cases("small", (2, 37, 1152))]
 
     def audit_cases(self) -> list[Case]:
         return [*_option_cases(), *_edge_cases()]
@@ -257,4 +275,6 @@ class ModulationFamily(RowFamily):
         if not {operator.labels[name] for name in operator.required} <= set(operands) <= set(names):
             raise ValueError(f"the operands are {', '.join(operands)}; expected {', '.join(names)}")
         ordered = tuple((name, form_in(operands, name, FLOATS, _LAYOUTS)) for name in names if name in operands)
-        return self.as_recorded(Case(op, self.describe_shape(shape), (tuple(shape),), ordered, unused=unused), call)
+        options = names_in(call, "options", [] if operator.norm else [TRANSPOSED_RESULT])
+        case = Case(op, self.describe_shape(shape), (tuple(shape),), ordered, options, unused=unused)
+        return self.as_recorded(case, call)

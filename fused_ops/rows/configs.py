@@ -60,7 +60,8 @@ class RowProblem(Problem):
     vectors: int  # float32 values held for each column: modulation and column sums
     partial_sums: int = 0  # gradients for which each part of a sample writes a float32 row
     reloaded_bytes: int = 0  # for each column, of the small operands that a backward does not hold between rows
-    transposed: bool
+    transposed: bool  # a stream is laid out otherwise than the result
+    writes_transposed: bool = False
     is_norm: bool
     is_backward: bool  # of an operator that may sum its gradients over rows, so that its programs are few
 
@@ -77,6 +78,8 @@ class RowProblem(Problem):
         return NormConfig if self.is_norm else RowConfig
 
     def loops_over_h(self, config: RowConfig) -> bool:
+        if self.writes_transposed:
+            return False
         return self.transposed or (self.is_norm and config.block_h < self.width)
 
     def column_blocks(self, config: RowConfig) -> int:

@@ -50,8 +50,11 @@ def _schema(operator: RowOperator) -> str:
     return f"{operator.name}({', '.join([*tensors, *operator.settings])}) -> ({results})"
 
 
-def register_operator(operator: _Operator) -> _Operator:
-    """Its op takes the operator's arguments, and then its settings. A lone result is not in a tuple."""
+def register_operator(operator: _Operator, with_backward: bool = True) -> _Operator:
+    """Its op takes the operator's arguments, and then its settings. A lone result is not in a tuple.
+
+    An operator whose `gradients` are all another's needs no op for its backward.
+    """
     has_one_result, tensor_count = len(operator.results) == 1, len(operator.arguments)
 
     def unpacked(arguments: Sequence[Any]) -> tuple[Record, Settings]:
@@ -67,7 +70,7 @@ def register_operator(operator: _Operator) -> _Operator:
     def fake(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
         operands, settings = unpacked(arguments)
         outputs = operator.outputs(operator.operands._make(metas_of(operands)), settings)
-        return returned([operands[0].new_empty(output.shape, dtype=output.dtype) for output in outputs.values()])
+        return returned([operator.new_result(operands[0], output) for output in outputs.values()])
 
     def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         operands, settings = unpacked(inputs)
@@ -80,7 +83,8 @@ def register_operator(operator: _Operator) -> _Operator:
 
     _OPS[operator.name] = register(_schema(operator), implementation, fake)
     register_autograd(_OPS[operator.name], backward, setup)
-    autograd.register_backward(operator)
+    if with_backward:
+        autograd.register_backward(operator)
     return operator
 
 

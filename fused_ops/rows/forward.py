@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.operator import Launches, RowOperator
+from fused_ops.rows.operator import Launches, RowOperator, Tensors
 from fused_ops.rows.records import MetasKey, Outputs, Record, Settings, key_of, metas_in
 from fused_ops.rows.views import with_copies
 from fused_ops.runtime import memory, shape_log
@@ -36,6 +36,19 @@ def _plan(
     return _ForwardPlan(outputs, is_empty=False, launches=launches)
 
 
+def _run_kernel(
+    operator: RowOperator, launches: Launches, operands: Record, settings: Settings, results: Tensors
+) -> None:
+    operands, written = with_copies(operands, launches.copies), results
+    if launches.is_staged:
+        written = {name: result.new_empty(result.shape) for name, result in results.items()}
+    launch(launches.main, *operator.forward_pointers(operands, written, settings))
+    operator.finish_forward(operands, written)
+    if launches.is_staged:
+        for name, result in results.items():
+            result.copy_(written[name])
+
+
 @replanning
 def forward(
     operator: RowOperator, operands: Record, settings: Settings, with_stats: bool, out: Tensor | None = None
@@ -55,13 +68,11 @@ def forward(
         if name == "out" and out is not None:
             results[name] = out
         else:
-            results[name] = lead.new_empty(output.shape, dtype=output.dtype)
+            results[name] = operator.new_result(lead, output)
             context.executor.prepare_output(results[name])
 
     if plan.launches is not None:
-        operands = with_copies(operands, plan.launches.copies)
-        launch(plan.launches.main, *operator.forward_pointers(operands, results, settings))
-        operator.finish_forward(operands, results)
+        _run_kernel(operator, plan.launches, operands, settings, results)
     elif plan.is_empty:
         for result in results.values():
             result.zero_()

@@ -93,7 +93,16 @@ def _backward(config: RowConfig, problem: RowProblem, tile: _Tile, target: Targe
     )
 
 
+def _for_a_transposed_result(problem: RowProblem, target: Target) -> RowConfig:
+    """Every stream is read in runs of at least 64 bytes, whichever way it lies."""
+    columns, rows = (32, 64) if problem.transposed else (8, 256)
+    warps = 256 // warp_size(target)
+    return RowConfig(block_h=columns, block_rows=rows, rows_per_program=rows, hold_modulation=False, num_warps=warps)
+
+
 def config_for(problem: RowProblem, target: Target) -> RowConfig:
+    if problem.writes_transposed:
+        return _for_a_transposed_result(problem, target)
     tile = _tile(problem, target)
     config = problem.config_type(
         block_h=tile.columns,

@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.records import Outputs, Record, Settings, given
+from fused_ops.rows.records import Output, Outputs, Record, Settings, given
 from fused_ops.rows.reductions import Reduction
 from fused_ops.rows.views import Copy
 from fused_ops.runtime.plans import LaunchContext, Plan
@@ -24,6 +24,7 @@ class Launches(NamedTuple):
     main: Plan
     copies: Mapping[str, Copy]  # of the inputs that the kernel cannot read as they are
     reductions: Mapping[str, Reduction] = {}  # of the gradients that are not written whole
+    is_staged: bool = False  # the kernel writes contiguous results, which are then copied into their own layout
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -67,6 +68,9 @@ class RowOperator(abc.ABC):
     @abc.abstractmethod
     def recorded(self, metas: Record, settings: Settings) -> dict[str, object]:
         """Returns the call as a shapes file has it."""
+
+    def new_result(self, lead: Tensor, output: Output) -> Tensor:
+        return lead.new_empty(output.shape, dtype=output.dtype)
 
     def forward_pointers(self, operands: Record, results: Tensors, settings: Settings) -> Pointers:
         return (*operands, *map(results.get, self.results))

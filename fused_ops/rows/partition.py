@@ -106,4 +106,7 @@ def partition(
     if not problem.is_backward:
         has_all_programs = not programs and tasks <= context.backend.max_grid(context.target)
         arguments["ONE_TILE"] = has_all_programs and chunk_rows == rows
+    if problem.writes_transposed:
+        assert functions.transposed is not None
+        return Partition(functions.transposed, chunks, tasks, arguments)
     return Partition(functions.on_chip, chunks, tasks, arguments, pieces.tail, threads if by_thread else 0)

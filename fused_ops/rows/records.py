@@ -34,7 +34,7 @@ def metas_of(tensors: Iterable[Tensor | None]) -> list[Meta | None]:
 
 
 class Output(NamedTuple):
-    """Describes a result or a gradient. The engine allocates it, contiguous."""
+    """Describes a result or a gradient. It is allocated contiguous, unless the operator's `new_result` differs."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -14,6 +14,7 @@ RowKernel = KernelSpec[RowProblem, RowConfig]
 class RowFunctions(NamedTuple):
     on_chip: JitFunction
     looping: JitFunction | None = None  # for a norm's rows that are too wide for the chip, and for a transposed x
+    transposed: JitFunction | None = None  # for a transposed result
 
 
 def _bytes_moved(problem: RowProblem, config: RowConfig) -> Traffic:
@@ -30,6 +31,7 @@ def row_kernel(name: str, revision: int, functions: RowFunctions, is_norm: bool 
         name=name,
         revision=revision,
         functions=tuple(function for function in functions if function is not None),
+        needing_any_rows=(functions.transposed,) if functions.transposed else (),
         config_type=NormConfig if is_norm else RowConfig,
         shape_rank=3,
         heuristics=PerBackend(

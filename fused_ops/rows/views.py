@@ -28,6 +28,11 @@ def is_transposed(meta: Meta) -> bool:
     return meta.strides[-2] == 1 and meta.strides[-1] > 1 and min(meta.shape[-2:]) > 1
 
 
+def transposed_order(rank: int) -> tuple[int, ...]:
+    """Returns the dimensions of a transposed stream, from the outermost in memory to the innermost."""
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
 class Copy(NamedTuple):
     """An operand whose strides a kernel cannot follow is reshaped, expanded and made contiguous."""
 
@@ -80,7 +85,7 @@ def _batch_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
 
 
 def view_of(meta: Meta, x_shape: Sequence[int], backend: Backend, is_stream: bool, may_transpose: bool) -> View:
-    """A stream has x's shape. Only x may be transposed."""
+    """A stream has x's shape."""
     shape = at_rank_of(x_shape, meta.shape)
     padded = (*meta.strides[:-1], *[0] * (len(shape) - len(meta.strides)), meta.strides[-1])
     *batch_strides, row, col = (0 if size == 1 else stride for size, stride in zip(shape, padded, strict=True))

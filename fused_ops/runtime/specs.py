@@ -75,6 +75,7 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
     name: str  # in `record_launches`, `use_config` and tuned tables
     revision: int  # raise it when an edit may change which config is best. Older entries are then tuned again
     functions: tuple[JitFunction, ...]  # a plan picks one
+    needing_any_rows: tuple[JitFunction, ...] = ()  # those of them that serve only a backend that `reads_any_rows`
     config_type: type[ConfigT]
     shape_rank: int
     heuristics: PerBackend[Callable[[ProblemT, Target], ConfigT]]
@@ -92,6 +93,9 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
     @property
     def is_tunable(self) -> bool:
         return self.search_spaces is not None
+
+    def functions_for(self, backend: Backend) -> list[JitFunction]:
+        return [one for one in self.functions if backend.reads_any_rows or one not in self.needing_any_rows]
 
     def heuristic(self, problem: ProblemT, target: Target) -> ConfigT:
         return self.heuristics.of(target)(problem, target)

@@ -10,10 +10,11 @@ from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.gated_activation import gated_case
 from fused_ops_autotune.cases.gelu_tanh import gelu_case
 from fused_ops_autotune.cases.lists import LIST_OPS, RULE_SHAPES, dtypes_of, list_case
-from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case
+from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case, transposed_result_cases
 from fused_ops_autotune.cases.rules import rule_variants
 from fused_ops_autotune.compilers.jobs import jobs_of
 
+from fused_ops import backends
 from fused_ops.ops.gated_activation import ACTIVATIONS
 from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime.specs import KERNELS
@@ -37,6 +38,8 @@ ROW_CASES = [
 CASES = [
     *ROW_CASES,
     *[case.having("backward") for case in ROW_CASES],
+    *transposed_result_cases("whole-vectors", (2, 272, 41)),
+    *transposed_result_cases("odd", (2, 37, 80)),
     row_case("ada_layer_norm", "far-too-wide", (1, 3, 20000), "bfloat16"),
     *with_backward([row_case(op, "too-wide", (1, 3, 8250), "bfloat16") for op in ROW_NORMS]),
     *norm_rope.variants("small"),
@@ -59,4 +62,7 @@ def functions_in(launches):
 def unreached(target):
     """Returns each kernel and jit function that none of the cases launches on the target."""
     reached = set().union(*(functions_in(jobs_of(case, target)) for case in CASES))
-    return {(name, function.name) for name, kernel in KERNELS.items() for function in kernel.functions} - reached
+    serving = {
+        (name, one.name) for name, kernel in KERNELS.items() for one in kernel.functions_for(backends.of(target))
+    }
+    return serving - reached

@@ -8,7 +8,7 @@ import torch
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from graph_models import DEPTH, HEADS, WIDTH, FluxLikeBlock, WanLikeBlock, count_norms, make_inputs, make_model
 from graph_support import compare, fresh_compiler, without_code_generation  # noqa: F401
-from support import DEVICE, python, randn
+from support import DEVICE, observed, python, randn
 from torch._higher_order_ops.invoke_subgraph import mark_compile_region
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -160,6 +160,23 @@ def test_a_block_on_a_transposed_stream(make, with_a_norm, others, backend):
     block, tables = make()
     inputs = make_inputs() | {"x": randn(2, WIDTH, 5).mT.requires_grad_()} | tables
     assert compare(block, inputs, backend=backend).launched == with_a_norm + others * (backend == "fused_ops_eager")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "expression",
+    [lambda x, y, gate: x + gate * y, lambda x, y, gate: x * (1 + gate) + gate],
+    ids=["gated_residual", "modulate"],
+)
+def test_a_transposed_stream_is_returned_as_the_kernel_wrote_it(expression, dynamic):
+    inputs = {"x": randn(2, WIDTH, 5).mT, "y": randn(2, 5, WIDTH), "gate": randn(2, 1, WIDTH)}
+    compiled = torch.compile(expression, backend="fused_ops_eager", fullgraph=True, dynamic=dynamic)
+    compare(expression, {name: value.requires_grad_() for name, value in inputs.items()}, compiled=compiled)
+    with observed() as seen:
+        result = compiled(**inputs)
+    ((plan, pointers),) = seen
+    is_written_in_place = any(pointer is result for pointer in pointers)
+    assert is_written_in_place == (plan.report.backend != "ascend")
 
 
 def test_the_report_says_when_dynamo_ran_a_block_eagerly():

@@ -13,6 +13,8 @@ from fused_ops import aclnn
 from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
 from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
 
+WITH_TRANSPOSED_RESULTS = ["modulate", "gated_residual"]
+
 
 @pytest.fixture(autouse=True)
 def _one_compilation_only():
@@ -84,6 +86,8 @@ def test_opcheck_every_other_op():
         fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
         for op in ROW_OPS:
             compare_rows(op, row_operands(op, (2, 3, 8), torch.float32))
+        for op in WITH_TRANSPOSED_RESULTS:
+            getattr(fused_ops, op)(**row_operands(op, (2, 3, 8), torch.float32), transposed_result=True)
         for op in attention.ORACLES:
             attention.compare(op, **attention_arguments(op))
         (params[0].sum() + params[1].sum()).backward()
@@ -117,6 +121,17 @@ def test_inductor_with_dynamic_shapes(op):
         with fused_ops.record_launches() as launches:
             compare_rows(op, given, function=compiled)
         assert [launch.kernel for launch in launches] == [f"{op}_forward", f"{op}_backward", "column_sums"]
+
+
+@pytest.mark.parametrize("op", WITH_TRANSPOSED_RESULTS)
+@pytest.mark.integration
+def test_inductor_knows_the_strides_of_a_transposed_result(op):
+    def program(**given):
+        return getattr(fused_ops, op)(**given, transposed_result=True).mT.view(-1).view_as(given["x"].mT).mT
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=True)
+    for shape in [(2, 3, 16), (4, 7, 24)]:
+        compare_rows(op, row_operands(op, shape, torch.float32), function=compiled)
 
 
 @pytest.mark.integration

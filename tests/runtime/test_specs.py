@@ -6,7 +6,7 @@ from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.gated_activation import gated_case
 from fused_ops_autotune.cases.lists import LIST_OPS, list_case
-from fused_ops_autotune.cases.modulation import row_case
+from fused_ops_autotune.cases.modulation import row_case, transposed_result_cases
 from fused_ops_autotune.cases.norm_rope import rope_case
 from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
 from support import ROOT, observed
@@ -38,6 +38,7 @@ def test_every_kernel_runs_in_the_interpreter():
     cases = [row_case("ada_layer_norm", "", (2, 9, 64), "float32", x=x) for x in ("float32", "float32 transposed")]
     cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in LIST_OPS]
     cases += with_backward([rope_case("", (1, 3, 2, 8), "float32"), gated_case("", (1, 3, 8), "float32", "silu")])
+    cases += transposed_result_cases("", (2, 9, 64))
     cases += [rule_case(op, "", [(9, 64), (99,)], "float32") for op in RULE_OPS]
     with fused_ops.use_backend("interpreter"), observed() as seen:
         for case in [*cases, adam_case("", [(99,)], "float32", "clip")]:

@@ -53,7 +53,7 @@ def test_real_launches_are_vectorised_on_this_cpu(compilers):
 @pytest.mark.parametrize("name", ["sm_90", "Ascend910B2", "cpu"])
 def test_every_kernel_is_reached_and_held_to_the_speed_checks(name):
     items = audit.items_for(chip(name))
-    assert audit.unreached(items) == []
+    assert audit.unreached(items, chip(name)) == []
     held = {item.plan.report.kernel for item in items if item.is_workload and item.job.read_bytes}
     # Two handle a few numbers for each tensor, and two the small or scattered matrices, at any strides.
     adafactors = [f"adafactor_{name}" for name in ("totals", "step_sizes", "stacked_statistics", "stacked_update")]

@@ -206,6 +206,8 @@ def unusual_calls():
     fused_ops.ada_layer_norm(x, gate.detach(), gate).sum().backward()
     fused_ops.modulate(x, randn(1, 8, 16).requires_grad_(), gate).sum().backward()
     fused_ops.gated_residual(x, x, gate.detach()).sum().backward()
+    transposed = randn(2, 16, 8).mT
+    fused_ops.gated_residual(transposed, transposed, gate.detach(), transposed_result=True)
     for result in (0, 1):
         fused_ops.gated_residual_ada_rms_norm(x, x, gate, gate)[result].sum().backward()
     fused_ops.gated_residual_ada_rms_norm(x, x, scale=gate)[1].sum().backward()

@@ -1,4 +1,4 @@
-"""Takes the place of `kernels.math`, as `rounding` does of its namesake. A CPU's activations are limited by arithmetic."""
+"""Takes the place of `kernels.math` on a CPU, where the activations are limited by their arithmetic."""
 
 import triton
 import triton.language as tl

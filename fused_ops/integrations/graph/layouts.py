@@ -1,7 +1,8 @@
 """Keeps the strides that later code may rely on, where an operator's result is laid out otherwise than eager's.
 
 The difference is allowed to spread through calls whose values do not depend on it. A value is copied into eager's
-layout only where it meets anything else, such as a write, a random draw or an output of the graph.
+layout only where it meets anything else, such as a write, a random draw or an output of the graph. If that
+value is the result of an operator that can write the layout itself, there is no copy.
 """
 
 import torch
@@ -13,10 +14,13 @@ from fused_ops.integrations.graph.nodes import (
     cast_input,
     example,
     is_tensor,
+    lies_in_order,
     memory_order,
     name_of,
     view_input,
 )
+from fused_ops.ops.modulation.functions import gated_residual, modulate
+from fused_ops.rows.views import transposed_order
 
 # Their results are the same, strides included, for an input of any layout.
 _BLIND = ("linear", "layer_norm", "size")
@@ -54,6 +58,17 @@ def _may_be_an_alias(user: Node, node: Node) -> bool:
     return view_input(user) is node or name_of(user) == "contiguous"
 
 
+def _put_in_order(graph: Graph, node: Node) -> None:
+    tensor = example(node)
+    if node.target in (modulate, gated_residual) and lies_in_order(tensor, transposed_order(tensor.dim())):
+        node.update_kwarg("transposed_result", True)
+        return
+    with graph.inserting_after(node):
+        ordered = graph.call_function(in_memory_order, (node, memory_order(tensor)))
+    for user in [user for user in node.users if user is not ordered]:
+        user.replace_input_with(node, ordered)
+
+
 def keep_strides(graph: Graph, rearranged: set[Node], inserted: set[Node], effects: Effects) -> None:
     """`rearranged` are the results whose strides are not their examples'. The `inserted` nodes take any strides."""
     if not rearranged:
@@ -76,7 +91,4 @@ def keep_strides(graph: Graph, rearranged: set[Node], inserted: set[Node], effec
             if name_of(node) == "view":  # which the new strides may not allow
                 node.target = "reshape"
         elif node in affected:
-            with graph.inserting_after(node):
-                ordered = graph.call_function(in_memory_order, (node, memory_order(example(node))))
-            for user in [user for user in node.users if user is not ordered]:
-                user.replace_input_with(node, ordered)
+            _put_in_order(graph, node)

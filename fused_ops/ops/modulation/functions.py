@@ -114,7 +114,9 @@ def ada_rms_norm(
     return out
 
 
-def modulate(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+def modulate(
+    x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, *, transposed_result: bool = False
+) -> Tensor:
     """Computes `x * (1 + scale) + shift`.
 
     Args:
@@ -122,32 +124,37 @@ def modulate(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None
         scale: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1. None
             leaves it out.
         shift: Shaped as `scale` may be. None leaves it out.
+        transposed_result: Lay the result out as `[*B, H, S]` in memory, which is fastest if x lies so too.
 
     Returns:
-        A contiguous tensor with x's shape and dtype, computed in float32 and rounded once.
+        A tensor with x's shape and dtype, computed in float32 and rounded once. By default it is contiguous.
 
     Raises:
         ArgumentError: If an operand has another shape, dtype or device than these.
     """
-    (out,) = call(operators.MODULATE, Operands(x=x, scale=scale, shift=shift))
+    operator = operators.MODULATE_TRANSPOSED if transposed_result else operators.MODULATE
+    (out,) = call(operator, Operands(x=x, scale=scale, shift=shift))
     return out
 
 
-def gated_residual(residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
+def gated_residual(residual: Tensor, x: Tensor, gate: Tensor, *, transposed_result: bool = False) -> Tensor:
     """Computes `residual + gate * x`.
 
     Args:
         residual: `[*B, S, H]`. Each operand may be float32, float16 or bfloat16, with any strides.
         x: The branch's output, with the shape of `residual`.
         gate: `[*B, H]` for each sample, `[H]` for all, or of x's rank with each leading size equal to x's or 1.
+        transposed_result: Lay the result out as `[*B, H, S]` in memory, which keeps a transposed stream as it is.
 
     Returns:
-        A contiguous tensor with the shape and dtype of `residual`, computed in float32 and rounded once.
+        A tensor with the shape and dtype of `residual`, computed in float32 and rounded once. By default it is
+        contiguous.
 
     Raises:
         ArgumentError: If an operand has another shape, dtype or device than these.
     """
-    (new_residual,) = call(operators.GATED_RESIDUAL, Operands(x=residual, branch=x, gate=gate))
+    operator = operators.GATED_RESIDUAL_TRANSPOSED if transposed_result else operators.GATED_RESIDUAL
+    (new_residual,) = call(operator, Operands(x=residual, branch=x, gate=gate))
     return new_residual
 
 

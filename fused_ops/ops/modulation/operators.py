@@ -13,6 +13,7 @@ from fused_ops.rows.dispatch import register_operator
 from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
 from fused_ops.rows.records import Meta, Output, Outputs, Settings
 from fused_ops.rows.specs import row_kernel
+from fused_ops.rows.views import transposed_order
 from fused_ops.runtime.plans import LaunchContext
 
 
@@ -82,6 +83,26 @@ class Modulation(RowOperator):
         return gradients | {"x": inputs.d_summed} if "x" in wanted else gradients
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _WithTransposedResult(Modulation):
+    """It shares its kernels and its backward with the operator whose result is contiguous."""
+
+    contiguous: Modulation
+
+    def new_result(self, lead: Tensor, output: Output) -> Tensor:
+        order = transposed_order(len(output.shape))
+        return torch.empty_permuted(output.shape, order, dtype=output.dtype, device=lead.device)
+
+    def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> Launches:
+        return plans.transposed_forward(self, metas, context)
+
+    def recorded(self, metas: Operands[Meta], settings: Settings) -> dict[str, object]:
+        return recording.call_with_transposed_result(self.contiguous, metas)
+
+    def gradients(self, inputs: BackwardInputs[Tensor], wanted: Outputs, compute: ComputeGradients) -> Tensors:
+        return self.contiguous.gradients(inputs, wanted, compute)
+
+
 OPERATORS: dict[str, Modulation] = {}  # by name
 
 
@@ -89,6 +110,7 @@ def _declare(
     name: str, *, norm: str | None, required: tuple[str, ...], optional: tuple[str, ...], results: tuple[str, ...]
 ) -> Modulation:
     is_norm = norm is not None
+    forward_functions = plans.FORWARD if is_norm else plans.FORWARD_WITH_NO_NORM
     OPERATORS[name] = Modulation(
         name=name,
         norm=norm,
@@ -100,10 +122,16 @@ def _declare(
         settings=("float eps",) if is_norm else (),
         results=results,
         statistics=tuple(result for result in results if result in STATISTICS),
-        forward_kernel=row_kernel(f"{name}_forward", plans.REVISION, plans.FORWARD, is_norm),
+        forward_kernel=row_kernel(f"{name}_forward", plans.REVISION, forward_functions, is_norm),
         backward_kernel=row_kernel(f"{name}_backward", plans.REVISION, plans.BACKWARD, is_norm),
     )
     return register_operator(OPERATORS[name])
+
+
+def _with_transposed_result(operator: Modulation) -> Modulation:
+    fields = {field.name: getattr(operator, field.name) for field in dataclasses.fields(operator)}
+    fields["name"] = f"{operator.name}_transposed"
+    return register_operator(_WithTransposedResult(**fields, contiguous=operator), with_backward=False)
 
 
 ADA_LAYER_NORM = _declare(
@@ -118,6 +146,8 @@ ADA_RMS_NORM = _declare(
 )
 MODULATE = _declare("modulate", norm=None, required=("x",), optional=("scale", "shift"), results=("out",))
 GATED_RESIDUAL = _declare("gated_residual", norm=None, required=(*STREAMS, "gate"), optional=(), results=("summed",))
+MODULATE_TRANSPOSED = _with_transposed_result(MODULATE)
+GATED_RESIDUAL_TRANSPOSED = _with_transposed_result(GATED_RESIDUAL)
 GATED_LAYER_NORM = _declare(
     "gated_residual_ada_layer_norm",
     norm="layer",

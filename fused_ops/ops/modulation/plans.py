@@ -1,5 +1,6 @@
 """Plans the launches of these operators."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -21,7 +22,7 @@ from fused_ops.rows.partition import Partition, partition, stride_arguments
 from fused_ops.rows.records import Meta, Outputs
 from fused_ops.rows.reductions import reduction_for
 from fused_ops.rows.specs import RowFunctions
-from fused_ops.rows.views import View, copies_in, is_per_token, view_of
+from fused_ops.rows.views import INT32_LIMIT, View, copies_in, is_per_token, view_of
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Configured, LaunchContext
 
@@ -29,6 +30,9 @@ REVISION = 3
 FORWARD = RowFunctions(
     on_chip=JitFunction("fused_ops.kernels.modulation.forward", "on_chip_forward"),
     looping=JitFunction("fused_ops.kernels.modulation.forward", "looping_forward"),
+)
+FORWARD_WITH_NO_NORM = FORWARD._replace(
+    transposed=JitFunction("fused_ops.kernels.modulation.transposed", "transposed_forward")
 )
 BACKWARD = RowFunctions(
     on_chip=JitFunction("fused_ops.kernels.modulation.backward", "on_chip_backward"),
@@ -56,15 +60,11 @@ def _on_chip_arguments(
     return {"TAIL": tiles.tail, "THREADS": tiles.threads, "HOLD": hold, "HOLD_GATE": hold and has_room_for_gate}
 
 
-def forward(
-    operator: RowOperator, norm: str | None, eps: float, metas: Operands[Meta], context: LaunchContext
-) -> Launches:
+def _forward_problem(
+    operator: RowOperator, norm: str | None, metas: Operands[Meta], views: Mapping[str, View]
+) -> RowProblem:
     x, given = metas.x, metas.given()
-    views = {
-        name: view_of(meta, x.shape, context.backend, is_stream=name in STREAMS, may_transpose=name == "x")
-        for name, meta in given.items()
-    }
-    problem = RowProblem(
+    return RowProblem(
         variant=" ".join(view.describe(name, given[name].dtype) for name, view in views.items()),
         per_element=Traffic(
             read=sum(given[name].dtype.itemsize for name, view in views.items() if view.is_streamed),
@@ -79,7 +79,16 @@ def forward(
         is_norm=norm is not None,
         is_backward=False,
     )
-    configured = look_up(operator.forward_kernel, problem, context)
+
+
+def forward(
+    operator: RowOperator, norm: str | None, eps: float, metas: Operands[Meta], context: LaunchContext
+) -> Launches:
+    views = {
+        name: view_of(meta, metas.x.shape, context.backend, is_stream=name in STREAMS, may_transpose=name == "x")
+        for name, meta in metas.given().items()
+    }
+    configured = look_up(operator.forward_kernel, _forward_problem(operator, norm, metas, views), context)
     tiles, hold = partition(configured, FORWARD, views), _holds(configured, views)
     reread: tuple[str, ...] = ()
     if context.backend.rereads_broadcast_rows and tiles.arguments["ROWS"] != 1:
@@ -87,6 +96,31 @@ def forward(
     arguments = tiles.arguments | _on_chip_arguments(configured, tiles, hold)
     arguments |= stride_arguments((*STREAMS, *MODULATION), views, reread)
     arguments |= {"eps": float(eps), "NORM": norm, "BY_CASTING": context.backend.rounds_by_casting}
+    copies = copies_in(views)
+    workspace = sum(copy.bytes for copy in copies.values())
+    return Launches(configured.plan(arguments, tiles.tasks, workspace, tiles.function), copies)
+
+
+def transposed_forward(operator: RowOperator, metas: Operands[Meta], context: LaunchContext) -> Launches:
+    """Plans an operator that has no norm, and whose result is transposed."""
+    seq, width = metas.x.shape[-2:]
+    if not context.backend.reads_any_rows or width * seq >= INT32_LIMIT:
+        return forward(operator, None, 0.0, metas, context)._replace(is_staged=True)
+    views = {
+        name: view_of(meta, metas.x.shape, context.backend, is_stream=name in STREAMS, may_transpose=name in STREAMS)
+        for name, meta in metas.given().items()
+    }
+    problem = _forward_problem(operator, None, metas, views)
+    problem = dataclasses.replace(
+        problem,
+        variant=f"{problem.variant} result^T",
+        transposed=any(view.is_streamed and view.row_stride != 1 for view in views.values()),
+        writes_transposed=True,
+    )
+    configured = look_up(operator.forward_kernel, problem, context)
+    tiles = partition(configured, FORWARD_WITH_NO_NORM, views)
+    arguments = tiles.arguments | stride_arguments((*STREAMS, *MODULATION), views)
+    arguments |= {f"{name}_col": views[name].col_stride if name in views else None for name in STREAMS}
     copies = copies_in(views)
     workspace = sum(copy.bytes for copy in copies.values())
     return Launches(configured.plan(arguments, tiles.tasks, workspace, tiles.function), copies)

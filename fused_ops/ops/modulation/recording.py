@@ -1,21 +1,24 @@
 """A call of one of these operators, as a shapes file has it."""
 
 import math
+from collections.abc import Collection
 
 from fused_ops.checks import dtype_name
 from fused_ops.ops.modulation.checks import operands_of
-from fused_ops.ops.modulation.records import MODULATION, BackwardInputs, Operands
+from fused_ops.ops.modulation.records import MODULATION, STREAMS, BackwardInputs, Operands
 from fused_ops.rows.operator import RowOperator
 from fused_ops.rows.records import Meta, Outputs
 from fused_ops.rows.views import is_per_token, is_transposed
 
+TRANSPOSED_RESULT = "transposed-result"  # an option of a call
 
-def _call(operator: RowOperator, metas: Operands[Meta], transposed: bool) -> dict[str, object]:
+
+def _call(operator: RowOperator, metas: Operands[Meta], transposed: Collection[str]) -> dict[str, object]:
     *batch, seq, width = metas.x.shape
     operands = {}
     for name, meta in metas.given().items():
         layout = ""
-        if name == "x" and transposed:
+        if name in transposed:
             layout = " transposed"
         elif name in MODULATION and is_per_token(metas.x.shape, meta.shape):
             shared = math.prod(meta.shape[:-2]) == 1 < math.prod(batch)
@@ -25,7 +28,13 @@ def _call(operator: RowOperator, metas: Operands[Meta], transposed: bool) -> dic
 
 
 def forward_call(operator: RowOperator, metas: Operands[Meta]) -> dict[str, object]:
-    return _call(operator, metas, is_transposed(metas.x))
+    return _call(operator, metas, ["x"] if is_transposed(metas.x) else [])
+
+
+def call_with_transposed_result(operator: RowOperator, metas: Operands[Meta]) -> dict[str, object]:
+    """Its kernel can read the branch transposed too."""
+    transposed = [name for name, meta in metas.given().items() if name in STREAMS and is_transposed(meta)]
+    return _call(operator, metas, transposed) | {"options": [TRANSPOSED_RESULT]}
 
 
 def backward_call(operator: RowOperator, metas: BackwardInputs[Meta], wanted: Outputs) -> dict[str, object] | None:
@@ -37,5 +46,5 @@ def backward_call(operator: RowOperator, metas: BackwardInputs[Meta], wanted: Ou
     unused = ["new_residual"] if "summed" in operator.results and metas.d_summed is None else []
     if not (frozen or unused or only_sums):
         return None
-    call = _call(operator, operands, metas.x is not None and is_transposed(metas.x))
+    call = _call(operator, operands, ["x"] if metas.x is not None and is_transposed(metas.x) else [])
     return call | {"frozen": [operator.labels[name] for name in frozen], "unused": unused}
