@@ -74,7 +74,7 @@ def ours(op: str, **given: Any) -> Tensors:
     return dict(zip(("out", "new_residual"), results, strict=True))
 
 
-def _contiguous_eager(op: str, **given: Tensor) -> Tensors:
+def _contiguous_eager(op: str, **given: Any) -> Tensors:
     """Eager's result has the strides of x. This has ours, so it pays for transposing too."""
     return {name: result.contiguous() for name, result in eager(op, **given).items()}
 
