@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from fused_ops.integrations.graph.matches import (
     ActivationMatch,
     Entries,
+    GeluMatch,
     HeadsMatch,
     Match,
     ModulationMatch,
@@ -19,6 +20,7 @@ from fused_ops.integrations.graph.matches import (
 from fused_ops.integrations.graph.nodes import constant, example, name_of, traced_value
 from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
 from fused_ops.ops.gated_activation import gated_activation
+from fused_ops.ops.gelu_tanh import gelu_tanh
 from fused_ops.ops.modulation import functions
 from fused_ops.ops.norm_rope.checks import WIDEST_HEAD
 from fused_ops.ops.norm_rope.operator import norm_rope
@@ -48,6 +50,8 @@ class CallWriter:
             return self._heads(match)
         if isinstance(match, ActivationMatch):
             return self._activation(match)
+        if isinstance(match, GeluMatch):
+            return self._gelu(match)
         assert isinstance(match, ModulationMatch)
         return self._modulation(match)
 
@@ -98,6 +102,10 @@ class CallWriter:
         else:
             out = self._function(gated_activation, x, up, activation=match.activation, gate_first=match.gate_first)
         return Results(out, tuple(range(match.result.dim())))
+
+    def _gelu(self, match: GeluMatch) -> Results:
+        target = torch.ops.fused_ops.gelu_tanh.default if self._as_op else gelu_tanh
+        return Results(self._function(target, self._read_x(match.x), None), tuple(range(match.result.dim())))
 
     def _entries(self, entries: Entries, rows: int) -> Node:
         tensor, node, rank = example(entries.table), self._read(Operand(entries.table)), entries.rank

@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from fused_ops.integrations.graph.nodes import example, widened_input
 from fused_ops.ops.gated_activation import GATED_ACTIVATION
+from fused_ops.ops.gelu_tanh import GELU_TANH
 from fused_ops.ops.modulation import operators
 from fused_ops.ops.modulation.records import Operands
 from fused_ops.ops.norm_rope.operator import NORM_ROPE
@@ -135,6 +136,21 @@ class ActivationMatch(Match):
     @property
     def inputs(self) -> list[Operand]:
         return [self.gate] if self.up is None else [self.gate, self.up]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeluMatch(Match):
+    """Describes a tanh GELU with no gate."""
+
+    operand: Operand
+
+    @property
+    def operator(self) -> RowOperator:
+        return GELU_TANH
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [self.operand]
 
 
 class Entries(NamedTuple):

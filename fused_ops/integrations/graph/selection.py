@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from fused_ops.integrations.graph.activations import activation_readings
 from fused_ops.integrations.graph.heads import HeadsReader, of_norm
-from fused_ops.integrations.graph.matches import HeadsMatch, Match, ModulationMatch
+from fused_ops.integrations.graph.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
 from fused_ops.integrations.graph.modulations import modulation_readings
 from fused_ops.integrations.graph.nodes import depends_on_data, is_only_for, is_tensor, name_of
 from fused_ops.integrations.graph.obstacles import Obstacles
@@ -127,7 +127,7 @@ def _as_heads_if_they_are(match: Match, obstacles: Obstacles) -> Match:
 
 
 def _why_inductor_is_better(match: Match) -> str | None:
-    if match.norm is None:
+    if match.norm is None and not isinstance(match, GeluMatch):
         return "it has no norm, so Inductor can fuse it with its neighbours"
     if not context_for(match.result.device).backend.has_kernels:
         return "there are no kernels for its device, so Inductor is faster"
