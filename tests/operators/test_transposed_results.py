@@ -113,12 +113,14 @@ def test_offsets_past_2_to_the_31(strides):
     assert torch.equal(transposing("modulate", x=x, scale=torch.ones(8, device=DEVICE)), x * 2)
 
 
-@pytest.mark.parametrize(("seq", "function"), [(2**19 - 1, "transposed_forward"), (2**19, "on_chip_forward")])
-def test_a_sample_of_2_to_the_31_elements_is_written_by_rows(seq, function):
+@pytest.mark.parametrize(
+    ("seq", "function", "workspace"), [(2**19 - 1, "transposed_forward", 0), (2**19, "on_chip_forward", 2**33)]
+)
+def test_a_sample_of_2_to_the_31_elements_is_written_by_rows(seq, function, workspace):
     x = torch.empty(1, seq, 2**12, device="meta")
     with planning_for(chip("sm_90")), fused_ops.record_launches(dry_run=True), observed() as seen:
         transposing("modulate", x=x)
-    assert [plan.call.function.name for plan, _ in seen] == [function]
+    assert [(plan.call.function.name, plan.workspace_bytes) for plan, _ in seen] == [(function, workspace)]
 
 
 @pytest.mark.integration

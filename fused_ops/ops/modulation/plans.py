@@ -105,7 +105,9 @@ def transposed_forward(operator: RowOperator, metas: Operands[Meta], context: La
     """Plans an operator that has no norm, and whose result is transposed."""
     seq, width = metas.x.shape[-2:]
     if not context.backend.reads_any_rows or width * seq >= INT32_LIMIT:
-        return forward(operator, None, 0.0, metas, context)._replace(is_staged=True)
+        by_rows = forward(operator, None, 0.0, metas, context)
+        workspace = by_rows.main.workspace_bytes + math.prod(metas.x.shape) * metas.x.dtype.itemsize
+        return by_rows._replace(main=dataclasses.replace(by_rows.main, workspace_bytes=workspace), is_staged=True)
     views = {
         name: view_of(meta, metas.x.shape, context.backend, is_stream=name in STREAMS, may_transpose=name in STREAMS)
         for name, meta in metas.given().items()
