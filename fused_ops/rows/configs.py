@@ -12,7 +12,7 @@ from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TileConfig(Config):
     block_h: int = parameter(Range(8, MAX_TILE, powers_of_two=1))
-    block_rows: int = parameter(Range(1, 4096, powers_of_two=1))
+    block_rows: int = parameter(Range(1, 2**16, powers_of_two=1))
 
     @property
     def tile_elements(self) -> int:

@@ -36,8 +36,9 @@ def ascend(problem: RowProblem, target: Target) -> RowConfig:
 def cpu(problem: RowProblem, target: Target) -> RowConfig:
     width = problem.width
     if problem.writes_transposed and not problem.transposed:
-        # Lanes past the last token cost nothing, so a program can run through whole columns, as they lie in memory.
-        return RowConfig(block_h=16, block_rows=4096, rows_per_program=2**20, hold_modulation=False)
+        # Lanes past the last token cost nothing, so a tile holds whole columns. They follow each other in memory, and
+        # the hardware's own prefetching keeps up only if nothing is skipped.
+        return RowConfig(block_h=16, block_rows=2**16, rows_per_program=2**20, hold_modulation=False, prefetch=False)
     if problem.transposed:
         # Columns that lie whole pages apart compete for the same cache sets, unless more of each is read at once.
         # A taller tile of float32 would overflow L1.

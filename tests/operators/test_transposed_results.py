@@ -71,7 +71,7 @@ def test_nothing_is_copied_except_on_ascend(op):
 
 
 def test_more_tokens_than_a_tile_holds():
-    compare("modulate", with_transposed(row_operands("modulate", (2, 4200, 19), torch.float32), ["x"]))
+    compare("modulate", with_transposed(row_operands("modulate", (2, 2**16 + 104, 19), torch.float32), ["x"]))
 
 
 @pytest.mark.parametrize("absent", [["scale"], ["shift"], ["scale", "shift"]], ids=str)

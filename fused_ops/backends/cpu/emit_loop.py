@@ -15,7 +15,7 @@ from fused_ops.backends.cpu.emit_strip import REDUCTIONS, STRIP, Body, Live, cel
 from fused_ops.backends.cpu.parse import Operation, Value
 from fused_ops.backends.cpu.plan import Loop
 
-_HALVED_WIDTH = 2**15  # narrower rows gain nothing from `_both_halves`
+_HALVED_WIDTH = 2**15  # `_both_halves` gains nothing on fewer lanes, and can halve their speed
 LOOP_MARK = "fused_ops lanes"  # a comment in the assembly, by which the audit finds the loop
 _PREFETCHES = {"tt.load": "PREFETCH", "tt.store": "PREFETCH_OUTPUT"}
 
@@ -50,7 +50,7 @@ def _strips(condition: str, body: Body, before: Sequence[str] = ()) -> list[str]
 def _both_halves(lanes: str, body: Body, mark: str) -> list[str]:
     """The hardware fetches only so far ahead of each run of addresses, so two runs keep memory busier than one."""
     return [
-        f"const i64 half = staggered_half({lanes});",
+        f"const i64 half = {lanes} < {_HALVED_WIDTH} ? 0 : staggered_half({lanes});",
         "ROLLED for (; strip < half; strip += STRIP) {",
         mark,
         *body.for_strip("strip"),

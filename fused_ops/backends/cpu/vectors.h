@@ -70,7 +70,7 @@ INLINE void follow(Stream *stream, const void *tile, i64 elements, i64 guessed_b
 #define AHEAD_OF(stream, pointer) ((__typeof__(pointer))((i64)(pointer) + stream.bytes_ahead))
 
 /* Whole strips, up to half of the lanes. An odd number of 512, so that two runs do not reach new pages together. */
-INLINE i64 staggered_half(i64 lanes) { return lanes < 2048 ? 0 : lanes / 2048 * 1024 - 512; }
+INLINE i64 staggered_half(i64 lanes) { return lanes / 2048 * 1024 - 512; }
 
 /* Into L2, since L1 is needed for the present tile. */
 #ifdef NO_PREFETCH
