@@ -21,7 +21,6 @@ measure() {
   case $result in
     rows) bench --kind rows --plot "$out/rows.png" ;;
     float16 | float32) bench --kind rows --workload flux1 --dtype "$result" ;;
-    gated_activation | gelu_tanh) bench --op "$result" ;;
     transposed) bench --shapes bench/transposed_shapes.json ;;
     head-sizes) bench --shapes bench/head_shapes.json ;;
     default-allocator) THP_MEM_ALLOC_ENABLE=0 bench --op ada_layer_norm --workload sd3.5 ;;
@@ -36,8 +35,7 @@ measure() {
   esac
 }
 
-all=(rows float16 float32 gated_activation gelu_tanh transposed head-sizes default-allocator lists flux1 memory host 8bit
-  streams error-ratios)
+all=(rows float16 float32 transposed head-sizes default-allocator lists flux1 memory host 8bit streams error-ratios)
 results=("${@:2}")
 [ $# -gt 1 ] || results=("${all[@]}")
 for result in "${results[@]}"; do measure; done
