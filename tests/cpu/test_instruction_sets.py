@@ -72,7 +72,8 @@ def test_streaming_stores_write_exactly_their_tensors(launcher, dtype, monkeypat
 
 def test_a_block_that_is_covered_in_halves_changes_each_element_once(launcher, monkeypatch):
     monkeypatch.setattr(cpu, "working_launcher", lambda: launcher)
-    lengths = [2**15 - 1, 2**15, 2**15 + 1, 2**15 + 2047, 2**15 + 2079, 2**16 - 1, 2**16, 2**16 + 2050]
+    too_short_to_halve = [2047, 2048, 2049, 4095, 4127, 2**15 - 1]
+    lengths = [*too_short_to_halve, 2**15, 2**15 + 1, 2**15 + 2047, 2**15 + 2079, 2**16 - 1, 2**16, 2**16 + 2050]
     memory = torch.arange(len(lengths) * 70_000, dtype=torch.int32).view(len(lengths), -1)
     expected = memory.clone()
     for row, length in zip(expected, lengths, strict=True):
