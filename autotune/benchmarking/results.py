@@ -98,10 +98,9 @@ def _result_fault(result: object) -> str | None:
 def load(path: Path) -> Document:
     try:
         document = json_files.read(path, FORMAT_VERSION, "results")
+        json_files.field(document, "device", "text", lambda value: isinstance(value, str))
     except json_files.FileFault as fault:
         raise ArgumentError(f"the results file {path} {fault}") from None
-    if not isinstance(document.get("device"), str):
-        raise ArgumentError(f"the results file {path} is corrupt: it names no device")
     for number, result in enumerate(document["results"], 1):
         if cause := _result_fault(result):
             raise ArgumentError(f"the results file {path} is corrupt at result {number}: {cause}")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,15 @@ def _parse(content: bytes) -> Any:
     return document
 
 
+def field(document: dict[str, Any], key: str, expected: str, holds: Callable[[Any], bool]) -> Any:
+    """Returns a field's value. A wrong one is named as the file spells it."""
+    if key not in document:
+        raise FileFault(f"is corrupt: it has no {key}")
+    if not holds(document[key]):
+        raise FileFault(f"is corrupt: its {key} is {json.dumps(document[key]):.80}; expected {expected}")
+    return document[key]
+
+
 def read(path: Path, format_version: int, listing: str) -> dict[str, Any]:
     """Returns a document whose `listing` key holds a list."""
     try:
@@ -58,14 +67,12 @@ def read(path: Path, format_version: int, listing: str) -> dict[str, Any]:
         raise FileFault(f"cannot be read: {error.strerror}") from None
     _check_size(len(content))
     document = _parse(content)
-    version = document.get("format_version") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
-        raise FileFault("is corrupt: it has no format_version")
+    if not isinstance(document, dict):
+        raise FileFault(f"is corrupt: it holds {json.dumps(document):.80}; expected an object")
+    version = field(document, "format_version", "an integer from 1 up", lambda value: type(value) is int and value > 0)
     if version > format_version:
         raise NewerFormat(f"has format version {version}, newer than this release's {format_version}")
-    if not isinstance(document.get(listing), list):
-        raise FileFault(f"is corrupt: it has no list of {listing}")
-    _check_size(len(content), len(document[listing]))
+    _check_size(len(content), len(field(document, listing, "a list", lambda value: isinstance(value, list))))
     return document
 
 
