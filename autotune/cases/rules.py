@@ -1,7 +1,7 @@
 """Cases of every update rule but Adam's, which has more public functions and its own trials.
 
 The operands say which lists there are. The options are "stochastic", "tensor-clip", and "full", which adds the rule's
-optional state and turns on its switches. The oracle is the rule's plain formula, in float64.
+optional state and turns on its switches, but for a warm-up. Each rule's oracle is in `rule_oracles`.
 """
 
 import functools
@@ -12,6 +12,7 @@ import torch
 from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.adam_cases import Shapes
 from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.rule_oracles import ORACLES
 from fused_ops_autotune.cases.sampling import sample_of
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from fused_ops.ops.adam.rule import ADAM, ONERT_ADAM
 from fused_ops.ops.steps.dispatch import step_
 from fused_ops.ops.steps.groups import Scheduled, group_of
 from fused_ops.ops.steps.records import Control, Entries, Report
-from fused_ops.ops.steps.rule import RULES, State
+from fused_ops.ops.steps.rule import RULES, Formula, State
 from fused_ops.ops.steps.specs import COUNT_STEPS
 from fused_ops.runtime.specs import AnyKernel
 
@@ -30,6 +31,7 @@ SWITCHES = ("stochastic", "nearest")  # that a shapes file may have
 _SHARED = {"lr": 1e-2, "weight_decay": 0.1, "ema_decay": 0.99}
 _MAX_TENSOR_NORM = 1.0
 _STEP = 9
+_LEFT_OFF = ("warmup_init",)  # a step in the warm-up is so small that a wrong one would meet the standard
 _NUDGE = 1e-5  # of a gradient: far above float32's error
 _Entry = dict[str, Tensor]  # one parameter's tensors, by the names of their lists
 
@@ -80,6 +82,7 @@ class RuleTrial(Trial):
         self.bytes_moved = 2 * self.bytes_held - sum(entry["grads"].nbytes for entry in self.entries)
         is_full = "full" in case.options
         own = {one.name: float(is_full) if one.is_a_switch else one.usual for one in self.rule.own_settings}
+        own |= {name: 0.0 for name in _LEFT_OFF if name in own}
         clipping = {"max_tensor_norm": _MAX_TENSOR_NORM} if "tensor-clip" in case.options else {}
         self.group = group_of("stochastic" in case.options, 0, **_SHARED, **own, **clipping)
         owners = {role.name: self._owners(role.name) for role in self.rule.roles}
@@ -117,8 +120,10 @@ class RuleTrial(Trial):
     def _kept(self, entry: _Entry) -> list[State]:
         return [state for state in self.rule.state if state.list_name in entry]
 
-    def _stepped(self, entry: _Entry, convert: Callable[[Tensor], Tensor], nudge: float = 0.0) -> _Entry:
-        """Returns the weights and the rule's state after the plain formula, at the precision of `convert`."""
+    def _stepped(
+        self, entry: _Entry, formula: Formula, convert: Callable[[Tensor], Tensor], nudge: float = 0.0
+    ) -> _Entry:
+        """Returns the weights and the rule's state after `formula`, at the precision of `convert`."""
         values: Mapping[str, Scheduled] = self.group.values
         p, g = convert(entry["params"]), convert(entry["grads"])
         if "compensations" in entry:
@@ -126,12 +131,15 @@ class RuleTrial(Trial):
         if "tensor-clip" in self.case.options:
             g = g * (_MAX_TENSOR_NORM / (g.norm() + 1e-6)).clamp(max=1)
         state = {one.key: convert(entry[one.list_name]) for one in self._kept(entry)}
-        p = self.rule.formula(p, g * (1 + nudge) if nudge else g, state, values, convert(entry["steps"]) + 1)
+        p = formula(p, g * (1 + nudge) if nudge else g, state, values, convert(entry["steps"]) + 1)
         return {"params": p} | {one.list_name: state[one.key] for one in self._kept(entry)}
+
+    def _stepped_eagerly(self, entry: _Entry) -> _Entry:
+        return self._stepped(entry, self.rule.formula, Tensor.float)
 
     def _eager(self) -> None:
         for entry in self.entries:
-            for name, value in self._stepped(entry, Tensor.float).items():
+            for name, value in self._stepped_eagerly(entry).items():
                 entry[name].copy_(value)
 
     def _package_step(self, make: Callable[[list[Tensor]], torch.optim.Optimizer]) -> Callable[[], object]:
@@ -164,7 +172,7 @@ class RuleTrial(Trial):
         sign.
         """
         results, below, above = (
-            _joined([self._stepped(entry, self.exact, nudge) for entry in self._start.values()])
+            _joined([self._stepped(entry, ORACLES[self.case.op], self.exact, nudge) for entry in self._start.values()])
             for nudge in (0.0, -_NUDGE, _NUDGE)
         )
         return results, (above["params"] - below["params"]).abs() < _SHARED["lr"] / 100
@@ -176,7 +184,7 @@ class RuleTrial(Trial):
         oracle, is_steady = self._oracle
         self.run()
         after = _joined([self.entries[place] for place in self._start])
-        theirs = _joined([self._stepped(entry, Tensor.float) for entry in self._start.values()]) if with_eager else {}
+        theirs = _joined([self._stepped_eagerly(entry) for entry in self._start.values()]) if with_eager else {}
         verdicts = []
         for name, expected in oracle.items():
             judged = is_steady if name == "params" else torch.ones_like(expected, dtype=torch.bool)

@@ -11,7 +11,9 @@ from fused_ops_autotune import ascend_stack, machine, tune
 from fused_ops_autotune.benchmarking import ceiling, dit_blocks, model_steps, operators, outside_time
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
+from fused_ops_autotune.cases.lists import RULE_SHAPES
 from fused_ops_autotune.cases.modulation import row_case
+from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
 from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
 from fused_ops_autotune.timing import Clock, Timing
@@ -22,6 +24,7 @@ from typer.testing import CliRunner
 
 from fused_ops import ArgumentError, backends
 from fused_ops.ops.foreach.functions import ADDCMUL
+from fused_ops.ops.steps.rule import RULES
 from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.specs import KERNELS
 
@@ -94,6 +97,45 @@ def test_check_passes_and_can_fail(monkeypatch):
     monkeypatch.setattr(ADDCMUL.formula, "in_torch", lambda x1, x2, x3, scalar: x1 + x2 * x3)
     result = command("check", "--op", "foreach_addcmul")
     assert (result.exit_code, result.output.count("MISS")) == (1, 4)
+
+
+@pytest.mark.parametrize("op", RULE_OPS)
+@pytest.mark.parametrize("options", [(), ("full",)], ids=["plain", "full"])
+def test_check_finds_a_fault_in_a_rules_own_formula(monkeypatch, op, options):
+    def passes():
+        case = rule_case(op, "", RULE_SHAPES, "float32", *options)
+        return all(verdict.passed for verdict in build(case, DEVICE).verdicts())
+
+    def overshooting(p, *others, formula=RULES[op].formula):
+        return p.lerp(formula(p, *others), 1.01)
+
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "torch")
+    assert passes()
+    monkeypatch.setattr(RULES[op], "formula", overshooting)
+    assert not passes()
+
+
+@pytest.mark.parametrize("op", FAMILY_OF)
+def test_no_oracle_runs_the_librarys_code(monkeypatch, op):
+    """Only an oracle has float64 tensors, so no function of the library may be given one."""
+    takers = set()
+
+    def watch(frame, event, _):
+        if event == "call" and (module := frame.f_globals.get("__name__", "")).startswith("fused_ops"):
+            takers.update(module.partition(".")[0] for value in frame.f_locals.values() if is_wide(value))
+
+    def is_wide(value):
+        return type(value) is torch.Tensor and value.dtype == torch.float64
+
+    monkeypatch.setenv("FUSED_OPS_BACKEND", "torch")
+    for case in [case for case in checking.all_cases() if case.op == op]:
+        trial = build(case, DEVICE)
+        sys.setprofile(watch)
+        try:
+            trial.verdicts()
+        finally:
+            sys.setprofile(None)
+    assert takers == {"fused_ops_autotune"}
 
 
 def test_check_covers_every_kernel_and_operator():
@@ -218,6 +260,13 @@ def test_a_malformed_results_file_names_the_field(tmp_path, change):
     document["results"][1] |= change
     (tmp_path / "old.json").write_text(json.dumps(document))
     with pytest.raises(ArgumentError, match=f"corrupt at result 2: its {next(iter(change))} is"):
+        command("bench", *SMALL, "--compare", tmp_path / "old.json")
+
+
+def test_a_results_file_with_a_wrong_device_names_the_value(tmp_path):
+    document = json.loads((ROOT / "tests/fixtures/results-1.json").read_text())
+    (tmp_path / "old.json").write_text(json.dumps(document | {"device": 0}))
+    with pytest.raises(ArgumentError, match="its device is 0; expected text"):
         command("bench", *SMALL, "--compare", tmp_path / "old.json")
 
 
