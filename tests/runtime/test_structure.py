@@ -25,7 +25,8 @@ def modules_of(folder, package):
     return found
 
 
-MODULES = modules_of("fused_ops", "fused_ops") | modules_of("autotune", "fused_ops_autotune")
+PACKAGES = {"fused_ops": "fused_ops", "autotune": "fused_ops_autotune"}  # by their folders
+MODULES = {name: tree for pair in PACKAGES.items() for name, tree in modules_of(*pair).items()}
 
 
 def imports_of(tree):
@@ -35,6 +36,7 @@ def imports_of(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"these tests cannot follow `{ast.unparse(node)}`"
             for alias in node.names:
                 member = f"{node.module}.{alias.name}"
                 names.add(member if member in MODULES else node.module)
@@ -65,20 +67,48 @@ def test_the_library_does_not_import_the_command():
             assert not any(other.startswith("fused_ops_autotune") for other in imports_of(tree)), name
 
 
-def test_the_command_reads_nothing_private_of_the_library():
-    for name, tree in MODULES.items():
-        if name.startswith("fused_ops_autotune"):
-            attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-            private = [node for node in attributes if re.match(r"_(?!_|replace$|asdict$|fields$)", node.attr)]
-            owners = {ast.unparse(node.value) for node in private}
-            assert owners <= {"self", "super()", "torch"}, name
-            sources = [
-                node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "fused_ops" in node.module
-            ]
-            assert not any("._" in f"{node.module}.{alias.name}" for node in sources for alias in node.names), name
+def underscored_names(tree):
+    """Returns those that the code imports from this project, or reads from anything but `self` and torch."""
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found += [name for alias in node.names if (name := prefix + alias.name).startswith("fused_ops")]
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()", "torch"):
+            found.append(f".{node.attr}")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            found += [f".{name.value}" for name in node.args[1:2] if isinstance(name, ast.Constant)]
+    return [name for name in found if re.search(r"\._(?!_|replace$|asdict$|fields$)", name)]
+
+
+def test_the_command_uses_no_underscored_name_of_another_module():
+    """It does import the library's internal modules, such as the specs that it tunes. The two are released as one."""
+    found = {name: underscored_names(tree) for name, tree in MODULES.items() if name.startswith("fused_ops_autotune")}
+    assert {name: names for name, names in found.items() if names} == {}
+    assert "fused_ops_autotune.cli" in found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import fused_ops.optim._adam",
+        "from fused_ops.optim import _adam",
+        "from fused_ops.optim._adam import Adam",
+        "fused_ops.optim._adam.Adam",
+        "self.optimizer._rule",
+        "getattr(optimizer, '_rule')",
+    ],
+)
+def test_an_underscored_name_is_seen(source):
+    assert underscored_names(ast.parse(source))
+    assert not underscored_names(ast.parse(source.replace("_adam", "adam").replace("_rule", "rule")))
 
 
 def test_every_package_is_installed():
-    listed = (ROOT / "pyproject.toml").read_text()
-    packages = {name.rpartition(".")[0] for name in MODULES} - {""}
-    assert [package for package in packages if f'"{package}",' not in listed] == []
+    (listed,) = re.findall(r"^packages = (\[.*?\])", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
+    folders = {
+        ".".join((package, *path.parent.relative_to(ROOT / folder).parts))
+        for folder, package in PACKAGES.items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert set(ast.literal_eval(listed)) == folders
