@@ -22,8 +22,13 @@ CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
 NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
 WORKERS := 2
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
+# Every part and share turns with the commit, so that no case is always left out. Outside a checkout, the turn is 0.
+ifndef TURN
+TURN := $(shell echo $$((16#$$(git rev-parse --short=7 --verify -q HEAD 2>/dev/null || echo 0))))
+endif
+export TURN
 # Every test runs on the development stack. Each other stack repeats a part of them, or with FULL=1 all.
-part = --part $(if $(FULL),1/1,$(1))
+part = --part $(if $(FULL),1/1,$(1)) --turn $(TURN)
 # These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
 INTEGRATION := tests/models tests/tools tests/trainers
 # The stacks with another Triton leave out the tests that are about torch.compile.
@@ -38,10 +43,23 @@ VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.
   tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py \
   tests/models/test_graph_autograd.py tests/optimizers/test_releases.py tests/runtime/test_torch_internals.py
 PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
+# All of CI, both for `make ci` and for GitHub's workflow.
+CI_ALONE := lint bench
+CI_DEV_STACK := docs test test-integration test-ptx test-install test-compilers audit-cpu
+CI_OTHER_STACKS := test-triton-3.6 test-triton-3.8 test-oldest test-newest test-diffusers-0.35 test-ascend test-hivm \
+  audit-ascend audit-gpu
+
+define newline
+
+
+endef
+calculate = $(shell echo $$(($(1))))
+# Makes a line of a recipe for each word of a list. The function gets the word, its number, and how many there are.
+for_each = $(foreach n,$(shell seq $(words $(2))),$(call $(1),$(word $(n),$(2)),$(n),$(words $(2)))$(newline))
 
 .PHONY: run test test-integration test-ptx test-hivm test-slow test-compilers test-triton-3.6 test-oldest test-newest \
   test-triton-3.8 test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
-  audit-ascend audit-full tables ascend-counts ci ci-other-stacks
+  audit-ascend audit-full tables ascend-counts ci ci-other-stacks ci-targets
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -98,13 +116,13 @@ diffusers-changes: $(DEV)/ready
 
 test-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
 	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/6)
-	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py
+	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py --turn $(TURN)
 	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
 
 # Each compiler takes a third of the cases, so that every case runs once.
+test_hivm = BISHENGIR_BIN=$(call bishengir,$(1)) $(AS_HIVM) tests/hivm --part $(2)/$(3) --turn $(TURN)
 test-hivm: $(ASCEND)/ready $(NPU_IRS_READY)
-	set -e; n=0; for version in $(NPU_IRS); do n=$$((n + 1)); \
-	  BISHENGIR_BIN=$(call bishengir,$$version) $(AS_HIVM) --part $$n/3 tests/hivm; done
+	$(call for_each,test_hivm,$(NPU_IRS))
 
 test-install: $(DEV)/ready
 	.ci/test_install.sh $(abspath $(DEV))/bin/python
@@ -130,29 +148,33 @@ bench: $(DEV)/ready
 	$(DEV)/bin/fused-ops bench --quick
 
 # Each target takes a different part, so each vendor's compilers see every launch once between them.
-# With AUDIT_EVERY=3, as in CI, they see every third.
+# With AUDIT_EVERY=3, as in `make ci`, they see every third.
 AUDIT_EVERY := 1
-share = $(1)/$$(($(2) * $(AUDIT_EVERY)))
+shares = $(call calculate,$(1) * $(AUDIT_EVERY))
+audit_share = fused-ops audit --target $(1) --part $(call calculate,($(2) - 1 + $(TURN)) % $(call shares,$(3)) + 1)/$(call shares,$(3))
+# Compilers change places after a whole round of the shares. At the same pace, each would always meet the same ones.
+compiler = $(word $(call calculate,($(2) - 1 + $(TURN) / $(call shares,$(3))) % $(words $(1)) + 1),$(1))
+say_turn = @echo "To repeat these shares: make $@ TURN=$(TURN) AUDIT_EVERY=$(AUDIT_EVERY)"
 audit: audit-gpu audit-cpu audit-ascend
 
 # sm_90 gets the Triton of a plain install, and sm_120 the oldest that has a direct launch.
+stack_sm_90 := $(NEWEST)
+stack_sm_120 := PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)
+audit_gpu = $(or $(stack_$(1)),$(DEV))/bin/$(audit_share)
 audit-gpu: $(DEV)/ready $(NEWEST)/ready $(OLD_TRITON)/ready
-	set -e; n=0; for target in $(GPUS); do n=$$((n + 1)); case $$target in \
-	  sm_90) $(NEWEST)/bin/fused-ops audit --target $$target --part $(call share,$$n,7);; \
-	  sm_120) PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/fused-ops audit --target $$target --part $(call share,$$n,7);; \
-	  *) $(DEV)/bin/fused-ops audit --target $$target --part $(call share,$$n,7);; esac; done
+	$(say_turn)
+	$(call for_each,audit_gpu,$(GPUS))
 
+audit_cpu = CC=$(call compiler,gcc clang,$(2),$(3)) $(DEV)/bin/$(audit_share)
 audit-cpu: $(DEV)/ready
-	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx512-bf16 --part $(call share,1,5)
-	CC=clang $(DEV)/bin/fused-ops audit --target cpu-avx512 --part $(call share,2,5)
-	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-avx2 --part $(call share,3,5)
-	CC=clang $(DEV)/bin/fused-ops audit --target cpu-x86_64 --part $(call share,4,5)
-	CC=gcc $(DEV)/bin/fused-ops audit --target cpu-aarch64 --part $(call share,5,5)
+	$(say_turn)
+	$(call for_each,audit_cpu,$(CPUS))
 
+audit_npu = BISHENGIR_BIN=$(call bishengir,$(call compiler,$(NPU_IRS),$(2),$(3))) $(ASCEND)/bin/$(audit_share)
 audit-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
-	set -e; n=0; set -- $(NPU_IRS); for target in $(NPUS); do n=$$((n + 1)); \
-	  BISHENGIR_BIN=$(call bishengir,$$1) $(ASCEND)/bin/fused-ops audit --target $$target --part $(call share,$$n,3); shift; done
-	$(ASCEND)/bin/fused-ops audit --target Ascend950PR --part $(call share,1,12)
+	$(say_turn)
+	$(call for_each,audit_npu,$(NPUS))
+	$(ASCEND)/bin/$(call audit_share,Ascend950PR,1,12)
 
 audit-full: $(DEV)/ready $(ASCEND)/ready $(NPU_IRS_READY)
 	set -e; for target in $(GPUS); do $(DEV)/bin/fused-ops audit --target $$target; done
@@ -174,14 +196,17 @@ ascend-counts: $(ASCEND)/ready $(NPU_IRS_READY)
 	  $(ASCEND)/bin/python -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py; done
 
 # The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
-ci: lint bench
-	$(MAKE) --jobs=2 --output-sync WORKERS=1 AUDIT_EVERY=3 ci-other-stacks docs test test-integration test-ptx \
-	  test-install test-compilers audit-cpu
+ci: $(CI_ALONE)
+	@echo "To repeat this run: make ci TURN=$(TURN)"
+	$(MAKE) --jobs=2 --output-sync WORKERS=1 AUDIT_EVERY=3 ci-other-stacks $(CI_DEV_STACK)
 
 # One at a time, since installing each of their environments writes to the checkout.
 ci-other-stacks:
-	$(MAKE) --jobs=1 test-triton-3.6 test-triton-3.8 test-oldest test-newest test-diffusers-0.35 test-ascend test-hivm audit-ascend \
-	  audit-gpu
+	$(MAKE) --jobs=1 $(CI_OTHER_STACKS)
+
+# GitHub's workflow makes a job of each.
+ci-targets:
+	@$(PYTHON) -c 'import json, sys; print(json.dumps(sys.argv[1:]))' $(CI_ALONE) $(CI_DEV_STACK) $(CI_OTHER_STACKS)
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)

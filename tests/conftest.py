@@ -2,7 +2,9 @@ import collections
 import gc
 import importlib.metadata
 import os
+import re
 import sys
+import zlib
 
 import hypothesis
 import pytest
@@ -25,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--ptx", action="store_true", help="run only tests/ptx and the tests marked emulated, as PTX")
     parser.addoption("--hivm", action="store_true", help="run only tests/hivm and the tests marked emulated, as HIVM")
     parser.addoption("--part", default="1/1", help="K/N: run the Kth of N parts of each test's cases")
+    parser.addoption("--turn", type=int, default=0, help="deal the parts differently: N turns in a row run every case")
     parser.addoption("--update-baseline", action="store_true", help="write the measured counts to their file")
 
 
@@ -32,7 +35,15 @@ def _executor(config):
     return next((name for name in ("ptx", "hivm") if config.getoption(name)), None)
 
 
+def _part(config):
+    found = re.fullmatch(r"(\d+)/(\d+)", part := config.getoption("part"))
+    if found is None or not 1 <= int(found[1]) <= int(found[2]):
+        raise pytest.UsageError(f"--part is {part!r}; expected K/N with 1 <= K <= N")
+    return int(found[1]), int(found[2])
+
+
 def pytest_configure(config):
+    _part(config)
     if _executor(config) and DEVICE.type != "cpu":
         raise pytest.UsageError("an executor runs on CPU tensors. Hide the accelerator, as `make test-ptx` does")
 
@@ -44,26 +55,34 @@ def _suits(item, executor):
     return item.get_closest_marker("emulated") is not None and parameters.get("every_backend", "default") == "default"
 
 
-def _part_of(items, part):
+def _part_of(items, number, parts, turn):
     """Deals out each test's cases, and each file's tests that have only one.
 
-    Two neighbours, such as a forward and its backward, share binaries and so stay together.
+    Two neighbours, such as a forward and its backward, share binaries and so stay together. Each deal starts at a
+    part that depends on its name and the turn. Otherwise the later parts would never get a test with few cases.
     """
-    number, parts = map(int, part.split("/"))
     seen = collections.Counter()
     for item in items:
-        deck = item.function if hasattr(item, "callspec") else item.module
-        if seen[deck] // 2 % parts == number - 1 or item.get_closest_marker("every_part"):
+        deck = item.nodeid.partition("[" if hasattr(item, "callspec") else "::")[0]
+        start = zlib.crc32(deck.encode()) + turn
+        if (start + seen[deck] // 2) % parts == number - 1 or item.get_closest_marker("every_part"):
             yield item
         seen[deck] += 1
 
 
 def pytest_collection_modifyitems(config, items):
-    kept = dict.fromkeys(
-        _part_of([item for item in items if _suits(item, _executor(config))], config.getoption("part"))
-    )
+    suited = [item for item in items if _suits(item, _executor(config))]
+    kept = dict.fromkeys(_part_of(suited, *_part(config), config.getoption("turn")))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    (number, parts), turn = _part(config), config.getoption("turn")
+    if parts > 1:
+        terminalreporter.write_line(
+            f"To repeat these cases, give pytest `--part {number}/{parts} --turn {turn}`, or give make `TURN={turn}`."
+        )
 
 
 def pytest_collection_finish():

@@ -6,13 +6,24 @@ on:
 permissions:
   contents: read
 jobs:
+  list:
+    runs-on: ubuntu-latest
+    outputs:
+      targets: ${{ steps.list.outputs.targets }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: list
+        run: |
+          targets=$(make -s ci-targets)
+          echo "targets=$targets" >> "$GITHUB_OUTPUT"
   make:
+    needs: list
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs test-install bench test-diffusers-0.35, test test-integration, test-ptx, test-compilers test-triton-3.6, test-oldest test-newest, test-ascend test-hivm, audit]
+        target: ${{ fromJSON(needs.list.outputs.targets) }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,6 +33,6 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/install_compilers.sh
-      - run: make ${{ matrix.targets }}
+      - run: make ${{ matrix.target }}
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

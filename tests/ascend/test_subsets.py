@@ -41,6 +41,12 @@ def is_in_ci(number, case):
     return (case.dtype == "float32" and wanted == {"x", "residual"} & set(dict(case.operands))) or number % 101 == 0
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_some_subsets:
+        numbered = enumerate(CASES, metafunc.config.getoption("turn"))
+        metafunc.parametrize("case", [case for number, case in numbered if is_in_ci(number, case)], ids=name_of)
+
+
 def name_of(case):
     return "-".join(
         [case.op, case.dtype, *(f"{name}.frozen" if name in case.frozen else name for name, _ in case.operands)]
@@ -70,7 +76,6 @@ def front_end(tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize("case", [case for number, case in enumerate(CASES) if is_in_ci(number, case)], ids=name_of)
 def test_some_subsets(case, front_end):
     front_end(case)
 
