@@ -68,6 +68,12 @@ def test_norms_of_nothing_and_of_non_finite_values():
     torch.testing.assert_close(norms, tensor([float("nan"), 5, float("inf")]), equal_nan=True)
 
 
+def test_an_infinite_norm_stays_infinite_in_a_long_list():
+    """Its sum takes several blocks, and what rounding lost from an infinite one would be NaN."""
+    params = with_grads([tensor([float("inf")]), *randn(5000, 1)])
+    assert clip_grad_norm_(params, 1.0) == float("inf")
+
+
 def test_unusual_and_bad_tensors():
     x = tensor([3, 4])
     assert foreach_norm([negated(x), zero_tensor(x), x, x[:1].expand(4)]).tolist() == [5, 0, 5, 6]

@@ -101,6 +101,55 @@ def test_every_layout_is_stepped_where_it_lies():
     assert sum(launch.workspace_bytes for launch in launches) < sum(param.nbytes for param in params) / 20
 
 
+def assert_sums_are_accurate(param):
+    """The step is clipped, and as large as the weights, so that an error in any sum shows in them."""
+    options = {"lr": 1.0, "relative_step": False, "clip_threshold": 0.5}
+    optimizer, oracle = Adafactor([param], **options), Oracle(param, **options)
+    rms = oracle.p.square().mean().sqrt()
+    oracle.step(param.grad)
+    optimizer.step()
+    state, (height, width) = optimizer.state[param], param.shape[-2:]
+    assert_accurate(state["exp_avg_sq_row"], oracle.rows.squeeze(-1) / width)
+    assert_accurate(state["exp_avg_sq_col"], oracle.columns.squeeze(-2) / height)
+    assert_accurate(state["RMS"], rms)
+    assert_accurate(param, oracle.p)
+
+
+@pytest.mark.parametrize("backend", ["default", "torch"])
+@pytest.mark.parametrize("values", ["random", "equal"])  # equal terms are all rounded the same way
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((1, 2, 300, 300), (0, 2, 3, 1)),
+        ((2, 20_000, 3), (1, 2, 0)),
+        ((2, 3, 20_000), (1, 2, 0)),
+        ((600, 16, 31), (0, 1, 2)),
+        ((150_000, 8), (0, 1)),
+        ((8, 150_000), (1, 0)),
+        ((1, 4_000_000), (0, 1)),
+        ((4_000_000, 1), (0, 1)),
+    ],
+    ids=str,
+)
+def test_long_sums(shape, order, values, backend, monkeypatch):
+    if backend != "default":
+        monkeypatch.setenv("FUSED_OPS_BACKEND", backend)
+    param, grad = (torch.empty_permuted(shape, order, device=DEVICE) for _ in range(2))
+    param.copy_(randn(*shape) if values == "random" else 0.7)
+    param.grad = grad.copy_(randn(*shape) if values == "random" else 0.3)
+    assert_sums_are_accurate(param)
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("every_backend")
+def test_a_large_term_does_not_swallow_the_small_ones():
+    """A compiler that took sums to be associative would drop their compensation."""
+    param = torch.empty_permuted((2, 64, 2), (1, 2, 0), device=DEVICE).fill_(1)
+    param[:, 0] = 4096
+    param.grad = param.clone()
+    assert_sums_are_accurate(param)
+
+
 def test_a_parameter_with_gaps():
     assert_follows_the_oracle([randn(40, 160)[:, ::2], randn(64)[::2]], **MANUAL)
 

@@ -10,11 +10,12 @@ import triton.language as tl
 
 from fused_ops.kernels.adafactor import pieces
 from fused_ops.kernels.lists import walk
-from fused_ops.kernels.lists.squares import add_up
 from fused_ops.kernels.rounding import widen
 from fused_ops.kernels.steps import shared
+from fused_ops.kernels.sums import add, add_up
 
 _COUNTS = ["entries", "count", "search_steps", "tasks", "bands", "term_count"]
+_RUN = tl.constexpr(32)  # tiles, which are few enough to add up plainly
 
 
 @triton.jit
@@ -50,13 +51,17 @@ def tiled_ys(
             width, stride = pieces.on_path(piece, entry, path, PATHS)
             if width > 0:
                 rows = tl.arange(0, ROWS // 8 if path + 1 < PATHS else ROWS)[:, None]  # few, to need few registers
-                sums = tl.zeros((rows.shape[0], LANES), tl.float32)
-                for row in range(0, height, rows.shape[0]):
-                    grads = walk.address(entry, 1, GRADS, start + tl.cast(row, tl.int64) * stride + column, path)
-                    mask = (rows < height - row) & (lanes[None, :] < width - column)
-                    g = _load(grads, rows * stride + lanes[None, :], mask) * factor
-                    sums += g * g
-                _y = _updated(ys + column, lanes, lanes < width - column, tl.sum(sums, 0), height, rate, eps)
+                total = tl.zeros((LANES,), tl.float32)
+                lost = total
+                for first in range(0, height, _RUN * rows.shape[0]):
+                    sums = tl.zeros((rows.shape[0], LANES), tl.float32)
+                    for row in range(first, tl.minimum(first + _RUN * rows.shape[0], height), rows.shape[0]):
+                        grads = walk.address(entry, 1, GRADS, start + tl.cast(row, tl.int64) * stride + column, path)
+                        mask = (rows < height - row) & (lanes[None, :] < width - column)
+                        g = _load(grads, rows * stride + lanes[None, :], mask) * factor
+                        sums += g * g
+                    total, lost = add(total, lost, tl.sum(sums, 0))
+                _y = _updated(ys + column, lanes, lanes < width - column, total, height, rate, eps)
 
 
 @triton.jit(do_not_specialize=_COUNTS[:4])
@@ -86,20 +91,21 @@ def tiled_xs(
                 offsets = rows[:, None] * stride + lanes[None, :]
                 sums = tl.zeros((ROWS,), tl.float32)
                 sums_over_ys, weight_sums = sums, sums
+                lost, lost_over_ys, weights_lost = sums, sums, sums
                 for column in range(0, width, lanes.shape[0]):
                     mask = (rows[:, None] < height - row) & (lanes[None, :] < width - column)
                     y = _load(ys + column, lanes, lanes < width - column)
                     inverse = 1.0 / tl.where(pieces.are_below(width - column, lanes.shape[0]), y, 1.0)
                     g = _load(walk.address(entry, 1, GRADS, first + column, path), offsets, mask) * factor
-                    sums += tl.sum(g * g, 1)
-                    sums_over_ys += tl.sum(g * g * inverse[None, :], 1)
+                    sums, lost = add(sums, lost, tl.sum(g * g, 1))
+                    sums_over_ys, lost_over_ys = add(sums_over_ys, lost_over_ys, tl.sum(g * g * inverse[None, :], 1))
                     if PARAMS is not None:
                         p = _load(walk.address(entry, 0, PARAMS, first + column, path), offsets, mask)
                         if COMPENSATIONS is not None:
                             end = (width - column) * walk.present(entry, COMPENSATIONS_AT)
-                            lost = walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, first + column, path)
-                            p += _load(lost, offsets, (rows[:, None] < height - row) & (lanes[None, :] < end))
-                        weight_sums += tl.sum(p * p, 1)
+                            rests = walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, first + column, path)
+                            p += _load(rests, offsets, (rows[:, None] < height - row) & (lanes[None, :] < end))
+                        weight_sums, weights_lost = add(weight_sums, weights_lost, tl.sum(p * p, 1))
                 x = _updated(xs + row, rows, rows < height - row, sums, width, rate, eps)
                 is_a_row = pieces.are_below(height - row, ROWS)
                 tl.store(partials + task, tl.sum(sums_over_ys / tl.where(is_a_row, x, 1.0), 0))
@@ -154,31 +160,32 @@ def stacked(
         mask = lanes < matrices
 
         for column in range(0, width * has_ys):
-            sums = zeros
+            sums, lost = zeros, zeros
             for row in range(0, height):
                 g = _load(walk.address(entry, 1, GRADS, start + row * x_stride + column * y_stride, 0), offsets, mask)
-                sums += (g * factor) * (g * factor)
+                sums, lost = add(sums, lost, (g * factor) * (g * factor))
             _updated(ys + column, y_offsets, mask, sums, height, rate, eps)
         tl.debug_barrier()
 
         x_total, update_squares, weight_squares = zeros, zeros, zeros
+        x_lost, update_lost, weights_lost = zeros, zeros, zeros
         for row in range(0, height):
-            sums, sums_over_ys = zeros, zeros
+            sums, lost, sums_over_ys, lost_over_ys = zeros, zeros, zeros, zeros
             for column in range(0, width):
                 at = start + row * x_stride + column * y_stride
                 g = _load(walk.address(entry, 1, GRADS, at, 0), offsets, mask) * factor
                 y = _load(ys + column, y_offsets, lanes < matrices * has_ys) + (1 - has_ys).to(tl.float32)
-                sums += g * g
-                sums_over_ys += g * g / y
+                sums, lost = add(sums, lost, g * g)
+                sums_over_ys, lost_over_ys = add(sums_over_ys, lost_over_ys, g * g / y)
                 if PARAMS is not None:
                     p = _load(walk.address(entry, 0, PARAMS, at, 0), offsets, mask)
                     if COMPENSATIONS is not None:
                         end = matrices * walk.present(entry, COMPENSATIONS_AT)
                         p += _load(walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, at, 0), offsets, lanes < end)
-                    weight_squares += p * p
+                    weight_squares, weights_lost = add(weight_squares, weights_lost, p * p)
             x = _updated(xs + row, x_offsets, mask, sums, width, rate, eps)
-            x_total += x
-            update_squares += sums_over_ys / x
+            x_total, x_lost = add(x_total, x_lost, x)
+            update_squares, update_lost = add(update_squares, update_lost, sums_over_ys / x)
 
         mean = x_total * (has_ys.to(tl.float32) / height.to(tl.float32)) + (1 - has_ys).to(tl.float32)
         term = terms + (tl.load(piece + pieces.FIRST_TERM) + number)

@@ -8,9 +8,9 @@ from fused_ops.abi.adafactor import Own
 from fused_ops.abi.steps import Column
 from fused_ops.kernels.adafactor import pieces
 from fused_ops.kernels.lists import walk
-from fused_ops.kernels.lists.squares import add_up
 from fused_ops.kernels.rounding import narrow, noise_for, rounded, upper_noise, widen
 from fused_ops.kernels.steps import shared
+from fused_ops.kernels.sums import add, add_up
 
 _NUMEL = tl.constexpr(layout.NUMEL)
 _BETA1 = tl.constexpr(int(Column.OWN + Own.BETA1))
@@ -173,8 +173,9 @@ def update_stacked(
         x_offsets = pieces.lane_offsets(piece, 1, LANES, STRIDED)
         y_offsets = pieces.lane_offsets(piece, 2, LANES, STRIDED)
         x_total, lacks_ys = tl.zeros((LANES,), tl.float32), (1 - has_ys).to(tl.float32)
+        x_lost = x_total
         for row in range(0, height * has_ys):
-            x_total += tl.load(xs + row + x_offsets, lanes < matrices, other=0.0)
+            x_total, x_lost = add(x_total, x_lost, tl.load(xs + row + x_offsets, lanes < matrices, other=0.0))
         mean = x_total / height.to(tl.float32) + lacks_ys
         for row in range(0, height):
             x_gain = tl.rsqrt(tl.load(xs + row + x_offsets, lanes < matrices, other=0.0) / mean) * scale

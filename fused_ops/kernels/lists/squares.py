@@ -6,6 +6,7 @@ import triton.language as tl
 from fused_ops.abi.foreach import NORM_INDEX
 from fused_ops.kernels.lists import walk
 from fused_ops.kernels.rounding import narrow
+from fused_ops.kernels.sums import add_up
 
 _NORM_INDEX = tl.constexpr(NORM_INDEX)
 
@@ -33,15 +34,6 @@ def chunk_squares(
                 squares += grad * grad
             total += tl.sum(squares, 0)
         tl.store(partials + first + chunk, total)
-
-
-@triton.jit
-def add_up(partials, count, factor, BLOCK: tl.constexpr):
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for offset in range(0, count, BLOCK):
-        lanes = offset + tl.arange(0, BLOCK)
-        sums += tl.load(partials + lanes, lanes < count, other=0.0) * factor
-    return tl.sum(sums, 0)
 
 
 @triton.jit(do_not_specialize=["count"])

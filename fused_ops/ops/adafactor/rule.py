@@ -61,8 +61,9 @@ def _problem(sublist: Sublist, options: _Options, kernel: AnyKernel) -> ListProb
     if kernel is not specs.UPDATE:
         streams = {"grads": streams["grads"]}
     read = sum(dtype.itemsize for dtype in streams.values())
+    switches = options.switches + ([specs.WITH_WEIGHTS] if kernel is specs.XS and options.sums_weights else [])
     return ListProblem(
-        variant=" ".join([*(f"{name}={dtype_name(dtype)}" for name, dtype in streams.items()), *options.switches]),
+        variant=" ".join([*(f"{name}={dtype_name(dtype)}" for name, dtype in streams.items()), *switches]),
         per_element=Traffic(read=read, written=read - streams["grads"].itemsize),
         entries=len(sublist.entries),
         total_elements=max(1, int(sublist.numels.sum())),

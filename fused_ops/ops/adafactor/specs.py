@@ -14,6 +14,9 @@ from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, around,
 from fused_ops.sizes import power_of_two_below
 
 MOST_ROWS = 64
+# Given more, ptxas takes them, and a core holds fewer programs of these two passes over the gradient.
+_MAX_REGISTERS = {"ys": 72, "xs": 80}
+WITH_WEIGHTS = "weights"  # in the variant of `XS` that sums the weights too, and would spill at that limit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,12 +45,15 @@ Kernel = KernelSpec[ListProblem, TileConfig]
 _Heuristic = Callable[[ListProblem, Target], TileConfig]
 
 
-def _fixed(rows: int, lanes: int) -> _Heuristic:
+def _fixed(rows: int, lanes: int, max_registers: int) -> _Heuristic:
     def heuristic(problem: ListProblem, target: Target) -> TileConfig:
         config = FixedConfig(block_rows=rows, block=lanes)
         if target.backend == "ascend":
             return dataclasses.replace(config, programs_per_core=1, multibuffer=ASCEND.buffers_twice(target))
-        return dataclasses.replace(config, num_warps=128 // warp_size(target)) if target.backend == "gpu" else config
+        if target.backend == "gpu":
+            limit = 0 if WITH_WEIGHTS in problem.variant.split() else max_registers
+            return dataclasses.replace(config, num_warps=128 // warp_size(target), max_registers=limit)
+        return config
 
     return heuristic
 
@@ -59,7 +65,7 @@ def _fixed_kernel(name: str, module: str, function: str, tiles: PerBackend[tuple
         functions=(JitFunction(f"fused_ops.kernels.adafactor.{module}", function),),
         config_type=FixedConfig,
         shape_rank=2,
-        heuristics=PerBackend(**{backend: _fixed(*tile) for backend, tile in vars(tiles).items()}),
+        heuristics=PerBackend(**{backend: _fixed(*tile, _MAX_REGISTERS.get(name, 0)) for backend, tile in vars(tiles).items()}),
         search_spaces=None,
         bytes_moved=_reads_gradients if name in ("ys", "xs") else streams_nothing,
     )
