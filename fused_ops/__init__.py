@@ -33,8 +33,8 @@ from fused_ops.ops.modulation.functions import (
 )
 from fused_ops.ops.norm_rope.operator import norm_rope
 from fused_ops.runtime.scope import record_launches, use_backend, use_config
+from fused_ops.runtime.version import __version__ as __version__
 
-__version__ = "0.3.0"
 __all__ = [
     "ArgumentError",
     "aclnn",

@@ -4,6 +4,7 @@ Most are looked up only when they are called, so that a change in torch spares t
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +52,17 @@ def is_batched(tensor: Tensor) -> bool:
 def storage_identity(tensor: Tensor) -> int | None:
     """Returns a number that only the views of one storage share, even if that has no memory."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def tensors_on_storage(tensor: Tensor) -> int:
+    """Returns how many tensors share this one's memory, itself included."""
+    holders = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return holders - 1  # the storage's Python object holds it too
+
+
+def without_memory(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns an instance of a subclass that has `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
@@ -144,6 +156,29 @@ def queue_after_backward(callback: Callable[[], None]) -> None:
 
 def running_autograd_node() -> Any:
     return torch._C._current_autograd_node()
+
+
+def is_accumulating_a_gradient() -> bool:
+    """Returns whether autograd itself, compiled or not, has called the hook that is running."""
+    return type(running_autograd_node()).__name__ == "AccumulateGrad" or is_in_compiled_autograd()
+
+
+def is_in_compiled_autograd() -> bool:
+    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
+def constant_factor(node: Any) -> Tensor | None:
+    """Returns the tensor by which an autograd node multiplies a single number, if it is such a product."""
+    is_a_product = node.name() == "MulBackward0" and node.next_functions[1][0] is None
+    return node._saved_other if is_a_product and math.prod(node._input_metadata[0].shape) == 1 else None
+
+
+def loss_scale_of(scaler: Any) -> Tensor | None:
+    return getattr(scaler, "_scale", None)
+
+
+def job_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:

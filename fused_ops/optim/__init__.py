@@ -15,14 +15,14 @@ __all__ = ["AccumulatingAdam", "Adafactor", "Adam", "AdamW", "AdamW8bit", "Lion"
 
 
 def load_planner(allow_partial_load: bool = False) -> "LoadPlanner":
-    """Returns a planner for `torch.distributed.checkpoint.load` that reads optimizer state in its saved form.
+    """Returns a planner with which `torch.distributed.checkpoint.load` brings all that was saved for our optimizers.
 
-    The default planner fills in only the tensors that the optimizer already has. This one also reads float moments for
-    an 8-bit optimizer, 8-bit moments for a float one, and the sums that an `AccumulatingAdam` held.
+    torch's planner reads only the keys that the optimizer already has. With this one, a distributed checkpoint loads as
+    any other does: every option and every key of state arrives, or the load is refused.
 
     Args:
-        allow_partial_load: Accept a checkpoint that lacks some keys, as one of torch's optimizer lacks our options.
+        allow_partial_load: Accept a checkpoint that lacks some of the model's parameters, or other keys.
     """
-    from fused_ops.optim._planner import MatchingPlanner  # importing torch's planner takes about a second
+    from fused_ops.optim._planner import CheckpointLedPlanner  # importing torch's planner takes about a second
 
-    return MatchingPlanner(allow_partial_load=allow_partial_load)
+    return CheckpointLedPlanner(allow_partial_load=allow_partial_load)

@@ -15,7 +15,7 @@ from fused_ops.ops.foreach.accumulate import accumulate_
 from fused_ops.ops.steps.dispatch import step_
 from fused_ops.ops.steps.groups import Group
 from fused_ops.ops.steps.records import Control, Entries, Lists, Report
-from fused_ops.optim import _checkpoints, _options
+from fused_ops.optim import _checkpoints, _left_behind, _options
 from fused_ops.optim._base import FusedOptimizer, check_parameter
 from fused_ops.optim._checkpoints import MOMENTS
 from fused_ops.optim._loss_scaling import LossScaling
@@ -25,8 +25,7 @@ from fused_ops.runtime.scope import is_dry_run
 
 _ROWS = ("all", "upper", "lower")
 _ROUNDINGS = ("nearest", "stochastic", "auto")
-# A checkpoint with held sums says so in `rows`: a distributed load brings only the keys that a fresh optimizer has.
-_WITH_SUMS = ", with held sums"
+_HELD_SUMS = "held sums"
 _HOST = torch.device("cpu")
 
 
@@ -102,13 +101,16 @@ class AccumulatingAdam(FusedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """Returns the moments, any held sums and the options. The result loads under `weights_only=True`."""
         checkpoint = super().state_dict()
-        if self._holds_sums():
-            checkpoint["param_groups"][0]["rows"] += _WITH_SUMS
+        for index, group in enumerate(checkpoint["param_groups"]):
+            contents = [name for name in ("rounding", "seed") if name in group]
+            if index == 0 and self._holds_sums():
+                contents.append(_HELD_SUMS)
+            group["rows"] = _left_behind.with_contents(group["rows"], contents)
         return checkpoint
 
     def _loaded_options(self, own: ParamGroup, saved: ParamGroup) -> ParamGroup:
         options = own | saved
-        return options | {"rows": str(options["rows"]).removesuffix(_WITH_SUMS)}
+        return options | {"rows": _left_behind.without_contents(options["rows"])}
 
     def _check_group(self, group: ParamGroup) -> None:
         _settings(group)
@@ -127,12 +129,9 @@ class AccumulatingAdam(FusedOptimizer):
         """The one count goes with all the moments, so neither may come without the other."""
         saved_groups, name = checkpoint["param_groups"], "the checkpoint's param_groups[0]"
         keys = [key for group in saved_groups for key in group["params"] if checkpoint["state"].get(key)]
-        had_sums = str(saved_groups[0].get("rows")).endswith(_WITH_SUMS)
-        if had_sums and not any("grad_sum" in checkpoint["state"][key] for key in keys):
-            raise ArgumentError(
-                "the checkpoint was saved with held sums, but they were not loaded. Load a distributed checkpoint with "
-                "planner=fused_ops.optim.load_planner()"
-            )
+        has_sums = any("grad_sum" in checkpoint["state"][key] for key in keys)
+        for group in saved_groups:
+            _left_behind.check_contents(group.get("rows"), [*group, _HELD_SUMS] if has_sums else group)
         if keys:
             _checkpoints.check_keys(name, saved_groups[0], ("step",))
         count = _checkpoints.step_count(f"in {name}, step", saved_groups[0].get("step", 0), torch.int64, _HOST)

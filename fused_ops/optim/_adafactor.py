@@ -33,7 +33,8 @@ class Adafactor(RuleOptimizer):
 
     Args:
         params: Parameters of any shapes in float32, float16 or bfloat16, or dicts that define groups of them.
-        lr: The learning rate: a number, or a tensor of one element. It must be None with `relative_step`.
+        lr: The learning rate: a number, or a tensor of one element. It must be None with `relative_step`, and may
+            be None if every group has its own.
         eps: What is added to the gradient's square, and the least scale for `scale_parameter`.
         clip_threshold: The largest root mean square of a tensor's update, before the learning rate.
         decay_rate: At step t, the second moments decay by `1 - t ** decay_rate`.
@@ -96,6 +97,10 @@ class Adafactor(RuleOptimizer):
             "decay_rate": group["decay_rate"],
             **{name: 1.0 if group[name] else 0.0 for name in ("scale_parameter", "relative_step", "warmup_init")},
         }
+
+    def _check_defaults(self, defaults: ParamGroup) -> None:
+        """Every group may have a learning rate of its own."""
+        super()._check_defaults(defaults | {"lr": 0.0} if defaults["lr"] is None else defaults)
 
     def _check_group(self, group: ParamGroup) -> None:
         _refuse_shards(group["params"])

@@ -121,9 +121,14 @@ class Adam(RuleOptimizer):
             return super()._loaded_state(name, saved, param, group)
         return _state.loaded((), _state.Saved(name, coded), param, group)
 
+    def _check_foreign_state(self, name: str, saved: dict[str, Any], param: Tensor) -> None:
+        if not _bitsandbytes.is_theirs(saved):
+            super()._check_foreign_state(name, saved, param)
+
     def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
-        others = {key: saved for key, saved in checkpoint["state"].items() if not _bitsandbytes.is_theirs(saved)}
-        return super()._loaded_groups(groups, checkpoint | {"state": others})
+        if any(map(_bitsandbytes.is_theirs, checkpoint["state"].values())):  # its groups do not say so
+            groups = [group | {"decoupled_weight_decay": True} for group in groups]
+        return super()._loaded_groups(groups, checkpoint)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state and the options, as torch does. The result loads under `weights_only=True`.
@@ -211,10 +216,14 @@ class AdamW(Adam):
             **options,
         )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in self.param_groups:  # as torch does, even for a checkpoint of Adam's
-            group["decoupled_weight_decay"] = True
+    def _loaded_options(self, own: ParamGroup, saved: ParamGroup) -> ParamGroup:
+        options = super()._loaded_options(own, saved)
+        if not options["decoupled_weight_decay"] and own["decoupled_weight_decay"] and options["weight_decay"] != 0:
+            raise ArgumentError(
+                "the checkpoint's weight_decay is an L2 penalty, and AdamW's is decoupled. Load it into Adam, or set "
+                "decoupled_weight_decay in its groups"
+            )
+        return options | {"decoupled_weight_decay": own["decoupled_weight_decay"]}
 
 
 class AdamW8bit(AdamW):

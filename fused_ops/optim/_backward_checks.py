@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
+from fused_ops.optim._surroundings import instances_of
 
 _GIVE_NUMBERS = ("item", "tolist", "numpy", "__float__", "__int__", "__bool__")
 _COPY_A_DTYPE = ("to", "type_as")
@@ -85,25 +86,44 @@ def _nodes_before(losses: Any) -> Iterator[Any]:
             yield node
 
 
-class WarnIfCompiledWhole(TorchFunctionMode):
-    """A compiled graph's backward is one node, which gives all its gradients at once."""
+def _refuse_a_scaled_loss(nodes: Sequence[Any]) -> None:
+    """A scaler marks nothing, so the scalers are sought among all objects. That is slow, and seldom needed."""
+    factors = [factor for factor in map(torch_internals.constant_factor, nodes) if factor is not None]
+    scalers = instances_of(torch.amp.GradScaler) if factors else []
+    if any(torch_internals.loss_scale_of(scaler) is factor for scaler in scalers for factor in factors):
+        raise ArgumentError(
+            "step_in_backward() was given a loss that a GradScaler has scaled, as under float16 mixed precision. The "
+            "scaler would never see the gradients, or unscale them. Use bfloat16, or step()"
+        )
+
+
+class CheckTheGraph(TorchFunctionMode):
+    """Looks at the graph that `backward()` is called on, before that runs."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         super().__init__()
         self._sizes = {id(param): param.numel() for param in params if param.requires_grad}
+        self._check_eagerly = torch.compiler.disable(self._check)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in (Tensor.backward, torch.autograd.backward) and any(map(self._gives_most, _nodes_before(args[0]))):
+        if func in (Tensor.backward, torch.autograd.backward):
+            self._check_eagerly(args[0])
+        return func(*args, **(kwargs or {}))
+
+    def _check(self, losses: Any) -> None:
+        nodes = list(_nodes_before(losses))
+        _refuse_a_scaled_loss(nodes)
+        if any(map(self._gives_most, nodes)):
             warnings.warn(
                 "fused_ops: step_in_backward() saves little memory here, since one compiled graph gives most of the "
                 "gradients at once. Use regional compilation: compile each block, as compile_repeated_blocks() does.",
-                stacklevel=3,
+                stacklevel=5,
             )
-        return func(*args, **(kwargs or {}))
 
     def _gives_most(self, node: Any) -> bool:
+        """A compiled graph's backward is one node, which gives all its gradients at once."""
         if node.name() != "CompiledFunctionBackward":
             return False
         leaves = {id(getattr(before, "variable", None)) for before, _ in node.next_functions}

@@ -63,6 +63,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _take_loaded_state(self, state: dict[Tensor, dict[str, Any]]) -> None:
         self.state.update(state)
 
+    def _undo_refused_load(self) -> None:
+        """Undoes what a distributed load has written into the state before it was refused."""
+
     def _update(self, scaling: LossScaling) -> None:
         raise NotImplementedError
 
@@ -142,7 +145,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 bitsandbytes.
 
         Raises:
-            ArgumentError: If the checkpoint is foreign or damaged. The optimizer is then left as it was.
+            ArgumentError: If the checkpoint is foreign, incomplete or damaged. The optimizer is then left as it was.
         """
         _checkpoints.check_keys("the checkpoint", state_dict, ())
         state: dict[Any, Any] = {}
@@ -151,16 +154,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             _checkpoints.check_layout(loaded, self.param_groups)
             groups, remaining = [], dict(loaded["state"])
             for own, saved in zip(self.param_groups, loaded["param_groups"], strict=True):
+                _checkpoints.check_rule(self, own, saved)
                 group = self._loaded_options(own, _options.plain(saved))
+                group.pop(_checkpoints.MISPLACED, None)
                 for name, value in saved.items():
                     if isinstance(value, Tensor) and isinstance(own.get(name), Tensor):
                         group[name] = value.to(own[name].device)
                 self._check_group(group | {"params": own["params"]})
                 groups.append(group)
                 for param, key in zip(own["params"], saved["params"], strict=True):
-                    if key in remaining:
+                    if saved_state := remaining.pop(key, None):
                         name = _checkpoints.state_name(key)
-                        state[param] = self._loaded_state(name, dict(remaining.pop(key)), param, group)
+                        state[param] = self._loaded_state(name, dict(saved_state), param, group)
             return loaded | {"state": remaining, "param_groups": self._loaded_groups(groups, loaded)}
 
         # As hooks, so that the user's own pre-hooks come before, and post-hooks after.
@@ -169,4 +174,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self._take_loaded_state(state), prepend=True),
             torch.no_grad(),
         ):
-            super().load_state_dict(state_dict)
+            try:
+                super().load_state_dict(state_dict)
+            except ArgumentError:
+                self._undo_refused_load()
+                raise

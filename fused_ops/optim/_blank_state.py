@@ -20,7 +20,7 @@ from fused_ops.ops import shards
 from fused_ops.optim._options import ParamGroup
 from fused_ops.runtime import memory
 
-_BLANKS = {"ema": math.nan, "exp_avg_sq": -0.0, "exp_avg_units": -0.0, "exp_avg_sq_row": -0.0}
+_BLANKS = {"step": 1, "ema": math.nan, "exp_avg_sq": -0.0, "exp_avg_units": -0.0, "exp_avg_sq_row": -0.0}
 
 
 def step_learns_nothing(groups: list[ParamGroup]) -> bool:
@@ -36,8 +36,19 @@ def step_learns_nothing(groups: list[ParamGroup]) -> bool:
 def make_blank(states: Iterable[dict[str, Any]]) -> None:
     for state in states:
         for key, value in state.items():
-            if isinstance(value, Tensor) and key != "step":
+            if isinstance(value, Tensor):
                 shards.local(value).fill_(_BLANKS.get(key, 0))
+
+
+def is_blank(state: Mapping[str, Any]) -> bool:
+    """Returns whether the state has counted one step, and holds nothing else."""
+    tensors = [
+        part
+        for key, value in state.items()
+        if key != "step" and isinstance(value, Tensor)
+        for part in memory.parts(value)
+    ]
+    return bool(state.get("step") == 1) and not any((part.ne(0) & part.eq(part)).any() for part in tensors)
 
 
 def has_blank_average(state: Mapping[str, Any]) -> bool:

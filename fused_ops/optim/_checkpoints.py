@@ -14,6 +14,15 @@ from fused_ops.runtime import memory
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 ANY_FLOAT = (*FLOATS, torch.float64)
+# Our planner gives every group this key. It lists the parameters that the saved group did not have.
+MISPLACED = "misplaced_params"
+# A group that has one of these options is of a rule that reads it.
+_RULE_OPTIONS = (
+    *("amsgrad", "betas", "beta1", "decay_rate", "ema_decay", "rows"),
+    *("beta2_decay", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"),
+)
+# Other libraries' rules differ from ours where one of these is set.
+_RULE_SWITCHES = ("caution", "corrected_weight_decay", "eps", "fixed_decay", "maximize", "weight_decay")
 
 
 def check_keys(name: str, value: Any, keys: Sequence[str]) -> None:
@@ -34,6 +43,8 @@ def check_layout(checkpoint: Mapping[str, Any], own_groups: Sequence[ParamGroup]
         check_keys(f"the checkpoint's param_groups[{index}]", group, ("params",))
         if not isinstance(group["params"], Sequence):
             raise ArgumentError(f"the checkpoint's param_groups[{index}] has params that are not a list")
+        if misplaced := group.get(MISPLACED):
+            raise ArgumentError(f"the checkpoint's param_groups[{index}] lacks the parameters {misplaced!r:.200}")
     sizes, own_sizes = [len(group["params"]) for group in groups], [len(group["params"]) for group in own_groups]
     if sizes != own_sizes:
         raise ArgumentError(f"the checkpoint's parameter groups have sizes {sizes}; expected {own_sizes}")
@@ -45,6 +56,19 @@ def check_layout(checkpoint: Mapping[str, Any], own_groups: Sequence[ParamGroup]
             check_keys(state_name(key), saved, ())
         elif isinstance(saved, Mapping) and any(name in saved for name in ("step", *MOMENTS)):
             raise ArgumentError(f"{state_name(key)} belongs to no parameter in the checkpoint's groups")
+
+
+def check_rule(optimizer: torch.optim.Optimizer, own: ParamGroup, saved: ParamGroup) -> None:
+    """Refuses a group of another update rule. Its state may have the right keys, but its rate would be far off."""
+    kind = type(optimizer).__name__
+    unknown = [name for name in _RULE_OPTIONS if name in saved and name not in own]
+    unknown += [
+        name for name in _RULE_SWITCHES if name not in optimizer.defaults and saved.get(name) and not own.get(name)
+    ]
+    if unknown:
+        raise ArgumentError(f"the checkpoint is of another optimizer: it has {unknown[0]}, which {kind} does not take")
+    if "betas" in saved and "eps" in own and not saved.keys() & {"eps", "amsgrad", "rows"}:
+        raise ArgumentError(f"the checkpoint is of another optimizer: it has betas but no eps, unlike {kind}")
 
 
 def state_name(key: object) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_ops.errors import ArgumentError
 from fused_ops.ops import shards
-from fused_ops.optim import _blank_state
+from fused_ops.optim import _blank_state, _surroundings
 from fused_ops.runtime import memory
 
 
@@ -67,7 +67,8 @@ class EmaAccess:
             A dict that `model.load_state_dict` accepts. Like any state dict, it holds no copies.
 
         Raises:
-            ArgumentError: If no group has `ema_decay`, or the model's state dict does not hold these very parameters.
+            ArgumentError: If no group has `ema_decay`, if the model's state dict does not hold these very parameters,
+                or if the model has a trainable parameter that this optimizer does not step.
         """
         averages = {id(param): ema for param, ema in self._averages()}
         shards.refuse_fsdp1(model.parameters(), "ema_state_dict()", "Its state dict holds gathered copies")
@@ -82,6 +83,12 @@ class EmaAccess:
                 "the model's state dict does not hold the parameters that this optimizer averages; expected the model "
                 "that it steps, and not a copy"
             )
+        for name, param in model.named_parameters():
+            if param.requires_grad and id(param) not in averages:
+                raise ArgumentError(
+                    f"{name} requires a gradient but is not this optimizer's, as under ZeRO, so it has no average; "
+                    "expected a model whose other parameters are frozen"
+                )
         for name, value in state_dict.items():
             if isinstance(value, Tensor):
                 ema = averages.get(id(value))
@@ -95,13 +102,15 @@ class EmaAccess:
         It holds a copy of the weights meanwhile.
 
         Raises:
-            ArgumentError: If no group has `ema_decay`, or under FSDP1.
+            ArgumentError: If no group has `ema_decay`, or under FSDP1 or ZeRO.
             RuntimeError: If it is already in force, or `step()` or `state_dict()` is called inside the block.
         """
         if self._swapped:
             raise RuntimeError("swap_ema() is already in force")
         averages = [(param, ema) for param, ema in self._averages() if ema is not None]
         shards.refuse_fsdp1([param for param, _ in averages], "swap_ema()", "It keeps gathered copies of the weights")
+        if _surroundings.is_one_ranks_part(self):
+            raise ArgumentError("swap_ema() cannot be used under ZeRO, where a rank has only some of the averages")
         for param, ema in averages:
             memory.check_copyable("a parameter", param, written=True)
             memory.check_copyable("an average", ema)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar, TypedDict
 
@@ -21,13 +22,25 @@ from fused_ops.ops.steps.dispatch import step_
 from fused_ops.ops.steps.groups import Group, Scheduled, snapshot
 from fused_ops.ops.steps.records import Control, Entries, Lists, Report
 from fused_ops.ops.steps.rule import Rule
-from fused_ops.optim import _backward_checks, _blank_state, _checkpoints, _in_backward, _lists, _options, _state
+from fused_ops.optim import (
+    _backward_checks,
+    _blank_state,
+    _checkpoints,
+    _in_backward,
+    _left_behind,
+    _lists,
+    _options,
+    _replicas,
+    _skips,
+    _state,
+)
 from fused_ops.optim._base import FusedOptimizer, check_parameter
 from fused_ops.optim._ema import EmaAccess
 from fused_ops.optim._loss_scaling import LossScaling
 from fused_ops.optim._options import ParamGroup
 from fused_ops.optim._sharded_step import ShardedStep
 from fused_ops.runtime import memory
+from fused_ops.runtime.scope import is_dry_run
 
 
 class SharedOptions(TypedDict, total=False):
@@ -76,6 +89,8 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
     _is_in_backward = False
     _has_stepped_in_backward = False
     _ranks: _Ranks | None = None
+    _has_compared_norms = False
+    _was_made_blank = False  # and nothing has been loaded since
 
     def __init__(self, params: ParamsT, defaults: ParamGroup, **options: Unpack[SharedOptions]) -> None:
         if unknown := options.keys() - SharedOptions.__annotations__.keys():
@@ -83,7 +98,7 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         given: dict[str, Any] = dict(options)
         fused_unscale, process_group = given.pop("fused_unscale", False), given.pop("process_group", None)
         defaults = defaults | _GROUP_DEFAULTS | {name: value for name, value in given.items() if value is not None}
-        self._checked_settings(_options.plain(defaults))
+        self._check_defaults(_options.plain(defaults))
         if process_group is not None:
             if not isinstance(process_group, torch.distributed.ProcessGroup):
                 raise ArgumentError(f"process_group is {process_group!r}; expected a ProcessGroup that has this rank")
@@ -92,6 +107,7 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         self._maybe_blank = []
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = dict.fromkeys(Report._fields)
+        self._skips = _skips.SkippedSteps()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -111,6 +127,9 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         """It is called on every step too, since schedulers and users write to the groups."""
         return _options.checked_settings(group, self._rule, self._settings(group), self._state_dtypes)
 
+    def _check_defaults(self, defaults: ParamGroup) -> None:
+        self._checked_settings(defaults)
+
     def _check_group(self, group: ParamGroup) -> None:
         self._checked_settings(group)
         self._refuse_unseen_shards(group)
@@ -126,7 +145,8 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         """Saved options replace the constructor's, unless they are shared ones that were off."""
         were_off = [name for name in ("max_grad_norm", "max_tensor_norm") if not saved.get(name)]
         were_off += [name for name in ("ema_decay", "state_dtype") if saved.get(name) is None]
-        return own | saved | {name: own[name] for name in were_off if own.get(name) is not None}
+        options = own | saved | {name: own[name] for name in were_off if own.get(name) is not None}
+        return options | {"rounding": _left_behind.without_contents(options["rounding"])}
 
     def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
         required = _state.required_keys(self._rule, param)
@@ -138,17 +158,41 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         return state
 
     def _loaded_groups(self, groups: list[ParamGroup], checkpoint: dict[str, Any]) -> list[ParamGroup]:
-        """Only in a checkpoint of ours can state without a count or moments be the user's own notes."""
-        for own, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
+        for own, saved, loaded in zip(self.param_groups, checkpoint["param_groups"], groups, strict=True):
+            members = []
             for param, key in zip(own["params"], saved["params"], strict=True):
-                if "rounding" not in saved and checkpoint["state"].get(key):
-                    required = _state.required_keys(self._rule, param)
-                    _checkpoints.check_keys(_checkpoints.state_name(key), checkpoint["state"][key], required)
+                state = checkpoint["state"].get(key) or {}
+                members.append(_left_behind.Loading(param, own=self.state.get(param, {}), saved=state))
+                # In a checkpoint of ours, state that has none of the rule's keys is the user's own notes.
+                if state and "rounding" not in saved:
+                    self._check_foreign_state(_checkpoints.state_name(key), state, param)
+            if _checkpoints.MISPLACED not in saved:
+                self._check_that_all_arrived(own, loaded, members)
+            _left_behind.check_contents(saved.get("rounding"), saved)
         return groups
+
+    def _check_foreign_state(self, name: str, saved: dict[str, Any], param: Tensor) -> None:
+        _checkpoints.check_keys(name, saved, _state.required_keys(self._rule, param))
+
+    def _check_that_all_arrived(
+        self, own: ParamGroup, loaded: ParamGroup, members: Sequence[_left_behind.Loading]
+    ) -> None:
+        """Checks a group that torch's own planner may have filled in."""
+        _left_behind.check_state(self._rule, own, loaded, members)
 
     def _take_loaded_state(self, state: dict[Tensor, dict[str, Any]]) -> None:
         super()._take_loaded_state(state)
         self._maybe_blank = [param for param, own in state.items() if _blank_state.has_blank_average(own)]
+        self._was_made_blank = False
+
+    @property
+    def _is_blank(self) -> bool:
+        """Says whether the state was made only for a distributed load to write into."""
+        return self._was_made_blank and bool(self._maybe_blank)
+
+    def _undo_refused_load(self) -> None:
+        if self._is_blank:
+            _blank_state.make_blank(self.state.values())
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state and the options, as torch does. The result loads under `weights_only=True`.
@@ -161,6 +205,8 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         for group in checkpoint["param_groups"]:
             if group["state_dtype"] is not None:  # torch's distributed state dicts cannot gather or offload a dtype
                 group["state_dtype"] = dtype_name(group["state_dtype"])
+            if group.get("max_tensor_norm"):
+                group["rounding"] = _left_behind.with_contents(group["rounding"], ["max_tensor_norm"])
         return checkpoint
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,6 +217,7 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         self._maybe_blank = []
         super().__setstate__(state)
         self._last_step = dict.fromkeys(Report._fields)
+        self._skips = _skips.SkippedSteps()
         for options in (self.defaults, *self.param_groups):
             options.pop("ema_started", None)  # release 0.2 saved it
         # A group added after loading must share the loaded limit.
@@ -188,6 +235,19 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
                     check_parameter("a parameter", param)
                     memory.check_copyable("a parameter", param, written=True)
                     self._fill_state(param, group, self.state[param])
+        if self._must_compare_norms():  # here, since a compiled step cannot
+            grads = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
+            if grads and not shards.any_distributed(grads):
+                self._compare_norms(sum_of_squares(grads, None))
+
+    def _must_compare_norms(self) -> bool:
+        if self._has_compared_norms or self._ranks is not None:
+            return False
+        return bool(self._max_grad_norm()) and shards.world_size() > 1 and not is_dry_run()
+
+    def _compare_norms(self, squares: Tensor) -> None:
+        if memory.parts(squares):
+            self._has_compared_norms = _replicas.compare(math.sqrt(squares.item()))
 
     def _lists_of(self, chosen: _lists.Active, states: list[dict[str, Any]]) -> tuple[Lists, Entries]:
         """Raises KeyError if any state is missing."""
@@ -226,9 +286,10 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
             gradients_are_final: In a job of several ranks, says that nothing reduces the plain parameters' gradients.
 
         Raises:
-            ArgumentError: With `max_grad_norm`, FSDP1, or what may be DDP, before anything is written.
-            RuntimeError: If a parameter gets a second gradient or is read after its step, or `step()` is called inside
-                the block.
+            ArgumentError: With `max_grad_norm`, a `GradScaler`, FSDP1, or what may be DDP, before anything is written.
+                Also if a gradient is clipped or read inside the block.
+            RuntimeError: If a parameter gets a second gradient or is read after its step, if `step()` is called inside
+                the block, or after a run of skipped steps.
         """
         check_number("bucket_bytes", bucket_bytes)
         self._refuse_in_backward("step_in_backward()")
@@ -239,7 +300,7 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
             )
         params = [param for group in self.param_groups for param in group["params"]]
         _backward_checks.refuse_unreduced_gradients(params, gradients_are_final)
-        with _in_backward.as_one_step(self), contextlib.ExitStack() as stack:
+        with _in_backward.as_one_step(self, params), contextlib.ExitStack() as stack:
             # Copies, so that every bucket has the same settings even if a scheduler runs inside the block.
             groups = [snapshot(group) for group in self._begin_step()]
             self._last_step.update(dict.fromkeys(Report._fields))
@@ -248,9 +309,14 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
             step = functools.partial(self._step_bucket, groups)
             stack.enter_context(_in_backward.Buckets(params, step, bucket_bytes).collecting())
             if not self._has_stepped_in_backward:
-                self._has_stepped_in_backward = True
-                stack.enter_context(_backward_checks.WarnIfCompiledWhole(params))
+                stack.enter_context(_backward_checks.CheckTheGraph(params))
             yield
+        self._has_stepped_in_backward = self._has_stepped_in_backward or self.step_skipped is not None
+        if self._skips.ends_a_run(self.step_skipped):
+            raise RuntimeError(
+                f"step_in_backward() skipped {_skips.RUN} steps in a row, in whole or in part, since their gradients "
+                "were not finite"
+            )
 
     def _step_bucket(self, groups: Sequence[Group], numbers: Collection[int]) -> None:
         """A limit of infinity clips nothing, and keeps an overflow from reaching the weights."""
@@ -277,15 +343,28 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
     def _update(self, scaling: LossScaling) -> None:
         """The gradients are left as they are."""
         self._refuse_in_backward("step()")
-        groups, is_first = self._begin_step(), not torch.compiler.is_compiling() and not self.state
+        groups, is_eager = self._begin_step(), not torch.compiler.is_compiling()
+        makes_blank_state = is_eager and not self.state and _blank_state.step_learns_nothing(self.param_groups)
+        if makes_blank_state:  # Adafactor's relative rate is not zero, and would decay the weights
+            groups = [self._checked_settings(group | {"weight_decay": 0.0}) for group in self.param_groups]
         control = Control(
             max_norm=float(self._max_grad_norm() or 0), grad_scale=scaling.grad_scale, found_inf=scaling.found_inf
         )
         report = self._step(groups, control, ranks=self._ranks)
         self._last_step["skipped"], self._last_step["grad_norm"] = report.skipped, report.grad_norm
-        if is_first and _blank_state.step_learns_nothing(self.param_groups):
+        if makes_blank_state:
             _blank_state.make_blank(self.state.values())
             self._maybe_blank.extend(self.state)
+            self._was_made_blank = True
+        # A scaler skips on purpose, until it has found its scale.
+        if is_eager and scaling.found_inf is None and self._clips() and self._skips.ends_a_run(report.skipped):
+            warnings.warn(
+                f"fused_ops: {_skips.RUN} steps in a row were skipped, since their gradients were not finite",
+                stacklevel=2,
+            )
+
+    def _clips(self) -> bool:
+        return any(group["max_grad_norm"] or group.get("max_tensor_norm") for group in self.param_groups)
 
     def _with_norms(self, grads: Sequence[Tensor], control: Control, ranks: _Ranks | None) -> Control:
         """Returns the control with the norms that its clipping needs."""
@@ -298,6 +377,8 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
             squares = (global_sum_of_squares if shards.any_distributed(grads) else sum_of_squares)(
                 grads, control.grad_scale
             )
+        if squares is not None and not torch.compiler.is_compiling() and self._must_compare_norms():
+            self._compare_norms(squares)
         if control.max_norm and ranks is not None:  # a rank that has no gradients takes part too
             own = torch.zeros((), dtype=torch.float32, device="cpu") if squares is None else squares
             squares = shards.summed_over_group(ranks.group, own)

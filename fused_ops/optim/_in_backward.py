@@ -1,5 +1,6 @@
 """Steps parameters as their gradients arrive, a bucket at a time."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -8,17 +9,19 @@ import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
+from fused_ops.errors import warn_once
 from fused_ops.ops import shards
-from fused_ops.ops.list_norms.clipping import refusing_to_clip
+from fused_ops.optim import _absent_gradients
 from fused_ops.optim._backward_checks import SteppedWeights
 
 
 @contextlib.contextmanager
-def as_one_step(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+def as_one_step(optimizer: torch.optim.Optimizer, params: Sequence[Tensor]) -> Iterator[None]:
     """Does what torch and its schedulers wrap around `step()`."""
     before, _ = torch_internals.step_hooks(optimizer)
-    for hook in before:
-        hook(optimizer, (optimizer,), {})
+    with _absent_gradients.hiding(params if before else ()):
+        for hook in before:
+            hook(optimizer, (optimizer,), {})
     yield
     torch_internals.mark_as_stepped(optimizer)
     _, after = torch_internals.step_hooks(optimizer)
@@ -40,35 +43,54 @@ def _when_backward_ends(callback: Callable[[], None]) -> None:
     queue(after_the_others)
 
 
+def _bytes_of(param: Tensor) -> int:
+    """Returns the global size, since ranks must cut their buckets alike for the collectives in a step to match."""
+    return param.numel() * param.element_size()
+
+
 class Buckets:
     """Parameters are known by their numbers in the optimizer. `step` updates those that it is given."""
 
     def __init__(self, params: Sequence[Tensor], step: Callable[[Collection[int]], None], bucket_bytes: float) -> None:
         self._params, self._step, self._bucket_bytes = params, step, bucket_bytes
+        self._arrived: set[int] = set()
         self._stepped: set[int] = set()
-        self._waiting: set[int] = set()
-        self._waiting_bytes = 0
+        self._bucket: set[int] = set()
+        self._bytes_in_bucket = 0
+        self._postponed: set[int] = set()  # until backward ends, since it may still read them
+        self._hidden: dict[int, Tensor] = {}  # gradients that wait for their step, and are not in `.grad`
         self._is_backward_running = False
         self._stepped_weights = SteppedWeights()
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
+        take = torch.compiler.disable(self._take)  # compiled autograd would trace it
         with contextlib.ExitStack() as stack:
             for number, param in enumerate(self._params):
                 if param.requires_grad:
-                    hook = functools.partial(self._take, number)
-                    stack.enter_context(param.register_post_accumulate_grad_hook(hook))
+                    stack.enter_context(param.register_post_accumulate_grad_hook(functools.partial(take, number)))
             stack.callback(self._stepped_weights.allow_reads)
-            stack.enter_context(refusing_to_clip(self._params))
+            stack.callback(self._show_gradients)
             # Or each device's gradients would arrive on a thread of their own.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield
         self._finish()
 
-    def _finish(self) -> None:
-        """Steps the last bucket, which also has the parameters whose only gradient is from before."""
+    def _show_gradients(self) -> None:
+        _absent_gradients.unmark(self._params)
+        while self._hidden:
+            number, gradient = self._hidden.popitem()
+            self._params[number].grad = gradient
+
+    def _end_backward(self) -> None:
         self._is_backward_running = False
         self._stepped_weights.allow_reads()
+        self._show_gradients()
+        self._finish()
+        _absent_gradients.mark(self._params[number] for number in self._stepped)
+
+    def _finish(self) -> None:
+        """Steps the last bucket, which also has the parameters whose only gradient is from before."""
         with_gradients = {number for number, param in enumerate(self._params) if param.grad is not None}
         again = with_gradients & self._stepped
         # On a single rank, DDP puts a gradient back although it had nothing to reduce.
@@ -79,32 +101,63 @@ class Buckets:
             )
         for number in again:
             self._params[number].grad = None
-        self._waiting = with_gradients - again
-        self._step_waiting()
+        self._bucket, self._bytes_in_bucket = set(), 0
+        self._step_and_free(with_gradients - again)
+        self._warn_if_most_were_postponed()
+
+    def _warn_if_most_were_postponed(self) -> None:
+        postponed, self._postponed = [self._params[number] for number in self._postponed], set()
+        if postponed and 2 * sum(map(_bytes_of, postponed)) > sum(_bytes_of(self._params[k]) for k in self._stepped):
+            warn_once(
+                "step_in_backward() saves little memory here, since most weights had to wait until backward ended. "
+                "Those are weights whose memory another tensor shares, as in a state dict that is still held, and "
+                "DTensors outside FSDP2."
+            )
 
     def _take(self, number: int, param: Tensor) -> None:
-        if param.grad is None:  # a custom function gave none
-            return
-        if number in self._stepped or number in self._waiting:
-            raise RuntimeError(
-                f"step_in_backward(): parameter {number}, of shape {list(param.shape)}, got a second gradient, but its "
-                "first has been taken for the step. Put only the last backward() inside the block, and use "
-                "use_reentrant=False for activation checkpointing."
-            )
-        if not self._is_backward_running:
+        if param.grad is None or isinstance(param.grad, _absent_gradients.AbsentGradient):
+            return  # a custom function gave no gradient
+        if number in self._arrived or number in self._stepped:
+            raise RuntimeError(_absent_gradients.SECOND_GRADIENT.format(list(param.shape)))
+        self._arrived.add(number)
+        self._bucket.add(number)
+        self._bytes_in_bucket += _bytes_of(param)
+        # FSDP2 calls the hooks itself, and gives the model copies. The model reads any other DTensor directly.
+        if shards.is_distributed(param) and torch_internals.is_accumulating_a_gradient():
+            self._postponed.add(number)
+        stepped = self._step_bucket() if self._bytes_in_bucket >= self._bucket_bytes else []
+        if torch_internals.is_in_compiled_autograd():  # it runs no callbacks, so the block's end finishes the step
+            if param.grad is not None:
+                self._hidden[number] = param.grad
+            _absent_gradients.mark([param, *stepped])
+        elif not self._is_backward_running:
             self._is_backward_running = True
-            _when_backward_ends(self._finish)
-        self._waiting.add(number)
-        # The global size, since ranks must cut their buckets alike for the collectives in a step to match.
-        self._waiting_bytes += param.grad.numel() * param.grad.element_size()
-        if self._waiting_bytes >= self._bucket_bytes:
-            self._stepped_weights.refuse_reads(self._step_waiting())
+            _when_backward_ends(self._end_backward)
+        self._stepped_weights.refuse_reads(stepped)
+
+    @functools.cached_property
+    def _params_by_storage(self) -> collections.Counter[int | None]:
+        plain = [param for param in self._params if not shards.is_distributed(param)]
+        return collections.Counter(map(torch_internals.storage_identity, plain))
+
+    def _has_an_alias(self, param: Tensor) -> bool:
+        """Autograd does not notice a change to an alias that a checkpoint, or a hook for saved tensors, holds."""
+        if shards.is_distributed(param):
+            return False
+        own_uses = self._params_by_storage[torch_internals.storage_identity(param)]
+        return torch_internals.tensors_on_storage(param) > own_uses
+
+    def _step_bucket(self) -> list[Tensor]:
+        """Returns the parameters that it stepped."""
+        bucket, self._bucket, self._bytes_in_bucket = self._bucket, set(), 0
+        self._postponed.update(number for number in bucket if self._has_an_alias(self._params[number]))
+        return self._step_and_free(bucket - self._postponed)
 
     @torch.no_grad()
-    def _step_waiting(self) -> list[Tensor]:
-        """Returns the parameters that it stepped."""
-        numbers, self._waiting, self._waiting_bytes = self._waiting, set(), 0
+    def _step_and_free(self, numbers: set[int]) -> list[Tensor]:
         params = [self._params[number] for number in numbers]
+        for number in numbers & self._hidden.keys():
+            self._params[number].grad = self._hidden.pop(number)
         if numbers:
             shards.wait_for_offloading(params)
             self._step(numbers)

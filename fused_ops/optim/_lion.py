@@ -1,18 +1,21 @@
 """Lion, from "Symbolic Discovery of Optimization Algorithms" (Chen and others, 2023)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from fused_ops.errors import ArgumentError
 from fused_ops.ops.steps.elementwise import ElementwiseRule, update_kernel
 from fused_ops.ops.steps.formula import rate_of
 from fused_ops.ops.steps.groups import BETAS, Scheduled
 from fused_ops.ops.steps.rule import State
-from fused_ops.optim import _options
+from fused_ops.optim import _checkpoints, _left_behind, _options
 from fused_ops.optim._engine import RuleOptimizer, SharedOptions
+from fused_ops.optim._left_behind import Loading
 from fused_ops.optim._options import ParamGroup
 
 
@@ -60,3 +63,22 @@ class Lion(RuleOptimizer):
 
     def _settings(self, group: ParamGroup) -> dict[str, Scheduled]:
         return _options.betas(group)
+
+    def _loaded_state(self, name: str, saved: dict[str, Any], param: Tensor, group: ParamGroup) -> dict[str, Any]:
+        """Other libraries' Lion keeps no count. Ours only seeds the stochastic rounding."""
+        if second_moments := [key for key in saved if str(key).startswith("exp_avg_sq")]:
+            raise ArgumentError(f"{name} is of another optimizer: it has {second_moments[0]}, which Lion does not keep")
+        return super()._loaded_state(name, {"step": 0} | saved if "exp_avg" in saved else saved, param, group)
+
+    def _check_foreign_state(self, name: str, saved: dict[str, Any], param: Tensor) -> None:
+        _checkpoints.check_keys(name, saved, ["exp_avg"])
+
+    def _check_that_all_arrived(self, own: ParamGroup, loaded: ParamGroup, members: Sequence[Loading]) -> None:
+        """AdamW's checkpoint has every key of Lion's, so after torch's planner only the values can tell them apart."""
+        super()._check_that_all_arrived(own, loaded, members)
+        was_filled_in = self._is_blank and any(one.own and one.saved.get("step") is one.own["step"] for one in members)
+        if was_filled_in and loaded["betas"][1] != own["betas"][1]:
+            raise ArgumentError(
+                f"the checkpoint has betas {loaded['betas']} and this Lion has {own['betas']}, so it may be of another "
+                f"optimizer. {_left_behind.ADVICE}"
+            )

@@ -50,18 +50,30 @@ def _like(one: State, param: Tensor) -> Tensor:
     return torch.empty(tuple(shape), dtype=torch.float32, device=param.device)
 
 
+def dtypes_by_key(declared: Sequence[State], param: Tensor, group: ParamGroup) -> dict[str, torch.dtype]:
+    """Returns the state that the group's options call for, apart from the count."""
+    dtypes = {
+        one.key: float_dtype(one, param, group)
+        for one in declared
+        if shape_of(one, param) is not None and (one.is_wanted is None or one.is_wanted(group))
+    }
+    if group["ema_decay"] is not None:
+        dtypes["ema"] = _SHARED_DTYPES["ema"]
+    if is_compensated(param, group):
+        dtypes["compensation"] = _SHARED_DTYPES["compensation"]
+    return dtypes
+
+
 def fill(declared: Sequence[State], param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
     """Makes whatever the state lacks."""
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device=shards.local(param).device)
-    for one in declared:
-        is_kept = shape_of(one, param) is not None and (one.is_wanted is None or one.is_wanted(group))
-        if is_kept and one.key not in state:
-            state[one.key] = torch.zeros_like(_like(one, param), dtype=float_dtype(one, param, group))
-    if group["ema_decay"] is not None and "ema" not in state:
-        state["ema"] = torch.empty_like(param, dtype=_SHARED_DTYPES["ema"]).copy_(param.detach())
-    if is_compensated(param, group) and "compensation" not in state:
-        state["compensation"] = torch.zeros_like(param, dtype=_SHARED_DTYPES["compensation"])
+    by_key = {one.key: one for one in declared}
+    for key, dtype in dtypes_by_key(declared, param, group).items():
+        if key not in state:
+            state[key] = torch.zeros_like(_like(by_key[key], param) if key in by_key else param, dtype=dtype)
+            if key == "ema":
+                state[key].copy_(param.detach())
 
 
 def loaded(declared: Sequence[State], saved: Saved, param: Tensor, group: ParamGroup) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.saved_views import recompute_views_of_inputs
+from fused_ops.runtime.version import put_version_in_cache_key
 
 Op = torch_internals.Op
 
@@ -34,6 +35,16 @@ def _refusing_cuda_graphs(fake: Callable[..., object]) -> Callable[..., object]:
     return checked
 
 
+def _keying_the_cache(fake: Callable[..., object]) -> Callable[..., object]:
+    """An op is traced before a cache is searched, and after the user has set any tag of their own."""
+
+    def keyed(*arguments: object) -> object:
+        put_version_in_cache_key()
+        return fake(*arguments)
+
+    return keyed
+
+
 def register(
     schema: str, implementation: Callable[..., object], fake: Callable[..., object], uploads: bool = False
 ) -> Op:
@@ -47,7 +58,7 @@ def register(
     name = _LIBRARY.define(schema, tags=tags)
     qualified = f"fused_ops::{name}"
     torch.library.register_kernel(qualified, _DISPATCH_KEYS, implementation, lib=_LIBRARY)
-    torch.library.register_fake(qualified, fake, lib=_LIBRARY)
+    torch.library.register_fake(qualified, _keying_the_cache(fake), lib=_LIBRARY)
     return getattr(torch.ops.fused_ops, name).default
 
 

@@ -1,13 +1,17 @@
 """The backend "fused_ops" with Inductor's code generation, which takes seconds for each graph."""
 
 import functools
+import uuid
 
 import pytest
 import torch
 import torch.nn.functional as F
 from graph_models import count_norms, make_inputs, make_model
 from graph_support import compare, formulas, fresh_compiler, without_code_generation  # noqa: F401
+from support import DEVICE
 from torch.utils.checkpoint import checkpoint
+
+import fused_ops
 
 
 def test_a_checkpointed_model_trains_on_one_graph_for_any_shape():
@@ -67,3 +71,22 @@ def test_settings_reach_inductor(settings, name):
 def test_an_unknown_setting_is_refused(settings):
     with pytest.raises(RuntimeError, match="fastest"):
         torch.compile(make_model(depth=1), backend="fused_ops", **settings)(**make_inputs())
+
+
+@pytest.mark.parametrize("backend", ["inductor", "fused_ops"])
+def test_a_cached_graph_serves_only_its_own_release(backend, monkeypatch):
+    def block(x, scale):
+        if backend == "inductor":
+            return fused_ops.ada_layer_norm(x, scale)
+        return torch.nn.functional.layer_norm(x, [8]) * (1 + scale)
+
+    def is_served_from_the_cache(release):
+        monkeypatch.setattr("fused_ops.runtime.version.__version__", release)
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        with torch.compiler.config.patch(cache_key_tag="the user's own"):
+            torch.compile(block, backend=backend)(torch.ones(2, 4, 8, device=DEVICE), torch.ones(8, device=DEVICE))
+        return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] > 0
+
+    old, new = str(uuid.uuid4()), str(uuid.uuid4())
+    assert [is_served_from_the_cache(release) for release in (old, old, new)] == [False, True, False]

@@ -317,3 +317,14 @@ torch.testing.assert_close(outputs, saved["outputs"])
 assert sum(launch.kernel.startswith(("ada_", "gated_residual")) for launch in launches) == 10
 """
     python("-c", script, ROOT / "tests/fixtures/pickled-model-0.2.pt")
+
+
+def test_a_flux_that_release_0_3_pickled_loads():
+    script = """
+import sys, torch, fused_ops
+saved = torch.load(sys.argv[1], weights_only=False)
+with torch.no_grad(), fused_ops.record_launches() as launches:
+    torch.testing.assert_close(saved["model"](**saved["inputs"]).sample, saved["output"])
+assert any(launch.kernel.startswith("norm_rope") for launch in launches)
+"""
+    python("-c", script, ROOT / "tests/fixtures/pickled-flux-0.3.pt")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import sys
 from pathlib import Path
 from unittest import mock
@@ -9,15 +10,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from distributed_run import make_model, whole
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from fused_ops import ArgumentError
 from fused_ops.ops import shards
-from fused_ops.optim import AdamW, AdamW8bit
+from fused_ops.optim import AdamW, AdamW8bit, load_planner
 
 X = torch.arange(8.0)
 
@@ -113,6 +117,79 @@ def a_process_group_sums_the_squares():
     assert optimizer.grad_norm == 2
 
 
+def clipping_is_refused_on_parts_and_unchanged_on_replicas():
+    def clipped(model):
+        optimizer = AdamW(model.parameters(), max_grad_norm=1.0)
+        model(X).sum().backward()
+        optimizer.step()
+        torch.testing.assert_close(optimizer.grad_norm, true_norm())
+
+    with mock.patch("fused_ops.optim._replicas._PATIENCE_SECONDS", 3.0):
+        if dist.get_rank() == 0:  # no other rank has this optimizer
+            private = AdamW([weight := torch.ones(4)], max_grad_norm=1.0)
+            weight.grad = torch.ones(4)
+            private.step()
+        clipped(DistributedDataParallel(make_model()))
+        clipped(DistributedDataParallel(make_model()))
+
+        model = make_model()
+        zero = ZeroRedundancyOptimizer(model.parameters(), AdamW, max_grad_norm=1.0)
+        model(X * 0).sum().mul(0).backward()
+        zero.step()  # the parts agree on a norm of zero
+        model(X).sum().backward()
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(ArgumentError, match="only a part of the gradients"):
+            zero.step()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def averages_are_refused_under_zero():
+    model = make_model()
+    zero = ZeroRedundancyOptimizer(model.parameters(), AdamW, ema_decay=0.5)
+    model(X).sum().backward()
+    zero.step()
+    with pytest.raises(ArgumentError, match="not this optimizer's"):
+        zero.optim.ema_state_dict(model)
+    with pytest.raises(ArgumentError, match="under ZeRO"), zero.optim.swap_ema():
+        pass
+
+
+def a_dtensor_outside_fsdp_is_not_read_after_its_step():
+    def trained(bucket_bytes):
+        weight, early = (distribute_tensor(torch.ones(4), mesh(), [Shard(0)]).requires_grad_() for _ in range(2))
+        optimizer = AdamW([weight, early], lr=0.5)
+        region = checkpoint(lambda x: (x * weight.detach()).exp(), early, use_reentrant=False)
+        with optimizer.step_in_backward(bucket_bytes):
+            (region * weight).sum().backward()
+        return whole(optimizer.state[early]["exp_avg"])
+
+    torch.testing.assert_close(trained(0), torch.full((4,), 0.1 * math.e))
+
+
+def our_planner_brings_sharded_state_that_was_not_asked_for():
+    def sharded(wrap):
+        torch.manual_seed(0)
+        return wrap(torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Linear(6, 4)))
+
+    wraps = [
+        functools.partial(fully_shard, mesh=mesh()),
+        functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=True),
+    ]
+    for number, wrap in enumerate(wraps):
+        folder, model, fresh = Path(sys.argv[1]) / f"planned{number}", sharded(wrap), sharded(wrap)
+        optimizer, resumed = AdamW(model.parameters(), amsgrad=True, ema_decay=0.5), AdamW(fresh.parameters())
+        model(X).sum().backward()
+        optimizer.step()
+        dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+        state = get_optimizer_state_dict(fresh, resumed)
+        dcp.load(state, checkpoint_id=folder, planner=load_planner())
+        set_optimizer_state_dict(fresh, resumed, state)
+        for old, new in zip(model.parameters(), fresh.parameters(), strict=True):
+            assert resumed.state[new].keys() >= optimizer.state[old].keys()
+            for key, value in optimizer.state[old].items():
+                assert torch.equal(shards.local(resumed.state[new][key]), shards.local(value))
+
+
 def offloaded_shards_stay_on_the_host():
     """The mesh claims a device, as under FSDP2's CPU offload."""
     on_device, waits = mesh(), mock.Mock()
@@ -137,6 +214,10 @@ CHECKS = {
         ranks_cut_buckets_alike,
         fsdp1_is_right_or_refused,
         a_process_group_sums_the_squares,
+        clipping_is_refused_on_parts_and_unchanged_on_replicas,
+        averages_are_refused_under_zero,
+        a_dtensor_outside_fsdp_is_not_read_after_its_step,
+        our_planner_brings_sharded_state_that_was_not_asked_for,
         offloaded_shards_stay_on_the_host,
     ],
 }

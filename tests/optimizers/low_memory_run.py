@@ -1,8 +1,10 @@
 """One rank of the tests of 8-bit moments and `step_in_backward`: low_memory_run.py FOLDER RANK WORLD_SIZE."""
 
 import sys
+import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -10,6 +12,7 @@ from distributed_run import whole
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
+from fused_ops import ArgumentError
 from fused_ops.optim import AdamW8bit
 
 
@@ -66,10 +69,12 @@ def after_backwards(rank, in_backward):
     for step in range(2):
         loss = model(torch.randn(3, 128, generator=torch.Generator().manual_seed(2 * step + rank))).square().mean()
         if in_backward:
+            warnings.filterwarnings("error", message=".*saves little memory")
             with optimizer.step_in_backward(bucket_bytes=0):
                 loss.backward()
-                stepped_early = all(param.grad is None for param in model.parameters())
-            assert stepped_early
+                assert all(optimizer.state[param]["step"] == step + 1 for param in model.parameters())
+                with pytest.raises(ArgumentError, match="inside step_in_backward"):
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         else:
             loss.backward()
             optimizer.step()

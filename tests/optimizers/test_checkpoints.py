@@ -93,7 +93,7 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(kind, message):
     ],
 )
 def test_another_optimizers_checkpoint_is_refused(source, kind):
-    with pytest.raises(ArgumentError, match=r"lacks (step|exp_avg)"):
+    with pytest.raises(ArgumentError, match=r"another optimizer|lacks exp_avg"):
         stepped(kind).load_state_dict(stepped(source).state_dict())
 
 

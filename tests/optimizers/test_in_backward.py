@@ -1,6 +1,7 @@
 """`step_in_backward` against `backward()`, `step()` and `zero_grad()`."""
 
 import copy
+import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_ops
 from fused_ops import ArgumentError
+from fused_ops.errors import warn_once
 from fused_ops.optim import Adam, AdamW, AdamW8bit
+from fused_ops.torch_internals import is_in_compiled_autograd
 
 
 class Model(torch.nn.Module):
@@ -159,12 +162,46 @@ def test_an_overflow_never_reaches_the_weights(bucket_bytes):
     model = Model()
     optimizer = AdamW(model.parameters())
     fused_step(optimizer, model(0))
-    before, scaler = copy.deepcopy(optimizer), torch.amp.GradScaler(DEVICE.type, init_scale=2.0**127)
-    fused_step(optimizer, scaler.scale(model(1) * 2**20), bucket_bytes)
+    before = copy.deepcopy(optimizer)
+    fused_step(optimizer, model(1) * 2.0**127 * 2**20, bucket_bytes)
     assert optimizer.step_skipped
     assert_same_state(optimizer, before)
-    with pytest.raises(AssertionError, match="No inf checks"):
-        scaler.update()
+
+
+@pytest.mark.parametrize("scale", [4.0, 2.0**127])
+def test_a_scaled_loss_is_refused_every_time(scale):
+    model, scaler = Model(), torch.amp.GradScaler(DEVICE.type, init_scale=scale)
+    optimizer = AdamW(model.parameters())
+    for seed in range(2):
+        assert_refused(optimizer, "GradScaler", (scaler.scale(model(seed)) / 2).backward)
+    fused_step(optimizer, model(0) * torch.tensor(scale / 2**126, device=DEVICE))
+    assert not optimizer.step_skipped
+
+
+def test_a_run_of_skipped_steps_is_an_error_and_single_ones_are_not():
+    optimizer = AdamW([weight := randn(3).requires_grad_()])
+
+    def train(factors):
+        for factor in factors:
+            fused_step(optimizer, (weight * factor).sum())
+
+    train(([math.inf] * 7 + [1.0]) * 2 + [1.0])
+    assert optimizer.state[weight]["step"] == 3
+    with pytest.raises(RuntimeError, match="8 steps in a row"):
+        train([math.nan] * 20)
+
+
+@pytest.mark.parametrize("option", ["max_grad_norm", "max_tensor_norm"])
+def test_step_warns_of_a_run_of_skipped_steps(option):
+    optimizer = AdamW([weight := randn(3)], **{option: 1.0})
+    weight.grad = torch.full_like(weight, math.nan)
+
+    def train():
+        for _ in range(20):
+            optimizer.step()
+
+    with pytest.warns(UserWarning, match="8 steps in a row"):
+        train()
 
 
 def test_one_skipped_bucket_is_reported():
@@ -197,15 +234,108 @@ def test_the_step_is_whole_when_backward_returns(reentrant, in_another_thread):
     assert_same_state(optimizer, expected)
 
 
-def test_our_clipping_is_refused_inside_the_block():
+def clip_by_hand(params, limit):
+    for param in params:
+        if param.grad is not None:
+            param.grad.data.clamp_(-limit, limit)
+
+
+CLIPPERS = [fused_ops.clip_grad_norm_, torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_, clip_by_hand]
+
+
+@pytest.mark.parametrize("clip", CLIPPERS)
+def test_clipping_is_refused_inside_the_block(clip):
     model, other = Model(), torch.nn.Linear(2, 2)
     other(torch.ones(2)).sum().backward()
     with AdamW(model.parameters()).step_in_backward():
         model(0).backward()
-        assert fused_ops.clip_grad_norm_(other.parameters(), 100.0) == 6**0.5
+        clip(other.parameters(), 100.0)
         with pytest.raises(ArgumentError, match="inside step_in_backward"):
-            fused_ops.clip_grad_norm_(model.parameters(), 1.0)
-    assert fused_ops.clip_grad_norm_(list(model.parameters()), 1.0) == 0
+            clip(model.parameters(), 1.0)
+        model.zero_grad(set_to_none=False)
+    assert all(param.grad is None for param in model.parameters())
+
+
+@pytest.mark.parametrize("clip", CLIPPERS)
+def test_a_step_pre_hook_that_clips_is_refused(clip):
+    model = Model()
+    optimizer = AdamW(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: clip(model.parameters(), 1.0))
+    model(1, indices=(2,)).backward()
+    earlier = model.layers[2].weight.grad
+    assert_refused(optimizer, "pre-hook", model(0).backward)
+    assert model.layers[2].weight.grad is earlier
+    assert model.layers[0].weight.grad is None
+
+
+def captured_by_a_checkpoint(early, alias):
+    return checkpoint(lambda x: (x * alias).exp(), early, use_reentrant=False)
+
+
+def captured_by_a_reentrant_checkpoint(early, alias):
+    return checkpoint(lambda x: (x * alias).exp(), early, use_reentrant=True)
+
+
+def saved_on_the_cpu(early, alias):
+    with torch.autograd.graph.save_on_cpu():
+        return (early * alias).exp()
+
+
+def saved_by_autograd(early, alias):
+    return (early * alias).exp()
+
+
+@pytest.mark.parametrize(
+    "use", [captured_by_a_checkpoint, captured_by_a_reentrant_checkpoint, saved_on_the_cpu, saved_by_autograd]
+)
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda weight: weight.data[:]])
+def test_a_weight_with_an_alias_waits_until_backward_ends(use, alias):
+    def trained(step):
+        torch.manual_seed(0)
+        weight, early, last = (torch.nn.Parameter(randn(size)) for size in (8, 8, 64))
+        optimizer, freed = AdamW([weight, early, last], lr=1.0), []
+        early.register_hook(lambda _: freed.append(last.grad is None))
+        step(optimizer, ((use(early, alias(weight)) * weight).sum() * last).sum())
+        return optimizer, all(freed)
+
+    optimizer, others_did_not_wait = trained(fused_step)
+    assert_same_state(optimizer, trained(plain_step)[0])
+    assert others_did_not_wait
+
+
+def test_it_says_when_aliases_keep_most_weights_waiting():
+    model = Model()
+    held = model.state_dict()
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="state dict that is still held"):
+        fused_step(AdamW(model.parameters()), model(0))
+    del held
+
+
+def with_compiled_autograd(backward):
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: backward(), backend="aot_eager")()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("bucket_bytes", [0, 2**28])
+def test_compiled_autograd_gives_the_same_bits_and_refuses_clipping(bucket_bytes):
+    torch.compiler.reset()
+    plain = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).to(DEVICE)
+    fused, x = copy.deepcopy(plain), randn(3, 4)
+    expected, optimizer = AdamW(plain.parameters(), lr=0.5), AdamW(fused.parameters(), lr=0.5)
+    compiled = []
+    fused[0].bias.register_hook(torch.compiler.disable(lambda _: compiled.append(is_in_compiled_autograd())))
+    for _ in range(2):
+        plain_step(expected, plain(x).square().sum())
+        loss = fused(x).square().sum()
+        with optimizer.step_in_backward(bucket_bytes):
+            with_compiled_autograd(loss.backward)
+            with pytest.raises(ArgumentError, match="inside step_in_backward"):
+                torch.nn.utils.clip_grad_norm_(fused.parameters(), 1.0)
+            fused.zero_grad()
+        assert_same_state(optimizer, expected)
+    assert compiled == [True, True]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -279,13 +409,6 @@ def test_step_is_refused_inside_the_block():
     optimizer = AdamW(Model().parameters())
     with pytest.raises(RuntimeError, match="takes the step itself"), optimizer.step_in_backward():
         optimizer.step()
-
-
-def test_a_weight_that_backward_still_needs_is_not_used_after_its_step():
-    weight, early = randn(8).requires_grad_(), randn(8).requires_grad_()
-    loss = (early * weight.detach()).exp().sum() + weight.square().sum()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        fused_step(AdamW([weight, early]), loss)
 
 
 def test_an_exception_leaves_full_buckets_stepped_and_the_rest_untouched():

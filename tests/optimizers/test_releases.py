@@ -61,6 +61,48 @@ def test_a_pickled_optimizer_of_0_2(name):
     type(optimizer)(saved["params"], **optimizer.defaults)
 
 
+@pytest.mark.parametrize("name", ["Adafactor", "Lion"])
+def test_a_checkpoint_of_0_3(name):
+    saved = fixture("optimizers-0.3.pt")[name]
+    optimizer = getattr(fused_ops.optim, name)([{"params": saved["params"][:1]}, {"params": saved["params"][1:]}])
+    optimizer.load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(optimizer.state_dict()["state"], saved["optimizer"]["state"], rtol=0, atol=0)
+    assert_goes_on_the_same(optimizer, saved)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Lion"])
+def test_a_pickled_optimizer_of_0_3(name):
+    saved = fixture("pickled-optimizers-0.3.pt", weights_only=False)[name]
+    optimizer = saved["optimizer"]
+    assert type(optimizer) is getattr(fused_ops.optim, name)
+    assert optimizer._step_supports_amp_scaling == (name == "Lion")
+    torch.testing.assert_close(float_state(optimizer), saved["float_state"], rtol=0, atol=0, check_device=False)
+    assert_goes_on_the_same(optimizer, saved)
+
+
+SAVED_WITH = {
+    "Adafactor": {"lr": 0.01, "relative_step": False, "beta1": 0.9, "ema_decay": 0.5, "max_tensor_norm": 2.0},
+    "Lion": {"ema_decay": 0.5},
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", SAVED_WITH)
+@pytest.mark.parametrize("planner", [load_planner, dcp.DefaultLoadPlanner])
+def test_a_distributed_checkpoint_of_0_3(name, planner):
+    """torch's planner needs an optimizer with the same keys."""
+    saved = fixture("distributed-0.3-expected.pt")[name]
+    model = torch.nn.Sequential(torch.nn.Linear(16, 9), torch.nn.Linear(9, 5)).to(DEVICE)
+    optimizer = getattr(fused_ops.optim, name)(
+        model.parameters(), **{} if planner is load_planner else SAVED_WITH[name]
+    )
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=FIXTURES / f"distributed-{name.lower()}-0.3", planner=planner())
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    torch.testing.assert_close(float_state(optimizer), saved["float_state"], rtol=0, atol=0, check_device=False)
+    assert_goes_on_the_same(optimizer, saved)
+
+
 def from_two_ranks(planner):
     """Release 0.2 gave the second weight float moments, since its rows are not whole blocks."""
     model = torch.nn.Sequential(torch.nn.Linear(128, 33), torch.nn.Linear(64, 65)).to(DEVICE)

@@ -274,3 +274,55 @@ def test_a_repeatable_backward_runs_twice():
         total = torch.compile(lambda x: (x @ torch.ones(3, 3)).sin().sum())(x)
         first, second = (torch.autograd.grad(total, x, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second)
+
+
+def test_the_tensors_on_a_storage_are_counted():
+    weight = torch.nn.Parameter(torch.ones(2))
+    assert internals.tensors_on_storage(weight) == 1
+    aliases = [weight.detach(), weight.data]
+    assert internals.tensors_on_storage(weight) == 1 + len(aliases)
+
+
+def test_a_tensor_without_memory_is_a_gradient_that_sees_every_op():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise OverflowError
+
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = internals.without_memory(Refusing, weight.shape, weight.dtype, weight.device)
+    with pytest.raises(OverflowError):
+        weight.sum().backward()
+
+
+def test_a_hook_knows_who_called_it():
+    seen, weight = [], torch.ones(1, requires_grad=True)
+
+    @torch.compiler.disable
+    def hook(_):
+        seen.append((internals.is_accumulating_a_gradient(), internals.is_in_compiled_autograd()))
+
+    hook(weight)
+    weight.register_post_accumulate_grad_hook(hook)
+    weight.sum().backward()
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        weight.sum().backward()
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_a_scaled_loss_has_the_scalers_own_factor():
+    scaler, weight = torch.amp.GradScaler("cpu"), torch.ones(2, requires_grad=True)
+    assert internals.constant_factor(scaler.scale(weight.sum()).grad_fn) is internals.loss_scale_of(scaler) is not None
+    assert internals.constant_factor((weight[0] * weight[1]).grad_fn) is None
+
+
+def test_the_jobs_store(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        for part in "ab":
+            internals.job_store().append("key", part)
+        assert internals.job_store().get("key") == b"ab"
+    finally:
+        torch.distributed.destroy_process_group()

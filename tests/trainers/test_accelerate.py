@@ -56,6 +56,14 @@ def test_clipping_overflow_accumulation_and_resuming(options, tmp_path):
         torch.testing.assert_close(resumed.model.state_dict(), unbroken[1], rtol=0, atol=0)
 
 
+def test_stepping_in_backward_is_refused_under_the_scaler():
+    run = Run({})
+    loss = toy.loss_of(run.model, toy.batches()[0])
+    with pytest.raises(fused_ops.ArgumentError, match="GradScaler"), run.optimizer.optimizer.step_in_backward():
+        run.accelerator.backward(loss)
+    assert not run.optimizer.state
+
+
 def test_a_stance_redirects_accelerates_compilation_to_our_backend():
     class Block(torch.nn.Module):
         def forward(self, x):

@@ -10,6 +10,7 @@ from fused_ops.errors import warn_once
 from fused_ops.integrations.graph.regions import call_regions_directly
 from fused_ops.integrations.graph.report import publish
 from fused_ops.integrations.graph.rewriting import rewrite
+from fused_ops.runtime.version import put_version_in_cache_key
 
 
 def with_inductor(
@@ -21,6 +22,7 @@ def with_inductor(
     """
     inductor = torch_internals.inductor(mode, options)
     expressions = rewrite(module, with_inductor=True)
+    put_version_in_cache_key()
     compiled = inductor(module, inputs)
     publish(expressions)  # only now, since Inductor may make Dynamo capture the same code again
     return compiled

@@ -1,10 +1,9 @@
 """`clip_grad_norm_`."""
 
-import contextlib
 import math
 import types
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,18 +26,6 @@ from fused_ops.runtime.registration import is_unobserved, register
 
 ROLES = (Role("grads", written=True),)
 _SCALE = ListOperator("clip_grad_norm_", MUL_.formula, ROLES, scalars="factor")
-# For each `step_in_backward()` block that is open, the ids of its parameters
-_STEPPED_IN_BACKWARD: list[set[int]] = []
-
-
-@contextlib.contextmanager
-def refusing_to_clip(params: Sequence[Tensor]) -> Iterator[None]:
-    ids = set(map(id, params))
-    _STEPPED_IN_BACKWARD.append(ids)
-    try:
-        yield
-    finally:
-        _STEPPED_IN_BACKWARD.remove(ids)
 
 
 def _number(max_norm: float | Tensor) -> float:
@@ -147,10 +134,6 @@ def clip_grad_norm_(
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):
         warnings.warn("parameters is an empty generator, perhaps used up, so nothing is clipped", stacklevel=2)
-    if any(not ids.isdisjoint(map(id, listed)) for ids in _STEPPED_IN_BACKWARD):
-        raise ArgumentError(
-            "clip_grad_norm_ was called inside step_in_backward(), where each gradient is used and freed as it arrives"
-        )
     with torch.no_grad():
         grads = [parameter.grad for parameter in listed if parameter.grad is not None]
         if float(norm_type) != 2 or not _suits_the_kernels(grads):
