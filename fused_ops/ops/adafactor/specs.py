@@ -45,13 +45,13 @@ Kernel = KernelSpec[ListProblem, TileConfig]
 _Heuristic = Callable[[ListProblem, Target], TileConfig]
 
 
-def _fixed(rows: int, lanes: int, max_registers: int) -> _Heuristic:
+def _fixed(name: str, rows: int, lanes: int) -> _Heuristic:
     def heuristic(problem: ListProblem, target: Target) -> TileConfig:
         config = FixedConfig(block_rows=rows, block=lanes)
         if target.backend == "ascend":
             return dataclasses.replace(config, programs_per_core=1, multibuffer=ASCEND.buffers_twice(target))
         if target.backend == "gpu":
-            limit = 0 if WITH_WEIGHTS in problem.variant.split() else max_registers
+            limit = 0 if WITH_WEIGHTS in problem.variant.split() else _MAX_REGISTERS.get(name, 0)
             return dataclasses.replace(config, num_warps=128 // warp_size(target), max_registers=limit)
         return config
 
@@ -65,7 +65,7 @@ def _fixed_kernel(name: str, module: str, function: str, tiles: PerBackend[tuple
         functions=(JitFunction(f"fused_ops.kernels.adafactor.{module}", function),),
         config_type=FixedConfig,
         shape_rank=2,
-        heuristics=PerBackend(**{backend: _fixed(*tile, _MAX_REGISTERS.get(name, 0)) for backend, tile in vars(tiles).items()}),
+        heuristics=PerBackend(**{backend: _fixed(name, *tile) for backend, tile in vars(tiles).items()}),
         search_spaces=None,
         bytes_moved=_reads_gradients if name in ("ys", "xs") else streams_nothing,
     )
