@@ -21,7 +21,7 @@ def load_planner(allow_partial_load: bool = False) -> "LoadPlanner":
     any other does: every option and every key of state arrives, or the load is refused.
 
     Args:
-        allow_partial_load: Accept a checkpoint that lacks some of the model's parameters, or other keys.
+        allow_partial_load: Accept a checkpoint that has more parameters than the model, or lacks some keys.
     """
     from fused_ops.optim._planner import CheckpointLedPlanner  # importing torch's planner takes about a second
 

@@ -87,10 +87,14 @@ def _nodes_before(losses: Any) -> Iterator[Any]:
 
 
 def _refuse_a_scaled_loss(nodes: Sequence[Any]) -> None:
-    """A scaler marks nothing, so the scalers are sought among all objects. That is slow, and seldom needed."""
-    factors = [factor for factor in map(torch_internals.constant_factor, nodes) if factor is not None]
-    scalers = instances_of(torch.amp.GradScaler) if factors else []
-    if any(torch_internals.loss_scale_of(scaler) is factor for scaler in scalers for factor in factors):
+    """A scaler marks nothing, so the scalers are sought among all objects.
+
+    A factor is read only if some scaler is in use, since reading one in a checkpointed region runs that region again.
+    """
+    products = [node for node in nodes if node.name() == "MulBackward0"]
+    scalers = instances_of(torch.amp.GradScaler) if products else []
+    scales = [scale for scale in map(torch_internals.loss_scale_of, scalers) if scale is not None]
+    if any(torch_internals.constant_factor(node) is scale for scale in scales for node in products):
         raise ArgumentError(
             "step_in_backward() was given a loss that a GradScaler has scaled, as under float16 mixed precision. The "
             "scaler would never see the gradients, or unscale them. Use bfloat16, or step()"
@@ -99,6 +103,8 @@ def _refuse_a_scaled_loss(nodes: Sequence[Any]) -> None:
 
 class CheckTheGraph(TorchFunctionMode):
     """Looks at the graph that `backward()` is called on, before that runs."""
+
+    sees_only_backward = True  # so a patched block need not show it every call
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         super().__init__()

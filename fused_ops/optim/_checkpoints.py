@@ -16,10 +16,10 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 ANY_FLOAT = (*FLOATS, torch.float64)
 # Our planner gives every group this key. It lists the parameters that the saved group did not have.
 MISPLACED = "misplaced_params"
-# A group that has one of these options is of a rule that reads it.
+# A group that has one of these options is of a rule that reads it. Some warm-ups write "momentum" to any group.
 _RULE_OPTIONS = (
     *("amsgrad", "betas", "beta1", "decay_rate", "ema_decay", "rows"),
-    *("beta2_decay", "etas", "lambd", "lr_decay", "momentum", "momentum_decay", "rho"),
+    *("beta2_decay", "centered", "etas", "lambd", "lr_decay", "momentum_decay", "nesterov", "rho"),
 )
 # Other libraries' rules differ from ours where one of these is set.
 _RULE_SWITCHES = ("caution", "corrected_weight_decay", "eps", "fixed_decay", "maximize", "weight_decay")
@@ -69,6 +69,8 @@ def check_rule(optimizer: torch.optim.Optimizer, own: ParamGroup, saved: ParamGr
         raise ArgumentError(f"the checkpoint is of another optimizer: it has {unknown[0]}, which {kind} does not take")
     if "betas" in saved and "eps" in own and not saved.keys() & {"eps", "amsgrad", "rows"}:
         raise ArgumentError(f"the checkpoint is of another optimizer: it has betas but no eps, unlike {kind}")
+    if "decoupled_weight_decay" in saved and "eps" in own and "amsgrad" not in saved:  # it has all of Adam's state
+        raise ArgumentError(f"the checkpoint is of another optimizer: it has the options of RAdam, not of {kind}")
 
 
 def state_name(key: object) -> str:

@@ -1,6 +1,7 @@
 """Using the moving average that a step keeps in `state[p]["ema"]`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +43,11 @@ class EmaAccess:
             if (ema := averages[param]) is not None:
                 averages[param] = _blank_state.filled_average(param, ema)
         return list(averages.items())
+
+    @functools.cached_property
+    def _is_under_zero(self) -> bool:
+        """The search is too slow for every batch of a validation."""
+        return _surroundings.is_one_ranks_part(self)
 
     def _refuse_if_swapped(self, call: str) -> None:
         if self._swapped:
@@ -109,7 +115,7 @@ class EmaAccess:
             raise RuntimeError("swap_ema() is already in force")
         averages = [(param, ema) for param, ema in self._averages() if ema is not None]
         shards.refuse_fsdp1([param for param, _ in averages], "swap_ema()", "It keeps gathered copies of the weights")
-        if _surroundings.is_one_ranks_part(self):
+        if self._is_under_zero:
             raise ArgumentError("swap_ema() cannot be used under ZeRO, where a rank has only some of the averages")
         for param, ema in averages:
             memory.check_copyable("a parameter", param, written=True)

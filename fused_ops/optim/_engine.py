@@ -246,8 +246,10 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
         return bool(self._max_grad_norm()) and shards.world_size() > 1 and not is_dry_run()
 
     def _compare_norms(self, squares: Tensor) -> None:
-        if memory.parts(squares):
-            self._has_compared_norms = _replicas.compare(math.sqrt(squares.item()))
+        # Parts of a model could agree on a norm of zero, or on an overflow, so a later step is compared instead.
+        if memory.parts(squares) and 0 < (norm := math.sqrt(squares.item())) < math.inf:
+            _replicas.compare(norm)
+            self._has_compared_norms = True
 
     def _lists_of(self, chosen: _lists.Active, states: list[dict[str, Any]]) -> tuple[Lists, Entries]:
         """Raises KeyError if any state is missing."""
@@ -320,6 +322,7 @@ class RuleOptimizer(FusedOptimizer, EmaAccess):
 
     def _step_bucket(self, groups: Sequence[Group], numbers: Collection[int]) -> None:
         """A limit of infinity clips nothing, and keeps an overflow from reaching the weights."""
+        self._refuse_if_swapped("backward(), which steps,")
         skipped = self._step(groups, Control(max_norm=math.inf), only=numbers).skipped
         earlier = self._last_step["skipped"]
         if earlier is not None and skipped is not None:

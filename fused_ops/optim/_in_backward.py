@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from fused_ops.errors import warn_once
 from fused_ops.ops import shards
 from fused_ops.optim import _absent_gradients
 from fused_ops.optim._backward_checks import SteppedWeights
+from fused_ops.runtime.strides import span
 
 
 @contextlib.contextmanager
@@ -46,6 +48,15 @@ def _when_backward_ends(callback: Callable[[], None]) -> None:
 def _bytes_of(param: Tensor) -> int:
     """Returns the global size, since ranks must cut their buckets alike for the collectives in a step to match."""
     return param.numel() * param.element_size()
+
+
+def _are_apart(params: Sequence[Tensor]) -> bool:
+    """Returns whether parameters on one storage each have a stretch of it to themselves."""
+    stretches = sorted(
+        (param.storage_offset() * param.element_size(), span(param.shape, param.stride()) * param.element_size())
+        for param in params
+    )
+    return all(start + size <= following for (start, size), (following, _) in itertools.pairwise(stretches))
 
 
 class Buckets:
@@ -136,16 +147,20 @@ class Buckets:
         self._stepped_weights.refuse_reads(stepped)
 
     @functools.cached_property
-    def _params_by_storage(self) -> collections.Counter[int | None]:
-        plain = [param for param in self._params if not shards.is_distributed(param)]
-        return collections.Counter(map(torch_internals.storage_identity, plain))
+    def _harmless_uses(self) -> dict[int | None, int]:
+        """Counts the parameters on each storage, as of a flat buffer. Where they overlap, they are aliases."""
+        by_storage = collections.defaultdict[int | None, list[Tensor]](list)
+        for param in self._params:
+            if not shards.is_distributed(param):
+                by_storage[torch_internals.storage_identity(param)].append(param)
+        return {key: len(params) if len(params) > 1 and _are_apart(params) else 1 for key, params in by_storage.items()}
 
     def _has_an_alias(self, param: Tensor) -> bool:
         """Autograd does not notice a change to an alias that a checkpoint, or a hook for saved tensors, holds."""
         if shards.is_distributed(param):
             return False
-        own_uses = self._params_by_storage[torch_internals.storage_identity(param)]
-        return torch_internals.tensors_on_storage(param) > own_uses
+        harmless = self._harmless_uses.get(torch_internals.storage_identity(param), 1)
+        return torch_internals.tensors_on_storage(param) > harmless
 
     def _step_bucket(self) -> list[Tensor]:
         """Returns the parameters that it stepped."""

@@ -128,6 +128,7 @@ class CheckpointLedPlanner(DefaultLoadPlanner):
         """Without saved groups it changes nothing, and so torch reports the keys that are missing."""
         if not isinstance(saved, dict) or not isinstance(saved.get("param_groups"), dict):
             return
+        self._refuse_surplus_state(optimizer["param_groups"], saved.get("state", {}))
         # Blank tensors spare a second copy of the state. Any others must outlast a load that is refused.
         may_reuse = all(map(_blank_state.is_blank, optimizer["state"].values()))
         state: dict[Any, _State] = {}
@@ -144,6 +145,18 @@ class CheckpointLedPlanner(DefaultLoadPlanner):
             optimizer["param_groups"][index] = options
             self._groups[(*path, "param_groups", index)] = _Group(options, state)
         optimizer["state"] = state
+
+    def _refuse_surplus_state(self, groups: list[ParamGroup], saved_state: dict[str, Any]) -> None:
+        """A partial load goes by names. Numbers would give a parameter the state of another."""
+        keys = [key for group in groups for key in group["params"]]
+        if self.allow_partial_load and all(isinstance(key, str) for key in keys):
+            return
+        own = set(map(str, keys))
+        if surplus := [key for key, state in saved_state.items() if key not in own and isinstance(state, dict)]:
+            raise ArgumentError(
+                f"the checkpoint has state for the parameters {surplus!r:.200}, which the optimizer lacks. To leave it "
+                "out, load by name with get_optimizer_state_dict, and give the planner allow_partial_load=True"
+            )
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         """Keeps each group's own parameters, and notes those that the checkpoint has elsewhere or not at all."""

@@ -7,7 +7,6 @@ only some ranks had the optimizer.
 
 import math
 import time
-from typing import NamedTuple
 
 import torch
 
@@ -19,49 +18,37 @@ _PATIENCE_SECONDS = 5.0  # waited once, and only if some rank has no such norm
 _TOLERANCE = 1e-4  # replicas may sum in other orders
 
 
-class _Norm(NamedTuple):
-    rank: int
-    value: float
+def _published(store: torch.distributed.Store) -> list[list[float]]:
+    """Returns each rank's norms. It has one for each of its optimizers."""
+    norms: list[list[float]] = [[] for _ in range(torch.distributed.get_world_size())]
+    for line in store.get(_KEY).decode().splitlines():
+        rank, norm = line.split()
+        norms[int(rank)].append(float(norm))
+    return norms
 
 
-def _are_equal(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_TOLERANCE) or not (math.isfinite(one) or math.isfinite(other))
+def _count(norm: float, norms: list[float]) -> int:
+    return sum(math.isclose(norm, other, rel_tol=_TOLERANCE) for other in norms)
 
 
-def _published(store: torch.distributed.Store) -> list[_Norm]:
-    pairs = [line.split() for line in store.get(_KEY).decode().splitlines()]
-    return [_Norm(int(rank), float(value)) for rank, value in pairs]
-
-
-def _is_on_every_rank(norm: _Norm, published: list[_Norm]) -> bool:
-    """A rank may have several optimizers, so each other rank must have given this value as often as it has."""
-    counts = [0] * torch.distributed.get_world_size()
-    for other in published:
-        counts[other.rank] += _are_equal(norm.value, other.value)
-    return min(counts) >= counts[norm.rank]
-
-
-def compare(value: float) -> bool:
-    """Refuses a norm that differs from another rank's. Returns False if the next step must be compared too."""
+def compare(norm: float) -> None:
+    """Refuses a norm if another rank has given a different one in its place. A rank that is late proves nothing."""
     if torch.distributed.get_backend() == "fake":  # there are no other ranks
-        return True
-    store, own = torch_internals.job_store(), _Norm(torch.distributed.get_rank(), value)
-    store.append(_KEY, f"{own.rank} {own.value!r}\n")
+        return
+    store, rank = torch_internals.job_store(), torch.distributed.get_rank()
+    store.append(_KEY, f"{rank} {norm!r}\n")
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not _is_on_every_rank(own, published := _published(store)):
-        if time.monotonic() > deadline:
-            _refuse_other_norms(own, published)
-            return True
+    while True:
+        published = _published(store)
+        own = published[rank]
+        lacking = {other: norms for other, norms in enumerate(published) if _count(norm, norms) < _count(norm, own)}
+        if not lacking or time.monotonic() > deadline:
+            break
         time.sleep(0.01)
-    return 0 < value < math.inf  # parts could agree on zero, or on an overflow
-
-
-def _refuse_other_norms(own: _Norm, published: list[_Norm]) -> None:
-    for other in published:
-        is_a_rival = other.rank != own.rank and not _are_equal(own.value, other.value)
-        if is_a_rival and not _is_on_every_rank(other, published):
+    for other, norms in lacking.items():
+        if rivals := [theirs for theirs in norms if not _count(theirs, own)]:
             raise ArgumentError(
-                f"max_grad_norm found a norm of {own.value:.6g} on rank {own.rank} and {other.value:.6g} on rank "
-                f"{other.rank}, so each rank has only a part of the gradients, as under ZeRO. Pass the process_group "
-                "that holds all the parts. If each rank trains a model of its own, pass a group of that rank alone"
+                f"max_grad_norm found a norm of {norm:.6g} on rank {rank} and {rivals[-1]:.6g} on rank {other}, so "
+                "each rank has only a part of the gradients, as under ZeRO. Pass the process_group that holds all the "
+                "parts. If each rank trains a model of its own, pass a group of that rank alone"
             )

@@ -190,6 +190,24 @@ def test_our_planner_refuses_other_groups(tmp_path):
         by_our_planner(source, target, tmp_path)
 
 
+def test_our_planner_leaves_out_saved_parameters_only_by_name_and_if_allowed(tmp_path):
+    source, target = trained(of_all(AdamW)), trained(lambda model: AdamW(model[1].parameters()), steps=0)
+    with pytest.raises(dcp.CheckpointException, match="which the optimizer lacks"):
+        by_our_planner(source, target, tmp_path / "refused")
+    by_planner(functools.partial(load_planner, allow_partial_load=True), source, target, tmp_path / "allowed")
+    got, expected = (optimizer.state[model[1].weight] for model, optimizer in (target, source))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+    saving = stepped(AdamW([randn(2), randn(2)]), 1)
+    dcp.save({"optimizer": saving}, checkpoint_id=tmp_path / "numbered")
+    with pytest.raises(dcp.CheckpointException, match="which the optimizer lacks"):
+        dcp.load(
+            {"optimizer": AdamW(parameters(saving)[1:])},
+            checkpoint_id=tmp_path / "numbered",
+            planner=load_planner(True),
+        )
+
+
 def test_flattened_state_arrives_or_is_refused(tmp_path):
     flat = StateDictOptions(flatten_optimizer_state_dict=True)
     source, target = trained(of_all(AdamW, ema_decay=0.5)), trained(of_all(AdamW, ema_decay=0.5), steps=0)
@@ -207,7 +225,7 @@ def test_lion_refuses_adams_checkpoint(load, saving, tmp_path):
         load(trained(of_all(saving)), trained(of_all(Lion), steps=0), tmp_path)
 
 
-OTHER_RULES = [torch.optim.SGD, torch.optim.NAdam, torch.optim.Adadelta, torch.optim.Adafactor]
+OTHER_RULES = [getattr(torch.optim, name) for name in ("SGD", "RMSprop", "NAdam", "RAdam", "Adadelta", "Adafactor")]
 
 
 @pytest.mark.parametrize("saving", [*OTHER_RULES, AdamW, Lion, Adafactor, AccumulatingAdam])
@@ -219,6 +237,13 @@ def test_another_rules_checkpoint_is_refused_even_before_its_first_step(saving, 
     else:
         with pytest.raises(ArgumentError):
             optimizer.load_state_dict(checkpoint)
+
+
+def test_a_momentum_that_a_warm_up_wrote_to_the_groups_loads():
+    saving, loading = AdamW([randn(2)], lr=0.5), AdamW([randn(2)])
+    saving.param_groups[0]["momentum"] = 0.9
+    loading.load_state_dict(saving.state_dict())
+    assert loading.param_groups[0]["lr"] == 0.5
 
 
 def test_another_librarys_lion_loads():

@@ -1,6 +1,7 @@
 """`step_in_backward` against `backward()`, `step()` and `zero_grad()`."""
 
 import copy
+import gc
 import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -301,6 +302,50 @@ def test_a_weight_with_an_alias_waits_until_backward_ends(use, alias):
     optimizer, others_did_not_wait = trained(fused_step)
     assert_same_state(optimizer, trained(plain_step)[0])
     assert others_did_not_wait
+
+
+def test_an_alias_among_the_optimizers_own_parameters_counts_too():
+    def trained(step, alias_is_trained=False):
+        weight, early = (torch.nn.Parameter(torch.ones(4, device=DEVICE)) for _ in range(2))
+        alias = torch.nn.Parameter(weight.data, requires_grad=alias_is_trained)
+        optimizer = AdamW([weight, early, alias], lr=0.5)
+        step(optimizer, ((early * alias).exp() * weight).sum())
+        return optimizer
+
+    assert_same_state(trained(fused_step), trained(plain_step))
+    for step in (plain_step, fused_step):
+        with pytest.raises(ArgumentError, match="share memory"):
+            trained(step, alias_is_trained=True)
+
+
+def test_neighbours_in_a_flat_buffer_do_not_wait():
+    early, last = map(torch.nn.Parameter, randn(8).chunk(2))
+    freed = []
+    early.register_hook(lambda _: freed.append(last.grad is None))
+    fused_step(AdamW([early, last]), (early.sum() * last).sum())
+    assert freed == [True]
+
+
+def test_looking_for_a_scaler_does_not_run_a_checkpointed_region_again():
+    gc.collect()  # the scalers of other tests
+    weight, factor, runs = randn(3).requires_grad_(), torch.tensor(2.0, device=DEVICE), []
+
+    def region(x):
+        runs.append(None)
+        return x.sum() * factor
+
+    fused_step(AdamW([weight]), checkpoint(region, weight, use_reentrant=False))
+    assert len(runs) == 2
+
+
+def test_the_averages_are_not_stepped_in_place_of_the_weights():
+    model = Model()
+    optimizer = AdamW(model.parameters(), ema_decay=0.5)
+    fused_step(optimizer, model(0))
+    before = copy.deepcopy(optimizer)
+    with pytest.raises(RuntimeError, match="inside swap_ema"), optimizer.step_in_backward(), optimizer.swap_ema():
+        model(1).backward()
+    assert_same_state(optimizer, before)
 
 
 def test_it_says_when_aliases_keep_most_weights_waiting():

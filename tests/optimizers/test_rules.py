@@ -169,7 +169,7 @@ def test_resuming_and_pickling_are_exact(rule):
 def test_a_checkpoint_of_another_rule_is_refused(rule):
     theirs = torch.optim.SGD(make_params(), momentum=0.9)
     train(theirs)
-    with pytest.raises(ArgumentError, match="lacks step"):
+    with pytest.raises(ArgumentError, match="of another optimizer"):
         rule(make_params()).load_state_dict(theirs.state_dict())
 
 
