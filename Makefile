@@ -12,7 +12,6 @@ WINDOWS_TRITON := .venvs/triton-3.8
 OLDEST := .venvs/oldest
 NEWEST := .venvs/newest
 OLD_DIFFUSERS := .venvs/diffusers-0.35
-NEXT_DIFFUSERS := .venvs/diffusers-next
 # Each is installed under .venvs/npu-ir-VERSION. The newest is also that of the Ascend environment.
 NPU_IRS := 1.0.0 1.1.0 1.2.0
 NPU_IRS_READY := $(NPU_IRS:%=.venvs/npu-ir-%/ready)
@@ -41,8 +40,9 @@ LAUNCH_TESTS := tests/ptx/test_launch.py
 VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.py tests/operators/test_memory.py \
   tests/optimizers/test_fresh_gradients.py tests/optimizers/test_in_backward.py tests/optimizers/test_loss_scaling.py \
   tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py \
-  tests/models/test_graph_autograd.py tests/optimizers/test_releases.py tests/runtime/test_torch_internals.py
-PATCH_TESTS := tests/models/test_patch*.py tests/models/test_rounding.py
+  tests/models/test_graph_autograd.py tests/optimizers/test_releases.py tests/runtime/test_torch_internals.py \
+  tests/models/test_patch_tracing.py
+PATCH_TESTS := $(filter-out %_tracing.py,$(wildcard tests/models/test_patch*.py)) tests/models/test_rounding.py
 # All of CI, both for `make ci` and for GitHub's workflow.
 CI_ALONE := lint bench
 CI_DEV_STACK := docs test test-integration test-ptx test-install test-compilers audit-cpu
@@ -58,7 +58,7 @@ calculate = $(shell echo $$(($(1))))
 for_each = $(foreach n,$(shell seq $(words $(2))),$(call $(1),$(word $(n),$(2)),$(n),$(words $(2)))$(newline))
 
 .PHONY: run test test-integration test-ptx test-hivm test-slow test-compilers test-triton-3.6 test-oldest test-newest \
-  test-triton-3.8 test-diffusers-0.35 diffusers-changes test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
+  test-triton-3.8 test-diffusers-0.35 test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
   audit-ascend audit-full tables ascend-counts ci ci-other-stacks ci-targets
 
 run: $(DEV)/ready
@@ -89,6 +89,8 @@ test-oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/fused-ops check
 	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
+	$(OLDEST)/bin/python -m pytest -q tests/models/test_patch_families.py tests/models/test_patch_attention.py \
+	  -k '(every_site or layerwise) and flux and not flux2'
 
 test-newest: $(NEWEST)/ready
 	$(NEWEST)/bin/fused-ops check
@@ -107,12 +109,7 @@ test-triton-3.8: $(DEV)/ready $(WINDOWS_TRITON)/ready
 test-diffusers-0.35: $(DEV)/ready $(OLD_DIFFUSERS)/ready
 	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(PATCH_TESTS) \
 	  -m "not integration" $(call part,1/2)
-
-# Compares the newest release, or VERSION, with the one in requirements-dev.txt.
-diffusers-changes: $(DEV)/ready
-	rm -rf $(NEXT_DIFFUSERS)
-	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --target $(NEXT_DIFFUSERS) diffusers$(if $(VERSION),==$(VERSION))
-	$(DEV)/bin/python -m fused_ops.integrations.diffusers.changes $(DEV)/lib/python3*/site-packages $(NEXT_DIFFUSERS)
+	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python -m pytest -q -p no:huggingface_hub bench/test_block_traffic.py
 
 test-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
 	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/6)
@@ -226,7 +223,7 @@ $(OLDEST)/ready: pyproject.toml
 	else \
 	  python3.10 -m venv $(OLDEST) && $(OLDEST)/bin/python $(PIP_INSTALL) torch==2.7.1; \
 	fi
-	$(OLDEST)/bin/python $(PIP_INSTALL) -e ".[test]"
+	$(OLDEST)/bin/python $(PIP_INSTALL) -e ".[test,diffusers]"
 	touch $@
 
 # uv, because it unpacks the gigabytes of a CUDA build in parallel.

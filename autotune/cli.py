@@ -15,13 +15,15 @@ from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
 from fused_ops_autotune.info import print_info
+from fused_ops_autotune.running import command as running
+from fused_ops_autotune.running.settings import Settings
 from fused_ops_autotune.tuning import command as tuning
 
 import fused_ops
 from fused_ops import ArgumentError
 
 app = typer.Typer(
-    help="Check, time, tune and audit the kernels of fused_ops.",
+    help="Run a script on the kernels of fused_ops, or check, time, tune and audit them.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # its boxes leave the help of `bench` a fifth of 80 columns
@@ -54,6 +56,19 @@ def _common_options(
 
 def _exit(passed: bool) -> None:
     raise typer.Exit(0 if passed else 1)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A path, or with -m the name of a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="For the script.")] = None,
+    is_a_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    optimizers: Annotated[
+        bool, typer.Option("--optimizers", help="Put ours in place of torch's AdamW and bitsandbytes' AdamW8bit.")
+    ] = False,
+) -> None:
+    """Run a script as python would, with its denoisers patched, and report what was fused."""
+    running.run(script, arguments or [], is_a_module, Settings(optimizers, first_process=os.getpid()))
 
 
 @app.command()
@@ -152,7 +167,8 @@ def _restart_with_huge_pages() -> None:
 
 def main() -> None:
     _restart_with_huge_pages()
-    machine.pin_triton_cache()
+    if sys.argv[1:2] != ["run"]:  # whose script gets the variables that it would get from python
+        machine.pin_triton_cache()
     try:
         app(prog_name="fused-ops")
     except (ArgumentError, MissingCompiler, OSError) as error:

@@ -3,6 +3,9 @@
 It covers forward and backward in bfloat16, and its unit is the stream: one [tokens, width] tensor.
 """
 
+import contextlib
+import functools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,7 +17,7 @@ diffusers = pytest.importorskip("diffusers")
 MODELS = pytest.importorskip("diffusers.models.transformers")
 HEADS, HEAD, IMAGE, TEXT = 8, 128, 56, 8
 WIDTH, TOKENS = HEADS * HEAD, IMAGE + TEXT
-MOST_STREAMS = 90
+MOST_STREAMS, MOST_UNDER_AUTOCAST = 90, 100
 HEAVY = ("mm", "addmm", "bmm", "_scaled_dot_product")
 
 
@@ -74,6 +77,10 @@ BLOCKS = {
 }
 
 
+# diffusers 0.35 has neither.
+LACKING = [] if hasattr(MODELS, "transformer_flux2") else ["flux2 single", "z-image"]
+
+
 def stored_bytes(tensor):
     """A broadcast dimension counts once."""
     index = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
@@ -104,11 +111,30 @@ def streams_moved(block, inputs):
     return traffic.streams
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+def in_float32(op, *args, **kwargs):
+    with torch.autocast("cpu", enabled=False):
+        return op(*[one.float() if torch.is_tensor(one) and one.is_floating_point() else one for one in args], **kwargs)
+
+
+@contextlib.contextmanager
+def autocast_as_on_cuda():
+    """CUDA's autocast runs norms, and the calls that they are written with, in float32. The CPU's does not."""
+    aten = torch.ops.aten
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast("cpu", torch.bfloat16):
+        for op in (aten.layer_norm.default, aten.rms_norm.default, aten.rsqrt.default, aten.pow.Tensor_Scalar):
+            library.impl(op, functools.partial(in_float32, op), "AutocastCPU")
+        yield
+
+
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name not in LACKING])
 def test_a_patched_block(name, report):
     block, inputs = BLOCKS[name]()
     eager = streams_moved(block.bfloat16(), inputs)
     fused_ops.patch(block)
     patched = streams_moved(block, inputs)
     report(f"streams of a {name} block, where eager moves {eager:.0f}", patched, f"at most {MOST_STREAMS}")
+    with autocast_as_on_cuda():
+        widened = streams_moved(block, inputs)
+    report(f"streams of a {name} block under CUDA's autocast", widened, f"at most {MOST_UNDER_AUTOCAST}")
     assert patched <= MOST_STREAMS < eager
+    assert widened <= MOST_UNDER_AUTOCAST

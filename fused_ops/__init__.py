@@ -2,7 +2,6 @@
 
 from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
-from fused_ops.integrations.diffusers.patching import patch, unpatch
 from fused_ops.integrations.graph.registration import register_backends
 from fused_ops.integrations.graph.report import record_fusions
 from fused_ops.ops.adam.functions import adamw_step_
@@ -32,6 +31,7 @@ from fused_ops.ops.modulation.functions import (
     modulate,
 )
 from fused_ops.ops.norm_rope.operator import norm_rope
+from fused_ops.patching.functions import patch, unpatch
 from fused_ops.runtime.scope import record_launches, use_backend, use_config
 from fused_ops.runtime.version import __version__ as __version__
 

@@ -3,16 +3,24 @@
 Most are looked up only when they are called, so that a change in torch spares the features that do not need them.
 """
 
+import collections
 import contextlib
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import ctypes
+import functools
+import logging
+import os
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree
 
 Op = torch._ops.OpOverload
@@ -21,8 +29,11 @@ HigherOrderOp = torch._ops.HigherOrderOperator
 # As Dynamo's graphs name them
 FUNCTIONAL_MODULE = "torch._C._nn"
 AUTOCAST_SWITCHES = ("_enter_autocast", "_exit_autocast")
+MODE_SWITCHES = (*AUTOCAST_SWITCHES, "_set_grad_enabled")
 # It starts each of vmap, torch.func's derivatives and forward mode with one of these calls.
 TRANSFORM_STARTS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
+
+_NOTHING = contextlib.nullcontext()
 
 # Tensors
 
@@ -56,8 +67,11 @@ def storage_identity(tensor: Tensor) -> int | None:
 
 def tensors_on_storage(tensor: Tensor) -> int:
     """Returns how many tensors share this one's memory, itself included."""
-    holders = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-    return holders - 1  # the storage's Python object holds it too
+    storage = tensor.untyped_storage()  # this object holds the memory too
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(storage._cdata) - 1
+    # torch 2.7 has that only in builds for CUDA. The count follows the pointer to the object's virtual table.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value - 1
 
 
 def without_memory(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -94,6 +108,50 @@ def forward_mode_is_active() -> bool:
 
 def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_function_modes() -> bool:
+    """Returns whether a TorchFunctionMode is active, other than that of a default device."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    return any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def without_modes_for_backward() -> contextlib.AbstractContextManager[Any]:
+    """Steps outside the innermost TorchFunctionMode, if that says that it `sees_only_backward`."""
+    if getattr(torch.overrides._get_current_function_mode(), "sees_only_backward", False):
+        return torch.overrides._pop_mode_temporarily()
+    return _NOTHING
+
+
+def is_being_recorded() -> bool:
+    """Returns whether the JIT, torch.fx or torch.export is recording the calls, or tensors are fake."""
+    if torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)
+    )
+
+
+@contextlib.contextmanager
+def restoring_modes_after_an_error() -> Iterator[None]:
+    """Restores grad mode and autocast. Autocast keeps its cached weights until it has been left as often as entered."""
+    devices = ["cpu", "cuda", *([torch._C._get_privateuse1_backend_name()] if hasattr(torch, "npu") else [])]
+    autocast = [(device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in devices]
+    has_grad, depth = torch.is_grad_enabled(), torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    try:
+        yield
+    except BaseException:
+        torch.set_grad_enabled(has_grad)
+        for device, is_enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
+        for _ in range(torch.autocast_increment_nesting() - depth + 1):
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+        raise
 
 
 # Compilation
@@ -147,7 +205,187 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
         torch._dynamo.register_backend(backend, name=name)
 
 
+def copy_source(old: Node, new: Node) -> None:
+    """Gives a copy of a graph's input the note of where Dynamo found it."""
+    if hasattr(old, "_dynamo_source"):
+        vars(new)["_dynamo_source"] = old._dynamo_source
+
+
+def has_a_marked_last_size(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() - 1 in getattr(value, "_dynamo_dynamic_indices", ())
+
+
+class GraphBreak(NamedTuple):
+    reason: str
+    place: str  # file:line
+
+
+def break_after(module: GraphModule) -> GraphBreak | None:
+    """Returns the graph break that ends one of Dynamo's graphs."""
+    end: Any = getattr(module, "compile_subgraph_reason", None)
+    if end is None or not end.graph_break:
+        return None
+    frames = [frame for frame in end.user_stack if "/torch/nn/" not in frame.filename]
+    return GraphBreak(end.reason, f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "an unknown line")
+
+
+class CompiledCall(NamedTuple):
+    compiled: object  # stands for the function that `torch.compile` returned
+    at_exit: list[Callable[[], None]]
+
+
+def outermost_compiled_call() -> CompiledCall | None:
+    """Returns the running call of a function that `torch.compile` returned."""
+    found = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is vars(torch._dynamo.eval_frame) and "cleanups" in frame.f_locals:
+            found = CompiledCall(frame.f_locals["self"], frame.f_locals["cleanups"])
+    return found
+
+
+# Dynamo, with no torch.compile around it
+
+
+def frame_callback_setter() -> Callable[[Any], Any]:
+    """Returns the function that sets what Python asks about each new frame, and returns the earlier setting."""
+    return torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def frame_converter(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that takes the arguments of such a callback, and traces the frame."""
+    from torch._dynamo import convert_frame
+    from torch._dynamo.hooks import Hooks
+
+    hooks = Hooks()
+    convert = convert_frame.convert_frame(backend, hooks)
+    vars(convert)["_export"] = True  # all that this changes here is that it traces under a dispatch mode too
+    return convert_frame.catch_errors_wrapper(convert, hooks)
+
+
+def is_never_traced(code: types.CodeType) -> bool:
+    """Returns whether Dynamo starts no graph in this code, as in most of torch's own."""
+    return torch._dynamo.trace_rules.check(code)
+
+
+def was_traced(answer: Any) -> bool:
+    return answer.guarded_code is not None
+
+
+def guards_of(answer: Any) -> Callable[[Any], bool]:
+    """Returns the test of whether a traced frame's graph suits other local variables."""
+    return answer.guarded_code.guard_manager.check
+
+
+def add_guard(answer: Any, guard: Callable[[Any], bool]) -> None:
+    """Adds a test of the local variables, which runs when Dynamo's own have passed."""
+
+    def as_outside(variables: Any) -> bool:
+        with torch._C._EnableTorchFunction():  # which Dynamo has switched off meanwhile
+            return guard(variables)
+
+    add = answer.guarded_code.guard_manager.root.add_epilogue_lambda_guard
+    takes_a_stack = "arg2" in add.__doc__
+    add(as_outside, ["no earlier graph suits it"], *[None] * takes_a_stack)
+
+
+@functools.cache
+def untraced(with_callees: bool) -> Any:
+    """Returns the callback's answer for a frame that runs as it is. Dynamo does not remember it."""
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP if with_callees else FrameAction.DEFAULT)
+    return ConvertFrameReturn(strategy, apply_to_code=False)
+
+
+@contextlib.contextmanager
+def tracing_with(settings: dict[str, Any]) -> Iterator[None]:
+    """Applies those of Dynamo's settings that this torch has, and keeps it quiet."""
+    from torch.fx.experimental import _config
+
+    known = {name: value for name, value in settings.items() if hasattr(torch._dynamo.config, name)}
+    silenced = logging.root.manager.disable
+    with torch._dynamo.convert_frame.compile_lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if "TORCH_LOGS" not in os.environ:
+            logging.disable(logging.ERROR)
+        try:
+            with torch._dynamo.config.patch(known), _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+                yield
+        finally:
+            logging.disable(silenced)
+
+
+def _refusal(reason: str) -> Callable[..., None]:
+    def refuse(*_: object, **__: object) -> None:
+        raise torch._dynamo.exc.Unsupported(reason)
+
+    return refuse
+
+
+def _guard_on_code_alone(builder: Any, guard: Any) -> None:
+    value = builder.get(guard.name)
+    is_a_helper = isinstance(type(value).__call__, types.FunctionType) and not isinstance(value, type)
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, torch.nn.Module):
+        builder.TYPE_MATCH(guard)
+        builder._guard_on_attribute(guard, "__func__", type(builder).ID_MATCH)
+    elif (
+        is_a_helper
+        and not torch._dynamo.trace_rules.lookup_callable(value)
+        and not type(value).__module__.startswith("torch")
+    ):
+        builder.TYPE_MATCH(guard)
+    else:
+        builder.ID_MATCH(guard)
+
+
+@contextlib.contextmanager
+def with_dynamo_corrected() -> Iterator[None]:
+    """Changes what Dynamo does with three things, each of which would cost a right result or a fusion."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable
+
+    changes: list[tuple[type, str, Callable[..., None]]] = [
+        # Its copy of an `autograd.Function` lacks the second derivative.
+        (AutogradFunctionVariable, "call_apply", _refusal("it calls a custom autograd function")),
+        # torch 2.7 traces this to numbers with no value, and gives up later, in the loop that uses them.
+        (TensorVariable, "method_tolist", _refusal("it reads a tensor's values")),
+    ]
+    if torch.__version__ < "2.10":  # type: ignore[operator]
+        # A graph would serve one block alone, by the identity of its processor or of an adapter's bound method.
+        changes.append((GuardBuilder, "FUNCTION_MATCH", _guard_on_code_alone))
+    kept = [vars(kind)[name] for kind, name, _ in changes]
+    for kind, name, method in changes:
+        setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        for (kind, name, _), method in zip(changes, kept, strict=True):
+            setattr(kind, name, method)
+
+
+@contextlib.contextmanager
+def breaking_at(functions: Iterable[types.FunctionType]) -> Iterator[None]:
+    """Makes Dynamo end its graph before a call that leads to one of these functions."""
+    unmarked = [function for function in functions if not hasattr(function, "_torchdynamo_disable")]
+    for function in unmarked:
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="it is a hook")
+    try:
+        yield
+    finally:
+        for function in unmarked:
+            del vars(function)["_torchdynamo_disable"], vars(function)["_torchdynamo_disable_msg"]
+
+
 # Autograd and optimizers
+
+
+def next_node_number() -> int:
+    """Returns the number that autograd will give to the next node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def queue_after_backward(callback: Callable[[], None]) -> None:
@@ -168,9 +406,9 @@ def is_in_compiled_autograd() -> bool:
 
 
 def constant_factor(node: Any) -> Tensor | None:
-    """Returns the tensor by which an autograd node multiplies a single number, if it is such a product."""
+    """Returns the tensor by which an autograd node multiplies, if that needs no gradient."""
     is_a_product = node.name() == "MulBackward0" and node.next_functions[1][0] is None
-    return node._saved_other if is_a_product and math.prod(node._input_metadata[0].shape) == 1 else None
+    return node._saved_other if is_a_product else None
 
 
 def loss_scale_of(scaler: Any) -> Tensor | None:
@@ -207,19 +445,46 @@ def has_overflowed(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
 # Modules
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Returns whether a call of the module runs any hook, its own or one for all modules."""
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_own_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def own_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [hook for name in _HOOKS for hook in getattr(module, name).values()]
+
+
+def has_global_hooks() -> bool:
     every = torch.nn.modules.module
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every._global_forward_hooks
+        every._global_forward_hooks
         or every._global_forward_pre_hooks
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
     )
+
+
+@contextlib.contextmanager
+def without_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Hides these modules' own hooks, and the hooks for all modules."""
+    places = [(vars(module), name) for module in modules for name in _HOOKS]
+    places += [(vars(torch.nn.modules.module), f"_global{name}") for name in _HOOKS if has_global_hooks()]
+    kept = [names[name] for names, name in places]
+    for names, name in places:
+        names[name] = collections.OrderedDict()
+    try:
+        yield
+    finally:
+        for (names, name), hooks in zip(places, kept, strict=True):
+            names[name] = hooks
 
 
 def is_fsdp1(param: Tensor) -> bool:

@@ -76,9 +76,10 @@ def main() -> None:
     options = parser.parse_args()
 
     model = make_model()
-    print(fused_ops.patch(model))
+    report = fused_ops.patch(model)
     optimizer = OPTIMIZERS[options.optimizer](model.parameters(), max_grad_norm=MAX_GRAD_NORM, ema_decay=0.99)
     losses = train(model, optimizer, options.steps, options.batch)
+    print(report)
     with optimizer.swap_ema():
         picture = sample(model.eval(), options.sampling_steps, rows=1 if options.steps < 100 else 4)
 

@@ -1,5 +1,1 @@
-"""Ways to put other libraries' models on the fused kernels."""
-
-from fused_ops.integrations.diffusers import old_pickles
-
-old_pickles.register(__name__)
+"""The graph rewriter, and its two compile backends."""

@@ -118,10 +118,13 @@ def _context(
     return LaunchContext(device, choice.backend.describe(device), choice.backend, choice.backend, overrides, config_dir)
 
 
+def requested_backend() -> str | None:
+    return current().backend or os.environ.get("FUSED_OPS_BACKEND")
+
+
 def context_for(device: torch.device) -> LaunchContext:
     scope = current()
-    backend = scope.backend or os.environ.get("FUSED_OPS_BACKEND")
-    return _context(device, backend, scope.target, scope.overrides, os.environ.get("FUSED_OPS_CONFIG_DIR"))
+    return _context(device, requested_backend(), scope.target, scope.overrides, os.environ.get("FUSED_OPS_CONFIG_DIR"))
 
 
 def forget_plans() -> None:

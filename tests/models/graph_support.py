@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
 import fused_ops
+from fused_ops.integrations.graph.backends import _options
 from fused_ops.integrations.graph.report import FusionReport, publish
 from fused_ops.integrations.graph.rewriting import rewrite
 
@@ -51,7 +52,7 @@ split_for_inductor = aot_autograd(fw_compiler=_run_as_inductor_would, partition_
 
 def without_code_generation(module, inputs):
     """Runs the backend "fused_ops" as far as the split into forward and backward, which saves seconds a graph."""
-    expressions = rewrite(module, with_inductor=True)
+    expressions = rewrite(module, _options(inputs, with_inductor=True))
     compiled = split_for_inductor(module, inputs)
     publish(expressions)
     return compiled

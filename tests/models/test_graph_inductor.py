@@ -77,7 +77,7 @@ def test_an_unknown_setting_is_refused(settings):
 def test_a_cached_graph_serves_only_its_own_release(backend, monkeypatch):
     def block(x, scale):
         if backend == "inductor":
-            return fused_ops.ada_layer_norm(x, scale)
+            return fused_ops.ada_layer_norm(x, scale, None)
         return torch.nn.functional.layer_norm(x, [8]) * (1 + scale)
 
     def is_served_from_the_cache(release):

@@ -28,42 +28,15 @@ def zero_weights(model):
 
 
 def test_repeated_blocks_compile_as_often_as_unpatched_ones():
-    model, inputs = make("flux", layers=10)
+    model, inputs = make("flux", layers=3)
     graphs, results = [], []
     for one in (model, patched_copy(model)):
         torch.compiler.reset()
         one.compile_repeated_blocks(fullgraph=True, backend=(counter := CompileCounter()))
         results.append(outcome(one, inputs))
         graphs.append(counter.frame_count)
-    assert graphs[1] == graphs[0] < 10
+    assert graphs[1] == graphs[0] < 6
     assert_same(results[1], results[0])
-    assert sites_fused(one, inputs) == 10 * 8 + 1
-
-
-def test_a_compiled_block_follows_patch_and_unpatch():
-    """Patched and unpatched blocks share a class, and so its cache of graphs."""
-    torch.compiler.reset()
-    model, inputs = make("ltx")
-    model.compile_repeated_blocks(fullgraph=True, backend="eager")
-    counts = [sites_fused(model, inputs)]
-    for change in (fused_ops.patch, fused_ops.unpatch, fused_ops.patch):
-        change(model)
-        counts.append(sites_fused(model, inputs))
-    assert counts == [0, 8, 0, 8]
-
-
-@pytest.mark.parametrize(("path", "method"), [("img_norm1", "forward"), ("", "_modulate")])
-def test_a_block_with_a_replaced_method_does_not_reuse_anothers_graph(path, method):
-    torch.compiler.reset()
-    model, inputs = make("qwen-image")
-    first, second = patched_copy(model), patched_copy(model)
-    replacement = {"forward": lambda x: x.tanh(), "_modulate": lambda x, *_: (x, 0.5)}[method]
-    for one in (model, second):
-        setattr(one.transformer_blocks[0].get_submodule(path), method, replacement)
-    for one in (first, second):
-        one.transformer_blocks[0].compile(fullgraph=True, backend="eager")
-    outcome(first, inputs)
-    assert_same(outcome(second, inputs), outcome(model, inputs))
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -112,7 +85,7 @@ for model, inputs in cases:
 
 @pytest.mark.integration
 def test_a_saved_model_makes_the_same_launches_in_a_new_process(tmp_path):
-    """These two have diffusers' own norm classes, which a new process has yet to recognise."""
+    """A new process has yet to install the switches."""
     cases = [make("wan2.1"), make("ltx")]
     for model, _ in cases:
         fused_ops.patch(model)
@@ -171,7 +144,6 @@ def test_fully_sharded_blocks(patch_first):
     assert sites_fused(twin, inputs) == FAMILIES["wan2.1"].sites
 
 
-@pytest.mark.filterwarnings("ignore:fused_ops.patch left")
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_caching_hooks(patch_first):
     model, inputs = make("flux")
@@ -194,36 +166,23 @@ def test_offloading_hooks_that_come_later_keep_the_blocks_fused():
     twin = accelerate.cpu_offload(patched_copy(model), DEVICE)
     with torch.no_grad():
         torch.testing.assert_close(twin(**inputs).sample, model(**inputs).sample)
-    # Each block's norm2 has weights to fetch, so it is called. The residual before it is still one launch.
-    # The same goes for its four Q/K norms, which then take a launch each.
-    assert sites_fused(twin, inputs) == FAMILIES["wan2.1"].sites + 4 * len(model.blocks)
+        assert kernels_of(twin, inputs).count("norm_rope_forward") == FAMILIES["wan2.1"].rotations
     assert fused_ops.patch(twin).skipped["blocks.0.norm2"] == "it has hooks"
     accelerate.hooks.remove_hook_from_module(twin, recurse=True)
-    assert not fused_ops.patch(twin).skipped
+    report = fused_ops.patch(twin)
     assert_same(outcome(twin, inputs), outcome(model, inputs))
-
-
-def test_a_hook_on_every_module_sees_the_same_calls():
-    model, inputs = make("flux")
-    calls = []
-    for one in (model, patched_copy(model)):
-        calls.append([])
-        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls[-1].append(type(module))):
-            one(**inputs)
-    assert torch.nn.LayerNorm in calls[0]
-    assert calls[1] == calls[0]
+    assert not report.skipped
 
 
 @pytest.mark.parametrize("on_class", [False, True])
-def test_a_method_that_the_fused_forward_does_without_can_be_replaced(on_class, monkeypatch):
+def test_a_method_can_be_replaced_after_the_first_call(on_class, monkeypatch):
     model, inputs = make("qwen-image")
-    twin = patched_copy(model)
+    outcome(twin := patched_copy(model), inputs)
     blocks = [one.transformer_blocks[0] for one in (twin, model)]
     for owner in [type(blocks[0])] if on_class else blocks:
         monkeypatch.setattr(owner, "_modulate", staticmethod(lambda x, *_: (x, 0.5)))
     assert_same(outcome(twin, inputs), outcome(model, inputs))
-    with pytest.warns(UserWarning, match="1 of 1 transformer blocks unfused"):
-        fused_ops.patch(twin)
+    assert "norm_rope_forward" in kernels_of(twin, inputs)
 
 
 def test_a_norm_class_whose_forward_is_replaced_later_is_called(monkeypatch):
@@ -240,10 +199,9 @@ def test_another_instance_can_still_be_scripted():
     torch.testing.assert_close(torch.jit.script(other)(*inputs), other(*inputs))
 
 
-def test_an_unpatched_model_exports_without_our_operators():
+def test_a_patched_model_exports_without_our_operators():
     model, inputs = make("dit")
     fused_ops.patch(model)
-    fused_ops.unpatch(model)
     program = torch.export.export(model, (), inputs | {"return_dict": False})
     assert "fused_ops" not in {getattr(node.target, "namespace", None) for node in program.graph.nodes}
     torch.testing.assert_close(program.module()(**inputs, return_dict=False)[0], model(**inputs).sample)

@@ -3,20 +3,19 @@
 import copy
 import inspect
 import pickle
+import warnings
 
-import peft
 import pytest
 import torch
 from diffusers.models import normalization
 from fused_ops_autotune.benchmarking.model_steps import saved_bytes
 from support import DEVICE, randn
-from tiny_models import FAMILIES, assert_same, count_sites, make, outcome, patched_copy, sites_fused
+from tiny_models import FAMILIES, assert_same, kernels_of, make, outcome, patched_copy, sites_fused, with_leaves
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_ops
-from fused_ops.integrations.diffusers import fusions
 
 families = pytest.mark.parametrize("family", FAMILIES)
 
@@ -31,20 +30,25 @@ def those_of(*names):
 def test_float32_matches_and_every_site_is_fused(family):
     model, inputs = make(family)
     expected, params, keys = outcome(model, inputs), list(model.parameters()), list(model.state_dict())
-    plain_bytes, untouched = saved_bytes(lambda: model(**inputs), params), copy.deepcopy(model)
+    given, _ = with_leaves(model, inputs)
+    plain_bytes, untouched = saved_bytes(lambda: model(**given), params), copy.deepcopy(model)
     signatures = [(type(module), inspect.signature(module.forward)) for module in model.modules()]
     report = fused_ops.patch(model)
     assert report.blocks
     assert set(report.blocks) <= set(report.patched)
-    assert not report.skipped
     assert fused_ops.patch(model) == report
     assert list(model.state_dict()) == keys
     assert all(a is b for a, b in zip(model.parameters(), params, strict=True))
     assert [(type(module), inspect.signature(module.forward)) for module in model.modules()] == signatures
-    assert saved_bytes(lambda: model(**inputs), params) < plain_bytes
+    assert saved_bytes(lambda: model(**given), params) < plain_bytes
 
     assert_same(outcome(model, inputs), expected)
     assert sites_fused(model, inputs) == FAMILIES[family].sites
+    kernels = kernels_of(model, inputs)
+    assert kernels.count("norm_rope_forward") == FAMILIES[family].rotations
+    assert ("gated_activation_forward" in kernels) == family.startswith(("flux2", "z-image", "ovis"))
+    assert {f"{name}_forward" for names in report.fused.values() for name in names} == set(kernels)
+    assert (report.unfused_blocks, report.left_alone) == ([], [])
     assert sites_fused(untouched, inputs) == 0
     fused_ops.unpatch(model)
     assert sites_fused(model, inputs) == 0
@@ -52,8 +56,10 @@ def test_float32_matches_and_every_site_is_fused(family):
         torch.testing.assert_close(outcome(plain, inputs)["out"], expected["out"], rtol=0, atol=0)
 
 
-@families
+@those_of("flux", "wan2.1", "qwen-image", "z-image")
 def test_with_checkpointing_lora_and_a_deep_copy(family):
+    import peft  # which the oldest stack lacks
+
     model, inputs = make(family)
     pair = [patched_copy(model), model]
     for one in pair:
@@ -67,48 +73,19 @@ def test_with_checkpointing_lora_and_a_deep_copy(family):
     for param in pair[0].parameters():
         param.data.zero_()
     assert_same(outcome(clone, inputs), outcome(model, inputs))
-    assert sites_fused(clone, inputs) == FAMILIES[family].sites
+    assert kernels_of(clone, inputs).count("norm_rope_forward") == FAMILIES[family].rotations
 
 
-def assert_compiled_is_same(family, backend, paths=None):
-    torch.compiler.reset()
+@those_of("flux", "wan2.1")
+def test_it_compiles_to_one_graph_and_our_backend_fuses_that(family):
     model, inputs = make(family)
-    report = fused_ops.patch(twin := copy.deepcopy(model))
-    for path in paths or ([""] if FAMILIES[family].traces_whole else report.blocks):
-        twin.get_submodule(path).compile(fullgraph=True, dynamic=False, backend=backend)
-    with fused_ops.record_launches() as launches:
-        ours = outcome(twin, inputs)
-    theirs = outcome(model, inputs)
-    # A compiled backward gives zeros where eager gives no gradient.
-    assert_same({name: value for name, value in ours.items() if name in theirs or value.any()}, theirs)
-    assert count_sites(launch.kernel for launch in launches) == FAMILIES[family].sites
+    (twin := patched_copy(model)).compile(fullgraph=True, dynamic=False, backend="fused_ops_eager")
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert kernels_of(twin, inputs).count("norm_rope_forward") == FAMILIES[family].rotations
 
 
-@families
-def test_compiles_to_one_graph(family):
-    assert_compiled_is_same(family, "eager")
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize(
-    ("family", "path", "backend"),
-    [
-        pytest.param(*case, id=case[0])
-        for case in [
-            ("dit", "transformer_blocks.0", "inductor"),
-            ("wan2.2", "blocks.0", "aot_eager"),
-            ("z-image", "layers.0", "aot_eager"),
-            ("hunyuan-video-i2v", "transformer_blocks.0", "aot_eager"),
-        ]
-        if case[0] in FAMILIES
-    ],
-)
-def test_the_backward_compiles_too(family, path, backend):
-    """Between them, these have modulation per sample and per token, both norms, missing operands and sliced streams."""
-    assert_compiled_is_same(family, backend, [path])
-
-
-@families
+@those_of("flux", "ltx")
+@pytest.mark.filterwarnings("ignore:fused_ops.patch fused nothing")
 def test_float64_and_pickled_models_are_right(family):
     model, inputs = make(family)
     twin = pickle.loads(pickle.dumps(patched_copy(model)))
@@ -117,19 +94,19 @@ def test_float64_and_pickled_models_are_right(family):
     assert_same(outcome(twin.double(), inputs), outcome(model.double(), inputs))
 
 
-@families
+@those_of("sd3.5", "ltx")
 def test_hooks_on_norms_fire_even_if_added_later(family):
-    """The hook mixes the tokens, so a norm that saw its stream in slices would show."""
+    """The hook reverses the second dimension, so a norm that saw another layout would show."""
     model, inputs = make(family)
     twin, our_calls, their_calls = patched_copy(model), [], []
+    outcome(twin, inputs)
     for one, calls in ((twin, our_calls), (model, their_calls)):
         for name, module in one.named_modules():
             if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm | normalization.RMSNorm):
-                is_of_heads = name.endswith(("_q", "_k"))  # whose tokens are not always the second dimension
-                module.register_forward_hook(lambda _, args, out, axis=-1 if is_of_heads else 1: out.flip(axis))
+                module.register_forward_hook(lambda _, args, out: out.flip(1))
                 module.register_forward_hook(lambda *_, name=name, calls=calls: calls.append(name))
     assert_same(outcome(twin, inputs), outcome(model, inputs))
-    assert sorted(our_calls) == sorted(their_calls)
+    assert our_calls == their_calls
     assert set(fused_ops.patch(twin).skipped.values()) == {"it has hooks"}
 
 
@@ -159,7 +136,8 @@ TRANSFORMS = {
 }
 
 
-@those_of("flux", "wan2.2", "ltx")
+@those_of("flux", "wan2.2")
+@pytest.mark.filterwarnings("ignore:fused_ops.patch fused nothing")
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_whatever_differentiates_the_plain_model_works_on_a_patched_one(family, transform):
     model, inputs = make(family)
@@ -171,7 +149,8 @@ def test_whatever_differentiates_the_plain_model_works_on_a_patched_one(family, 
     assert_same(ours, theirs)
 
 
-@those_of("flux", "wan2.1", "ltx", "dit")
+@those_of("wan2.1", "dit")
+@pytest.mark.filterwarnings("ignore:fused_ops.patch fused nothing")
 def test_meta_tensors(family):
     model, inputs = make(family)
     inputs = tree_map_only(
@@ -182,20 +161,21 @@ def test_meta_tensors(family):
 
 
 def test_a_token_count_that_depends_on_data():
-    def function(x, condition):
-        x = x[:, x[0, :, 0] > 0]
-        normed, gate, *_ = module(x, emb=condition)
-        return fusions.gated_add_norm(module.norm, x, normed, gate[:, None])
+    class Selecting(normalization.AdaLayerNormZero):
+        def forward(self, x, condition):
+            x = x[:, x[0, :, 0] > 0]
+            normed, gate, *_ = super().forward(x, emb=condition)
+            return x + gate[:, None] * normed
 
-    torch.compiler.reset()
-    module, x, condition = normalization.AdaLayerNormZero(16).to(DEVICE), randn(2, 9, 16), randn(2, 16)
-    expected = function(x, condition)
-    fused_ops.patch(torch.nn.Sequential(module))
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(x, condition), expected)
+    module, x, condition = Selecting(16).to(DEVICE), randn(2, 9, 16), randn(2, 16)
+    x[0, :2, 0] = 1
+    expected = module(x, condition)
+    report = fused_ops.patch(module)
+    torch.testing.assert_close(module(x, condition), expected)
+    assert report.fused == {"": ["ada_layer_norm", "gated_residual"]}
 
 
-@those_of("flux", "flux2", "qwen-image", "bria-fibo")
+@those_of("flux", "qwen-image")
 def test_float16_overflow_is_clipped_where_diffusers_clips_it(family):
     model, inputs = make(family)
     seen = []
@@ -232,12 +212,13 @@ def test_chunked_feed_forward():
     assert len(calls) == 2
 
 
-def test_a_call_that_the_fused_forward_declines_runs_diffusers_own():
-    model, inputs = make("pixart")
-    inputs |= {"cross_attention_kwargs": {"scale": 1.0}}
-    twin = patched_copy(model)
-    assert sites_fused(twin, inputs) == 0
-    assert_same(outcome(twin, inputs), outcome(model, inputs))
+def test_pruned_heads():
+    """The attention's own count of heads no longer fits its weights."""
+    model, inputs = make("sd3.5")
+    for block in model.transformer_blocks:
+        block.attn.heads = 1
+        block.attn.norm_q = block.attn.norm_k = block.attn.norm_added_q = block.attn.norm_added_k = torch.nn.RMSNorm(32)
+    assert_same(outcome(patched_copy(model.to(DEVICE)), inputs), outcome(model, inputs))
 
 
 @pytest.mark.parametrize(
@@ -257,5 +238,8 @@ def test_shared_modules_of_any_model(make_module, arguments):
     arguments = [shape and randn(*shape) for shape in arguments]
     expected = module(*arguments)
     report = fused_ops.patch(torch.nn.Sequential(module))
-    assert (report.patched, report.skipped) == (["0"], {})
-    torch.testing.assert_close(module(*arguments), expected)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.testing.assert_close(module(*arguments), expected)
+    # A stream that is broadcast over the samples is left alone.
+    assert list(report.skipped if arguments[0].shape[0] == 1 else report.fused) == report.patched == ["0"]

@@ -1,43 +1,47 @@
 """What `patch` takes, and what it says about it."""
 
-import pickle
-
 import diffusers
 import pytest
 import torch
 from support import DEVICE
-from tiny_models import FAMILIES, HEADS, assert_same, count_sites, make, outcome, sites_fused
+from tiny_models import FAMILIES, assert_same, count_sites, make, outcome, patched_copy, sites_fused
 
 import fused_ops
 
 pytestmark = pytest.mark.filterwarnings("error:fused_ops")
-BACKEND = 'backend="fused_ops"'
 
 
-def replace_forward(monkeypatch, kind):
-    """Changes a forward, as a release of diffusers might."""
-    original = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: [2 * x for x in original(*args, **kwargs)])
+def test_the_report_fills_as_the_blocks_run():
+    model, inputs = make("flux")
+    report = fused_ops.patch(model)
+    assert report.blocks == ["transformer_blocks.0", "single_transformer_blocks.0"]
+    assert (report.patched, report.fused, report.skipped) == ([*report.blocks, "norm_out"], {}, {})
+    assert str(report) == "0 of 2 transformer blocks fused; 2 yet to run"
+    outcome(model, inputs)
+    assert list(report.fused) == report.patched
+    assert str(report).splitlines()[::3] == [
+        "2 of 2 transformer blocks fused",
+        "  1 x AdaLayerNormContinuous: ada_layer_norm",
+    ]
 
 
-def test_a_patched_final_norm_alone_is_no_success(monkeypatch):
-    model, _ = make("qwen-image")
-    replace_forward(monkeypatch, type(model.transformer_blocks[0]))
-    with pytest.warns(UserWarning, match=f"(?s)1 of 1 transformer blocks unfused.*not a version.*{BACKEND}") as caught:
-        report = fused_ops.patch(model)
-    assert caught[0].filename == __file__
-    assert (report.patched, report.unfused_blocks) == (["norm_out"], ["transformer_blocks.0"])
-    assert str(report).startswith("0 of 1 transformer blocks fused")
+def test_a_subclass_is_fused():
+    model, inputs = make("flux")
+    block = model.transformer_blocks[0]
+    block.__class__ = type("Custom", (type(block),), {})
+    twin = patched_copy(model)
+    assert_same(outcome(twin, inputs), outcome(model, inputs))
+    assert sites_fused(twin, inputs) == FAMILIES["flux"].sites
 
 
-def test_the_blocks_of_an_unknown_family_are_named():
-    model = diffusers.CogVideoXTransformer3DModel(**HEADS, time_embed_dim=8, text_embed_dim=8, sample_frames=1)
-    with pytest.warns(UserWarning, match=f"(?s)2 of 2 transformer blocks unfused.*CogVideoXBlock.*{BACKEND}"):
-        report = fused_ops.patch(model)
-    assert "transformer_blocks.0.norm1" in report.patched
-    assert report.unfused_blocks == list(report.skipped) == ["transformer_blocks.0", "transformer_blocks.1"]
-    assert "transformer_blocks.1: fused_ops has no forward for CogVideoXBlock" in str(report)
-    assert BACKEND in str(report)
+def test_one_warning_says_why_a_first_forward_fused_nothing():
+    model, inputs = make("dit")
+    report = fused_ops.patch(model.double())
+    with pytest.warns(UserWarning, match="fused nothing in DiTTransformer2DModel: .*float64") as caught:
+        outcome(model, inputs), outcome(model, inputs)
+    assert len(caught) == 1
+    assert report.unfused_blocks == report.blocks
+    assert "not fused: transformer_blocks.0 and 1 more" in str(report)
 
 
 def test_home_written_blocks_are_named():
@@ -46,40 +50,14 @@ def test_home_written_blocks_are_named():
             super().__init__()
             self.mix = torch.nn.MultiheadAttention(4, 1)
 
-    with pytest.warns(UserWarning, match=f"(?s)found nothing.*{BACKEND}"):
-        assert fused_ops.patch(torch.nn.Sequential(torch.nn.Linear(4, 4), Layer())).unfused_blocks == ["1"]
+        def forward(self, x):
+            return self.mix(x, x, x)[0]
 
-
-def test_a_few_unfused_blocks_are_reported_without_a_warning():
-    model, _ = make("flux", layers=2)
-    assert BACKEND not in str(fused_ops.patch(model))
-    block = model.transformer_blocks[1]
-    block.__class__ = type("Custom", (type(block),), {})
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), Layer())
     report = fused_ops.patch(model)
-    assert report.skipped == {"transformer_blocks.1": "Custom is a subclass"}
-    assert str(report).startswith("3 of 4 transformer blocks fused")
-    assert BACKEND in str(report)
-
-
-def test_subclasses_and_unknown_versions_are_left_and_reported(monkeypatch):
-    model, inputs = make("flux")
-    model.transformer_blocks[0].__class__ = type("Custom", (type(model.transformer_blocks[0]),), {})
-    replace_forward(monkeypatch, type(model.single_transformer_blocks[0]))
-    expected = outcome(model, inputs)
-    with pytest.warns(UserWarning, match="2 of 2"):
-        report = fused_ops.patch(model)
-    assert report.skipped["transformer_blocks.0"] == "Custom is a subclass"
-    assert "not a version" in report.skipped["single_transformer_blocks.0"]
-    assert_same(outcome(model, inputs), expected)
-
-
-def test_loading_beside_an_unknown_version_warns(monkeypatch):
-    model, _ = make("flux")
-    fused_ops.patch(model)
-    saved = pickle.dumps(model)
-    replace_forward(monkeypatch, type(model.transformer_blocks[0]))
-    with pytest.warns(UserWarning, match="FluxTransformerBlock was loaded, but may run unfused"):
-        pickle.loads(saved)
+    with pytest.warns(UserWarning, match="nothing that the operators compute"):
+        model(torch.ones(2, 4))
+    assert report.unfused_blocks == ["1"]
 
 
 def test_a_pipeline_gives_the_same_images():
@@ -114,7 +92,6 @@ def test_a_pipelines_transformers_are_all_patched_and_its_text_encoder_is_not_re
         diffusers.WanPipeline(text_encoder=encoder, transformer=first, transformer_2=second, **unused)
     )
     assert {name.partition(".")[0] for name in report.blocks} == {"transformer", "transformer_2"}
-    assert not report.skipped
     assert sites_fused(first, inputs) == sites_fused(second, inputs) == FAMILIES["wan2.1"].sites
 
 

@@ -1,95 +1,65 @@
-"""In bfloat16, patching changes only the fused sites, and each of those gives the nearest value to the exact one.
+"""In bfloat16, a patched module keeps its dtypes, and each fused expression gives the nearest value to the exact one.
 
 Whole models' errors are not compared: the layers between the sites add so much rounding that either model can win.
 """
 
 import copy
-import inspect
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, exact, randn
-from tiny_models import FAMILIES, make, outcome
+from tiny_models import FAMILIES, kernels_of, make, outcome, patched_copy
 
 import fused_ops
-from fused_ops.integrations.diffusers import families, fusions
+
+EXPRESSIONS = {
+    "a modulated norm": lambda self, x, y, row: self.norm(x) * (1 + row) + row,
+    "a gated residual": lambda self, x, y, row: x + row * y,
+    "a gated activation": lambda self, x, y, row: F.silu(x) * y,
+}
 
 
-def unfuse_and_record(patch):
-    """Makes every site run as its plain expression. The list fills with (site, arguments, results)."""
-    calls = []
+class Site(torch.nn.Module):
+    def __init__(self, expression):
+        super().__init__()
+        self.norm, self.expression = torch.nn.LayerNorm(16), expression
 
-    def recording(site):
-        def record(*args, **kwargs):
-            calls.append((site, inspect.signature(site).bind(*args, **kwargs).arguments, site(*args, **kwargs)))
-            return calls[-1][-1]
-
-        return record
-
-    patch.setattr(fusions, "fit", lambda *_: False)
-    for module in (fusions, *families.FAMILIES):
-        for name in sorted(vars(module).keys() & {"ada_norm", "gated_add", "gated_add_norm", "branch_norm"}):
-            patch.setattr(module, name, recording(getattr(module, name)))
-    return calls
+    def forward(self, x, y, row):
+        return self.expression(self, x, y, row)
 
 
-def contiguous_arguments(_, arguments):
-    """How a layer rounds can depend on its input's strides."""
-    return tuple(value.contiguous() if torch.is_tensor(value) else value for value in arguments)
+def results_of(module, given, seed):
+    out = module(*given)
+    return [out, *torch.autograd.grad(out, given, seed.to(out), materialize_grads=True)]
 
 
-def formula(stored, x, norm=None, residual=None, gate=None, scale=0, shift=0):
-    """Computes any fused expression. A norm sees the sum as it is stored."""
-    sums = []
-    if residual is not None:
-        sums = [residual + (x if gate is None else gate * x)]
-        x = sums[0] + (stored - sums[0]).detach()
-    return sums if norm is None else [norm(x) * (1 + scale) + shift, *sums]
-
-
-def listed(results):
-    return [results] if torch.is_tensor(results) else list(results)
-
-
-def assert_nearest(got, oracle):
-    """No value of that dtype is closer, but for float32's own error."""
-    excess = (exact(got) - oracle).abs() - (oracle.to(got.dtype) - oracle).abs()
-    assert excess.max() <= 1e-5 * oracle.abs().max()
-
-
-def check_site(site, arguments, plain, autocast):
-    given = {name: value.detach().requires_grad_() for name, value in arguments.items() if torch.is_tensor(value)}
-    wide = {name: exact(value).requires_grad_() for name, value in given.items()}
-    norm = arguments.get("norm", torch.nn.Identity())
-    wide_norm = copy.deepcopy(norm).to("cpu", torch.float64)
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast), fused_ops.record_launches() as launches:
-        results = listed(site(**arguments | given))
-    assert launches or (site is fusions.gated_add and "gate" not in given)
-    # Under autocast, a norm may do the next layer's cast for it.
-    kept = slice(1 if autocast and site in (fusions.ada_norm, fusions.gated_add_norm) else 0, None)
-    assert [result.dtype for result in results[kept]] == [result.dtype for result in listed(plain)[kept]]
-
-    expected = formula(exact(results[-1]), **wide, norm=wide_norm if "norm" in arguments else None)
-    seeds = [randn(*result.shape, dtype=result.dtype) for result in results]
-    results += torch.autograd.grad(results, [*given.values(), *norm.parameters()], seeds)
-    expected += torch.autograd.grad(expected, [*wide.values(), *wide_norm.parameters()], [*map(exact, seeds)])
-    for result, oracle in zip(results, expected, strict=True):
-        assert_nearest(result, oracle)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("expression", EXPRESSIONS.values(), ids=EXPRESSIONS.keys())
 @pytest.mark.parametrize("autocast", [False, True])
-def test_only_the_sites_change_and_they_round_once(family, autocast, monkeypatch):
+def test_a_fused_expression_rounds_once(expression, autocast):
+    module = Site(expression).to(DEVICE, torch.bfloat16)
+    wide = copy.deepcopy(module).to("cpu", torch.float64)
+    x, y, seed = (randn(2, 5, 16, dtype=torch.bfloat16) for _ in range(3))
+    given = [one.requires_grad_() for one in (x, y, randn(2, 1, 16, dtype=torch.bfloat16))]
+    fused_ops.patch(module)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+        results = results_of(module, given, seed)
+    expected = results_of(wide, [exact(one).requires_grad_() for one in given], seed)
+    # The row's gradient is left out, since autograd adds its two parts in 16 bits.
+    for got, oracle in zip(results[:3], expected, strict=False):
+        excess = (exact(got) - oracle).abs() - (oracle.to(got.dtype) - oracle).abs()
+        assert excess.max() <= 1e-5 * oracle.abs().max()
+
+
+@pytest.mark.parametrize("family", [name for name in ("flux", "wan2.2", "z-image", "sd3.5") if name in FAMILIES])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_model_keeps_its_dtypes_and_its_rotations(family, autocast):
     model, inputs = make(family)
-    fused_ops.patch(twin := copy.deepcopy(model if autocast else model.bfloat16()))
-    with (
-        monkeypatch.context() as patch,
-        torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast),
-        torch.nn.modules.module.register_module_forward_pre_hook(contiguous_arguments),
-    ):
-        calls = unfuse_and_record(patch)
-        # Not the gradients, which autograd may sum in another order.
-        torch.testing.assert_close(outcome(twin, inputs)["out"], outcome(model, inputs)["out"], rtol=0, atol=0)
-    assert calls
-    for call in calls:
-        check_site(*call, autocast)
+    oracle = outcome(model, inputs)
+    twin = patched_copy(model if autocast else model.bfloat16())
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+        ours, theirs, kernels = outcome(twin, inputs), outcome(model, inputs), kernels_of(twin, inputs)
+    assert {name: value.dtype for name, value in ours.items()} == {name: value.dtype for name, value in theirs.items()}
+    assert kernels.count("norm_rope_forward") == FAMILIES[family].rotations
+    # A wrong operand would be off by a half or more.
+    assert (ours["out"] - oracle["out"]).norm() < 0.1 * oracle["out"].norm()

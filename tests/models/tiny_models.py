@@ -137,34 +137,40 @@ def _hunyuan_video_15():
 
 class Family(NamedTuple):
     build: Callable
-    sites: int  # the norms and gates of one patched forward pass, counted from diffusers' source
+    sites: int  # the launches for norms and gates in one patched forward pass
+    rotations: int  # the launches of `norm_rope`: two for each self-attention that has a Q/K norm
     since: str = "0.35"  # the first diffusers that has it
-    traces_whole: bool = True  # False if diffusers' own code outside the blocks breaks the graph
 
 
 ALL_FAMILIES = {
-    "dit": Family(_dit, sites=6),
-    "pixart": Family(_pixart, sites=8),
-    "sd3": Family(_sd3, sites=11),
-    "sd3.5": Family(partial(_sd3, dual_attention_layers=(0,), qk_norm="rms_norm"), sites=13),
-    "flux": Family(_flux, sites=9),
-    "wan2.1": Family(partial(_like_wan, "WanTransformer3DModel"), sites=8),
-    "wan2.2": Family(_wan_per_token, sites=8),
-    "ltx": Family(_ltx, sites=8),
-    "flux2": Family(_flux2, sites=9, since="0.36"),
-    "qwen-image": Family(_qwen_image, sites=7),
-    "qwen-image-edit": Family(partial(_qwen_image, [(1, 2, 3), (1, 2, 2)], zero_cond_t=True), sites=7, since="0.37"),
-    "z-image": Family(_z_image, sites=15, since="0.36", traces_whole=False),
-    "z-image-omni": Family(_z_image_omni, sites=15, since="0.37", traces_whole=False),
-    "hunyuan-video": Family(_hunyuan_video, sites=12),
-    "hunyuan-video-i2v": Family(partial(_hunyuan_video, image_condition_type="token_replace"), sites=17),
-    "hunyuan-video-1.5": Family(_hunyuan_video_15, sites=10, since="0.36", traces_whole=False),
-    "wan-animate": Family(_wan_animate, sites=4, since="0.36"),
-    "chronoedit": Family(partial(_like_wan, "ChronoEditTransformer3DModel", num_layers=1), sites=4, since="0.36"),
-    "longcat-image": Family(partial(_like_flux, "LongCatImageTransformer2DModel"), sites=9, since="0.37"),
-    "ovis-image": Family(partial(_like_flux, "OvisImageTransformer2DModel", out_channels=4), sites=9, since="0.36"),
-    "bria": Family(partial(_like_flux, "BriaTransformer2DModel"), sites=9, since="0.36"),
-    "bria-fibo": Family(_bria_fibo, sites=9, since="0.36"),
+    "dit": Family(_dit, sites=6, rotations=0),
+    "pixart": Family(_pixart, sites=8, rotations=0),
+    "sd3": Family(_sd3, sites=11, rotations=0),
+    "sd3.5": Family(partial(_sd3, dual_attention_layers=(0,), qk_norm="rms_norm"), sites=13, rotations=6),
+    "flux": Family(_flux, sites=9, rotations=4),
+    "wan2.1": Family(partial(_like_wan, "WanTransformer3DModel"), sites=12, rotations=4),
+    "wan2.2": Family(_wan_per_token, sites=12, rotations=4),
+    "ltx": Family(_ltx, sites=12, rotations=4),
+    "flux2": Family(_flux2, sites=9, rotations=4, since="0.36"),
+    "qwen-image": Family(_qwen_image, sites=7, rotations=2),
+    "qwen-image-edit": Family(
+        partial(_qwen_image, [(1, 2, 3), (1, 2, 2)], zero_cond_t=True), sites=7, rotations=2, since="0.37"
+    ),
+    "z-image": Family(_z_image, sites=16, rotations=6, since="0.36"),
+    "z-image-omni": Family(_z_image_omni, sites=15, rotations=6, since="0.37"),
+    "hunyuan-video": Family(_hunyuan_video, sites=11, rotations=4),
+    "hunyuan-video-i2v": Family(partial(_hunyuan_video, image_condition_type="token_replace"), sites=16, rotations=4),
+    "hunyuan-video-1.5": Family(_hunyuan_video_15, sites=9, rotations=2, since="0.36"),
+    "wan-animate": Family(_wan_animate, sites=6, rotations=2, since="0.36"),
+    "chronoedit": Family(
+        partial(_like_wan, "ChronoEditTransformer3DModel", num_layers=1), sites=6, rotations=2, since="0.36"
+    ),
+    "longcat-image": Family(partial(_like_flux, "LongCatImageTransformer2DModel"), sites=9, rotations=4, since="0.37"),
+    "ovis-image": Family(
+        partial(_like_flux, "OvisImageTransformer2DModel", out_channels=4), sites=9, rotations=4, since="0.36"
+    ),
+    "bria": Family(partial(_like_flux, "BriaTransformer2DModel"), sites=9, rotations=4, since="0.36"),
+    "bria-fibo": Family(_bria_fibo, sites=9, rotations=4, since="0.36"),
 }
 FAMILIES = {name: one for name, one in ALL_FAMILIES.items() if Version(one.since) <= Version(diffusers.__version__)}
 
@@ -189,8 +195,9 @@ def patched_copy(model):
 
 
 def kernels_of(model, inputs):
-    with torch.no_grad(), fused_ops.record_launches() as launches:
-        model(**inputs)
+    """Runs as `outcome` does, so that the two share their graphs."""
+    with fused_ops.record_launches() as launches:
+        model(**with_leaves(model, inputs)[0])
     return [launch.kernel for launch in launches]
 
 
@@ -203,12 +210,17 @@ def sites_fused(model, inputs):
     return count_sites(kernels_of(model, inputs))
 
 
-def outcome(model, inputs, run=None):
-    """Returns the output and every gradient."""
+def with_leaves(model, inputs):
+    """Returns the inputs in the model's dtype, and the latents among them, which require a gradient."""
     dtype = next(p for p in model.parameters()).dtype
     inputs = tree_map_only(torch.Tensor, lambda v: v.detach().to(dtype) if v.is_floating_point() else v, inputs)
     latents = tree_leaves(inputs["x" if "x" in inputs else "hidden_states"])
-    leaves = {f"input {index}": latent.requires_grad_() for index, latent in enumerate(latents)}
+    return inputs, {f"input {index}": latent.requires_grad_() for index, latent in enumerate(latents)}
+
+
+def outcome(model, inputs, run=None):
+    """Returns the output and every gradient."""
+    inputs, leaves = with_leaves(model, inputs)
     outputs = tree_leaves((model if run is None else run)(**inputs, return_dict=False)[0])
     out = torch.cat([output.flatten() for output in outputs])
     leaves |= {name: param for name, param in model.named_parameters() if param.requires_grad}

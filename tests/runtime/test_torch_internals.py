@@ -232,18 +232,6 @@ def test_a_scalers_record(value):
     assert (internals.has_unscaled(scaler, optimizer), internals.has_overflowed(scaler, optimizer)) == (True, value > 1)
 
 
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_hooks_of_modules(kind):
-    module = torch.nn.Identity()
-    for register in (
-        getattr(module, f"register_{kind}_hook"),
-        getattr(torch.nn.modules.module, f"register_module_{kind}_hook"),
-    ):
-        with register(lambda *_: None):
-            assert internals.has_hooks(module)
-        assert not internals.has_hooks(module)
-
-
 def test_fsdp1_marks_its_parameters():
     from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
 
@@ -326,3 +314,172 @@ def test_the_jobs_store(monkeypatch):
         assert internals.job_store().get("key") == b"ab"
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_function_modes_but_a_default_device_are_seen_and_ours_can_be_left():
+    class ForBackward(torch.overrides.TorchFunctionMode):
+        sees_only_backward = True
+
+    with torch.device("cpu"):
+        assert not internals.has_function_modes()
+        with ForBackward():
+            assert internals.has_function_modes()
+            with internals.without_modes_for_backward():
+                assert not internals.has_function_modes()
+        assert internals.without_modes_for_backward() is internals._NOTHING
+
+
+def test_every_recorder_is_seen():
+    def function(x):
+        seen.append(internals.is_being_recorded())
+        return x + 1
+
+    seen, x = [], torch.ones(1)
+    function(x)
+    make_fx(function)(x)
+    torch.fx.symbolic_trace(function)
+    trace(function, x, check_trace=False)
+    assert seen == [False, True, True, True]
+
+
+def test_the_modes_that_a_graph_switches_are_restored_after_an_error():
+    def switching(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return x @ x
+
+    def fail():
+        torch.autocast("cpu").__enter__()
+        torch.set_grad_enabled(False)
+        raise OverflowError
+
+    assert set(internals.MODE_SWITCHES) <= names_called(switching, torch.ones(2, 2, requires_grad=True))
+    with pytest.raises(OverflowError), internals.restoring_modes_after_an_error():
+        fail()
+    assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == (True, False)
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
+def test_what_dynamo_notes_on_inputs():
+    x = torch.ones(2, 3)
+    assert not internals.has_a_marked_last_size(x)
+    torch._dynamo.mark_dynamic(x, 1)
+    assert internals.has_a_marked_last_size(x)
+
+    def backend(module, _):
+        old = module.graph.find_nodes(op="placeholder")[0]
+        internals.copy_source(old, new := torch.fx.Graph().placeholder("x"))
+        sources.append((new._dynamo_source, old._dynamo_source))
+        return module.forward
+
+    sources = []
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(2))
+    assert sources[0][0] is sources[0][1]
+
+
+def test_a_backend_can_learn_of_a_break_and_of_the_end_of_the_call():
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    def backend(module, _):
+        seen.append(found := internals.break_after(module))
+        if found:
+            internals.outermost_compiled_call().at_exit.append(lambda: seen.append("end"))
+        return module.forward
+
+    seen = []
+    torch.compile(function, backend=backend)(torch.ones(2))
+    assert seen[0].place == f"{__file__}:{function.__code__.co_firstlineno + 2}"
+    assert seen[1:] == [None, "end"]
+    assert internals.outermost_compiled_call() is None
+
+
+class Driver:
+    """Runs a function under Dynamo as `patch` does, and keeps its graphs."""
+
+    def __init__(self, after=lambda answer, frame: answer):
+        self.graphs, self.after = [], after
+        self.convert = internals.frame_converter(lambda module, _: self.graphs.append(module) or module.forward)
+
+    def __call__(self, frame, *others):
+        if internals.is_never_traced(frame.f_code):
+            return self.convert(frame, *others)
+        with internals.tracing_with({"assume_static_by_default": False, "no such setting": 1}):
+            with internals.with_dynamo_corrected(), internals.breaking_at([hook]):
+                return self.after(self.convert(frame, *others), frame)
+
+    def run(self, function, *inputs):
+        set_callback = internals.frame_callback_setter()
+        earlier = set_callback(self)
+        try:
+            return function(*inputs)
+        finally:
+            set_callback(earlier)
+
+
+def hook(x):
+    return x
+
+
+def test_dynamo_traces_with_our_settings_under_a_mode_and_breaks_where_we_say():
+    def function(x):
+        return hook(x.sin()).cos() * len(x.tolist())
+
+    driver = Driver()
+    with FlopCounterMode(display=False):
+        for size in (2, 3):
+            torch.testing.assert_close(driver.run(function, torch.zeros(size)), torch.full([size], float(size)))
+    assert [internals.break_after(graph) is not None for graph in driver.graphs] == [True, True, False]
+    assert torch._dynamo.config.assume_static_by_default
+    assert internals.is_never_traced(torch.nn.Linear.forward.__code__)
+
+
+def test_a_frame_that_is_left_untraced_is_offered_again():
+    offered = []
+    driver = Driver(lambda answer, frame: offered.append(internals.was_traced(answer)) or internals.untraced(False))
+    for _ in range(2):
+        driver.run(lambda x: x.sin(), torch.ones(2))
+    assert offered == [True, True]
+
+
+def test_a_guard_can_be_added_and_can_ask_another():
+    def after(answer, frame):
+        checks.append(internals.guards_of(answer))
+        if len(checks) == 2:
+            internals.add_guard(answer, lambda variables: seen.append(checks[0](variables)) or True)
+        return answer
+
+    def function(x):
+        return x.sin()
+
+    checks, seen, x = [], [], torch.ones(2)
+    first, second = Driver(after), Driver(after)
+    for driver in (first, second, second):
+        driver.run(function, x)
+    assert seen == [True]
+
+
+def test_nodes_are_numbered_in_the_order_that_they_are_made():
+    number = internals.next_node_number()
+    assert internals.node_number(torch.ones(1, requires_grad=True).sin().grad_fn) == number
+
+
+def test_a_modules_children_and_hooks():
+    module, calls = torch.nn.Sequential(torch.nn.Identity()), []
+    assert internals.children_of(module) == {"0": module[0]}
+    registers = [module.register_forward_hook, module.register_forward_pre_hook]
+    registers += [module.register_full_backward_hook, module.register_full_backward_pre_hook]
+    assert len(registers) == len(internals._HOOKS)
+    for register in registers:
+        with register(hook):
+            assert (internals.has_own_hooks(module), internals.own_hooks(module)) == (True, [hook])
+    assert not internals.has_own_hooks(module)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)):
+        with module.register_forward_hook(lambda *_: calls.append(2)):
+            assert internals.has_global_hooks()
+            with internals.without_hooks([module]):
+                module(torch.ones(1))
+            assert not calls
+            module(torch.ones(1))
+    assert (calls, internals.has_global_hooks()) == ([1, 1, 2], False)

@@ -7,7 +7,16 @@ from torch.fx import Node
 
 from fused_ops.backends import CPU
 from fused_ops.integrations.graph.matches import ActivationMatch, GeluMatch, Match, Operand, operand
-from fused_ops.integrations.graph.nodes import arguments, cast_input, example, lies_in_order, same_shape, tensor_pairs
+from fused_ops.integrations.graph.nodes import (
+    arguments,
+    cast_input,
+    dimension,
+    example,
+    lies_in_order,
+    same_shape,
+    tensor_pairs,
+    traced_value,
+)
 from fused_ops.integrations.graph.parts import are_both_parts, part_at
 from fused_ops.runtime.scope import context_for
 
@@ -44,6 +53,22 @@ def _lone_gelus(node: Node) -> Iterator[GeluMatch]:
         return
     if result.is_cpu and context_for(result.device).backend is CPU and lies_in_order(result, range(result.dim())):
         yield GeluMatch(root=node, anchor=node, inner=(node,), operand=operand(found.gate))
+
+
+def joined_gelus(node: Node) -> Iterator[GeluMatch]:
+    """Reads `cat([prefix, gelu(x)], -1)`. The kernel writes its result in place there, which gains on any device."""
+    given = arguments(node, "cat", "tensors", "dim") or {}
+    pair, rank = given.get("tensors"), example(node).dim()
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2 or dimension(given.get("dim", 0), rank) != rank - 1:
+        return
+    prefix, activated = pair
+    found, result = _activated(activated), example(node)
+    if found is None or found.activation != "gelu_tanh" or found.inner != (activated,):
+        return
+    are_alike = all((example(one).dtype, example(one).dim()) == (result.dtype, rank) for one in (prefix, found.gate))
+    if are_alike and lies_in_order(result, range(rank)) and traced_value(example(found.gate).shape[-1]):
+        inner = (activated, node)
+        yield GeluMatch(root=node, anchor=activated, inner=inner, operand=Operand(found.gate), prefix=Operand(prefix))
 
 
 def activation_readings(node: Node) -> Iterator[Match]:

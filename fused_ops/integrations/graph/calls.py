@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from fused_ops.integrations.graph.launches import launcher, with_table_gradients
 from fused_ops.integrations.graph.matches import (
     ActivationMatch,
     Entries,
@@ -19,11 +20,8 @@ from fused_ops.integrations.graph.matches import (
 )
 from fused_ops.integrations.graph.nodes import constant, example, name_of, traced_value
 from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
-from fused_ops.ops.gated_activation import gated_activation
-from fused_ops.ops.gelu_tanh import gelu_tanh
-from fused_ops.ops.modulation import functions
 from fused_ops.ops.norm_rope.checks import WIDEST_HEAD
-from fused_ops.ops.norm_rope.operator import norm_rope
+from fused_ops.rows.operator import RowOperator
 
 _USUAL_HEAD = 128
 
@@ -36,11 +34,11 @@ class Results(NamedTuple):
 
 def _specialised(eps: float | Node) -> float:
     """Returns its value, on which the compiled code is then guarded."""
-    return float(example(eps)) if isinstance(eps, Node) else eps
+    return float(example(eps)) if isinstance(eps, Node) else float(eps)
 
 
 class CallWriter:
-    """With `as_op`, it calls registered ops, whose graphs Inductor caches. The functions cost the host less."""
+    """With `as_op`, it calls registered ops, whose graphs Inductor caches. The launchers cost the host less."""
 
     def __init__(self, graph: Graph, as_op: bool, to_copy: set[Node], widens_x: bool) -> None:
         self._graph, self._as_op, self._to_copy, self._widens_x = graph, as_op, to_copy, widens_x
@@ -61,6 +59,14 @@ class CallWriter:
     def _method(self, name: str, *args: Any) -> Node:
         return self._graph.call_method(name, args)
 
+    def _call(self, row_operator: RowOperator, *arguments: Any, count: int = 1) -> list[Node]:
+        """Returns the operator's first `count` results."""
+        op = getattr(torch.ops.fused_ops, row_operator.name).default
+        call = self._function(op if self._as_op else launcher(row_operator), *arguments)
+        if len(row_operator.results) == 1:
+            return [call]
+        return [self._function(operator.getitem, call, place) for place in range(count)]
+
     def _read(self, given: Operand) -> Node:
         node = given.node
         for view in given.views:
@@ -74,7 +80,7 @@ class CallWriter:
 
     def _eps(self, match: Match) -> float | Node:
         # An op's float is fixed only after Inductor's cache has been searched, unless it is fixed here.
-        return _specialised(match.eps) if self._as_op else match.eps
+        return match.eps if isinstance(match.eps, Node) and not self._as_op else _specialised(match.eps)
 
     def _modulation(self, match: ModulationMatch) -> Results:
         rank, given = match.result.dim(), {}
@@ -85,27 +91,17 @@ class CallWriter:
         arguments: list[Any] = [given.get(name) for name in match.operator.arguments]
         if match.norm is not None:
             arguments.append(self._eps(match))
-        name, order = match.operator.name, tuple(range(rank))
-        target = getattr(torch.ops.fused_ops, name).default if self._as_op else getattr(functions, name)
-        call = self._function(target, *arguments)
-        if match.summed is not None:
-            return Results(self._function(operator.getitem, call, 0), order, self._function(operator.getitem, call, 1))
-        has_statistics = self._as_op and len(match.operator.results) > 1
-        return Results(self._function(operator.getitem, call, 0) if has_statistics else call, order)
+        out, *summed = self._call(match.operator, *arguments, count=1 if match.summed is None else 2)
+        return Results(out, tuple(range(rank)), *summed)
 
     def _activation(self, match: ActivationMatch) -> Results:
         x, up = self._read_x(match.gate), match.up and self._read(match.up)
-        if self._as_op:
-            out = self._function(
-                torch.ops.fused_ops.gated_activation.default, x, up, match.activation, match.gate_first
-            )
-        else:
-            out = self._function(gated_activation, x, up, activation=match.activation, gate_first=match.gate_first)
+        (out,) = self._call(match.operator, x, up, match.activation, match.gate_first)
         return Results(out, tuple(range(match.result.dim())))
 
     def _gelu(self, match: GeluMatch) -> Results:
-        target = torch.ops.fused_ops.gelu_tanh.default if self._as_op else gelu_tanh
-        return Results(self._function(target, self._read_x(match.x), None), tuple(range(match.result.dim())))
+        (out,) = self._call(match.operator, self._read_x(match.x), match.prefix and self._read_x(match.prefix))
+        return Results(out, tuple(range(match.result.dim())))
 
     def _entries(self, entries: Entries, rows: int) -> Node:
         tensor, node, rank = example(entries.table), self._read(Operand(entries.table)), entries.rank
@@ -158,23 +154,19 @@ class CallWriter:
         eps = self._eps(match)
         if len(x) == 2:  # the guards keep the two equal
             eps, _ = _specialised(match.eps), _specialised(match.other_eps)
-        if self._as_op:
-            padded = [item for items in (x, weight, bias) for item in [*items, None][:2]]
-            call = self._function(torch.ops.fused_ops.norm_rope.default, *padded, *tables, eps, *options.values())
-            out = self._function(operator.getitem, call, 0)
+        padded = [item for items in (x, weight, bias) for item in [*items, None][:2]]
+        settings = (eps, *options.values())
+        if any(example(piece.table).requires_grad for piece in match.pieces) and match.result.requires_grad:
+            (out,) = self._call(match.operator, *padded, *[self._method("detach", one) for one in tables], *settings)
+            out = self._function(with_table_gradients, out, settings, *padded, *tables)
         else:
-            streams, weights, biases = (_one_or_two(items) for items in (x, weight, bias))
-            out = self._function(norm_rope, streams, *tables, weights, biases, eps, **options)
+            (out,) = self._call(match.operator, *padded, *tables, *settings)
 
         if rank == 4:
             return Results(as_heads(out), (0, token_dim, 3 - token_dim, 3))
         return Results(
             self._method("squeeze", out, 0) if token_dim == 0 else self._method("flatten", out, 2), (0, 1, 2)
         )
-
-
-def _one_or_two(items: list[Any]) -> Any:
-    return items[0] if len(items) == 1 or items[0] is None else tuple(items)
 
 
 def _token_dim(match: HeadsMatch) -> int:

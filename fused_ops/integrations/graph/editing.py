@@ -4,30 +4,12 @@ import torch
 from torch.fx import Graph, Node
 
 from fused_ops.integrations.graph.calls import CallWriter
+from fused_ops.integrations.graph.casts import wanted_dtype
 from fused_ops.integrations.graph.effects import Effects
 from fused_ops.integrations.graph.escapes import Escapes
 from fused_ops.integrations.graph.layouts import keep_strides
 from fused_ops.integrations.graph.matches import Match
-from fused_ops.integrations.graph.nodes import cast_input, example, is_shape_query, lies_in_order, name_of
-
-
-def drop_idle_casts(graph: Graph) -> None:
-    """A cast to a tensor's own dtype returns that tensor. Models are full of them, and they would hide its users."""
-    for node in list(graph.nodes):
-        source = cast_input(node)
-        if source is not None and example(source) is example(node):
-            node.replace_all_uses_with(source)
-            graph.erase_node(node)
-
-
-def _wanted_dtype(match: Match) -> torch.dtype:
-    """Returns the expression's dtype, unless autocast is about to round it to x's for every user."""
-
-    def rounds_it(user: Node) -> bool:
-        return name_of(user) == "linear" and user.args[:1] == (match.root,) and example(user).dtype == match.x.dtype
-
-    users = match.root.users
-    return match.x.dtype if users and all(rounds_it(user) for user in users) else match.result.dtype
+from fused_ops.integrations.graph.nodes import example, is_shape_query, lies_in_order, name_of
 
 
 def _exposed_inputs(match: Match, escapes: Escapes) -> set[Node]:
@@ -70,7 +52,7 @@ def replace_matches(graph: Graph, matches: list[Match], as_op: bool) -> None:
     """`matches` are in the graph's order."""
     effects, before = Effects(graph), set(graph.nodes)
     escapes = Escapes(graph, effects)
-    dtypes = {match.end: _wanted_dtype(match) for match in matches}
+    dtypes = {match.end: wanted_dtype(match) for match in matches}
     copies = {match.end: _exposed_inputs(match, escapes) if as_op else set() for match in matches}
     rearranged = set()
     # From the end, so that a call that reads an earlier expression is in the graph when that one is replaced.

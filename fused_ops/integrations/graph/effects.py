@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from fused_ops import torch_internals
 from fused_ops.integrations.graph.nodes import example, name_of
 
+CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _WRITING_OPERATORS = (
     *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
     *("iand", "ior", "ixor", "ilshift", "irshift"),
@@ -38,6 +39,11 @@ def _written(node: Node) -> list[Node] | None:
         return None
     if isinstance(node.target, torch_internals.Op):
         return None if torch_internals.is_pure(node.target) else node.all_input_nodes
+    if getattr(node.target, "__module__", None) == "einops.einops":  # which older releases of torch do not trace
+        return None
+    if isinstance(node.target, torch_internals.HigherOrderOp) and node.target.name() in CHECKPOINTS:
+        body = getattr(node.graph.owning_module, node.all_input_nodes[0].target)  # type: ignore[arg-type]
+        return node.all_input_nodes if any(map(_written, body.graph.nodes)) else None
     name = name_of(node)
     if name is None or name.startswith("_") or name in _QUIET_WRITERS or "out" in node.kwargs:
         return node.all_input_nodes

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -29,6 +30,7 @@ from fused_ops.integrations.graph.nodes import (
     is_tensor,
     name_of,
     same_shape,
+    traced_value,
     view_input,
 )
 from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
@@ -54,13 +56,6 @@ def _require(condition: object) -> None:
         raise _NotFollowed
 
 
-def _constant(value: object) -> int:
-    number = constant(value)
-    if number is None:
-        raise _NotFollowed
-    return number
-
-
 def _negated(terms: np.ndarray) -> np.ndarray:
     negated = terms.copy()
     negated["sign"] *= -1
@@ -80,8 +75,12 @@ def _scaled(terms: np.ndarray, table: int, entries: np.ndarray) -> np.ndarray:
 
 
 class LaneTracer:
-    def __init__(self, start: Node, width: int) -> None:
-        self.start = start
+    """With `assumes_sizes`, it takes dynamic sizes for their traced values, and lists them in `assumed`."""
+
+    def __init__(self, start: Node, assumes_sizes: bool) -> None:
+        self.start, self._assumes_sizes = start, assumes_sizes
+        self.assumed: list[int | torch.SymInt] = []
+        self.width = width = self._constant(example(start).shape[-1])
         self.tables: list[Table] = []
         self._rows = example(start).dim() - 1
         terms = np.zeros((2, width), TERM)
@@ -115,9 +114,18 @@ class LaneTracer:
                 waiting += self._assignments.get(current, [])
         return found
 
+    def _constant(self, value: object) -> int:
+        number, size = constant(value), example(value) if isinstance(value, Node) else value
+        if number is None and self._assumes_sizes and isinstance(size, torch.SymInt):
+            number = traced_value(size)
+            self.assumed.append(size)
+        if number is None:
+            raise _NotFollowed
+        return number
+
     def _lanes(self, tensor: Tensor) -> tuple[int, ...]:
         _require(tensor.dim() >= self._rows)
-        return tuple(map(_constant, tensor.shape[self._rows :]))
+        return tuple(map(self._constant, tensor.shape[self._rows :]))
 
     def _axis(self, dim: object, rank: int) -> int:
         found = dimension(dim, rank)
@@ -139,9 +147,9 @@ class LaneTracer:
         for part in parts[self._rows :]:
             if isinstance(part, slice):
                 bounds = (part.start, part.stop, part.step)
-                lanes.append(slice(*(None if bound is None else _constant(bound) for bound in bounds)))
+                lanes.append(slice(*(None if bound is None else self._constant(bound) for bound in bounds)))
             else:
-                lanes.append(None if part is None else _constant(part))
+                lanes.append(None if part is None else self._constant(part))
         return slice(None), *lanes
 
     def _assign(self, node: Node) -> Node:
@@ -185,13 +193,22 @@ class LaneTracer:
         if source is None:
             raise _NotFollowed
         if name == "getitem" and isinstance(self.values.get(source), list):
-            return self.values[source][_constant(node.args[1])]
+            return self.values[source][self._constant(node.args[1])]
         terms = self._read(source)
         if name == "getitem":
             return terms[self._index(node.args[1], example(source).dim())]
         _require(name in RESHAPES)
-        _require(are_surely_equal(example(node).shape[: self._rows], example(source).shape[: self._rows]))
-        return terms.reshape(2, *self._lanes(example(node)))
+        self._require_the_same_rows(example(node), example(source))
+        lanes = self._lanes(example(node))
+        _require(2 * math.prod(lanes) == terms.size)  # with no rows, any reshape is legal
+        return terms.reshape(2, *lanes)
+
+    def _require_the_same_rows(self, tensor: Tensor, source: Tensor) -> None:
+        _require(tensor.dim() >= self._rows)
+        for size, before in zip(tensor.shape[: self._rows], source.shape[: self._rows], strict=True):
+            if not are_surely_equal([size], [before]):
+                _require(self._assumes_sizes and traced_value(size) == traced_value(before) is not None)
+                self.assumed.append(size - before)
 
     def _pieces(self, node: Node) -> list[np.ndarray]:
         name = str(name_of(node))
@@ -236,7 +253,7 @@ class LaneTracer:
             _require(len(self.tables) < _MOST_TABLES)
             self.tables.append(table)
         number = self.tables.index(table) + 1
-        lanes = tuple(map(_constant, ((1,) * (result.dim() - tensor.dim()) + tuple(tensor.shape))[self._rows :]))
+        lanes = tuple(map(self._constant, ((1,) * (result.dim() - tensor.dim()) + tuple(tensor.shape))[self._rows :]))
         entries = np.arange(math.prod(lanes)).reshape(lanes)
         if not tensor.is_complex():
             return _scaled(terms, number, entries)

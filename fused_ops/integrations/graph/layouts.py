@@ -5,11 +5,14 @@ layout only where it meets anything else, such as a write, a random draw or an o
 value is the result of an operator that can write the layout itself, there is no copy.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from fused_ops.integrations.graph.effects import Effects
+from fused_ops.integrations.graph.launches import launcher
 from fused_ops.integrations.graph.nodes import (
     cast_input,
     example,
@@ -19,7 +22,7 @@ from fused_ops.integrations.graph.nodes import (
     name_of,
     view_input,
 )
-from fused_ops.ops.modulation.functions import gated_residual, modulate
+from fused_ops.ops.modulation import operators
 from fused_ops.rows.views import transposed_order
 
 # Their results are the same, strides included, for an input of any layout.
@@ -29,6 +32,10 @@ _FRESH = (
     *("add", "sub", "mul", "div", "neg", "addcmul", "pow", "square", "mean", "var", "sqrt", "rsqrt", "rms_norm"),
     *("tanh", "sigmoid", "gelu", "cat", "stack", "repeat_interleave", "matmul", "scaled_dot_product_attention"),
 )
+_TRANSPOSED: dict[object, Any] = {
+    launcher(operators.MODULATE): launcher(operators.MODULATE_TRANSPOSED),
+    launcher(operators.GATED_RESIDUAL): launcher(operators.GATED_RESIDUAL_TRANSPOSED),
+}
 
 
 def in_memory_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -60,8 +67,8 @@ def _may_be_an_alias(user: Node, node: Node) -> bool:
 
 def _put_in_order(graph: Graph, node: Node) -> None:
     tensor = example(node)
-    if node.target in (modulate, gated_residual) and lies_in_order(tensor, transposed_order(tensor.dim())):
-        node.update_kwarg("transposed_result", True)
+    if node.target in _TRANSPOSED and lies_in_order(tensor, transposed_order(tensor.dim())):
+        node.target = _TRANSPOSED[node.target]
         return
     with graph.inserting_after(node):
         ordered = graph.call_function(in_memory_order, (node, memory_order(tensor)))

@@ -143,6 +143,7 @@ class GeluMatch(Match):
     """Describes a tanh GELU with no gate."""
 
     operand: Operand
+    prefix: Operand | None = None  # what its result is joined to
 
     @property
     def operator(self) -> RowOperator:
@@ -150,7 +151,11 @@ class GeluMatch(Match):
 
     @property
     def inputs(self) -> list[Operand]:
-        return [self.operand]
+        return [self.operand] if self.prefix is None else [self.operand, self.prefix]
+
+    @property
+    def saved(self) -> list[Operand]:
+        return super().saved[:1]
 
 
 class Entries(NamedTuple):
@@ -209,4 +214,5 @@ class HeadsMatch(Match):
 
     @property
     def saved(self) -> list[Operand]:
-        return super().saved if self.norm else super().saved[len(self.streams) :]
+        needs_x = self.norm or any(example(piece.table).requires_grad for piece in self.pieces)
+        return super().saved if needs_x else super().saved[len(self.streams) :]

@@ -27,7 +27,8 @@ _SYNONYMS = {
 }
 _CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16")
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-_VIEWS = ("getitem", "narrow", "select", "split", "chunk", "unbind", "transpose", "permute", "expand", *RESHAPES)
+_SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
+_VIEWS = ("getitem", "narrow", "select", "transpose", "permute", "expand", *_SPLITS, *RESHAPES)
 
 
 def example(node: Node) -> Any:
@@ -72,6 +73,11 @@ def constant(value: object) -> int | None:
         traced = traced_value(number)
         return traced if traced is not None and statically_known_true(number == traced) else None
     return number if type(number) is int else None
+
+
+def fix(size: int | torch.SymInt) -> int:
+    """Returns the size's traced value, and adds the guard that makes it a constant."""
+    return int(size)
 
 
 def are_surely_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -11,23 +11,27 @@ from fused_ops.checks import FLOATS, dtype_name
 from fused_ops.integrations.graph.effects import Effects, storages
 from fused_ops.integrations.graph.escapes import Escapes
 from fused_ops.integrations.graph.lanes import BLANKS
-from fused_ops.integrations.graph.matches import HeadsMatch, Match, ModulationMatch
+from fused_ops.integrations.graph.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
 from fused_ops.integrations.graph.nodes import (
     cast_input,
     constant,
     depends_on_data,
     example,
+    fix,
     is_only_for,
     is_tensor,
     memory_order,
     name_of,
     same_shape,
     same_size,
+    traced_value,
 )
+from fused_ops.integrations.graph.options import RewriteOptions
 from fused_ops.ops.modulation.records import STREAMS
 from fused_ops.ops.norm_rope.checks import TABLE_DTYPES, WIDEST_HEAD
 
 _ROTATION_DTYPES = (*TABLE_DTYPES, torch.complex64, torch.complex128)
+_VARIES = "its last size may vary, and each would need a kernel of its own"
 
 
 def _values(match: Match) -> list[Node]:
@@ -38,7 +42,7 @@ def _rotation_values(match: Match) -> set[Node]:
     """Returns the tables, and what lies inside a rotation. Models often keep those in float64."""
     if not isinstance(match, HeadsMatch) or not match.rotations:
         return set()
-    return {*(piece.table for piece in match.pieces), *match.inner} - {match.root}
+    return {*(piece.table for piece in match.pieces), *match.inner}
 
 
 def _of_types(match: Match) -> str | None:
@@ -47,6 +51,8 @@ def _of_types(match: Match) -> str | None:
         tensor = example(node)
         if not torch_internals.is_plain_fake(tensor) or tensor.layout != torch.strided:
             return "it has a tensor that is not a plain dense one, such as a DTensor"
+        if tensor.is_meta:
+            return "its tensors are on the meta device"
         if tensor.device != match.result.device:
             return "its tensors are on different devices"
         if tensor.dtype not in (_ROTATION_DTYPES if node in of_rotations else FLOATS):
@@ -73,8 +79,6 @@ def _of_roundings(match: Match) -> str | None:
 
 
 def _of_heads(match: HeadsMatch) -> str | None:
-    if any(example(piece.table).requires_grad for piece in match.pieces):
-        return "its table requires a gradient"
     for stream in match.streams:
         for given in (stream.weight, stream.bias):
             if given is not None and not same_shape(given.shape, example(stream.x.node).shape[-1:]):
@@ -115,10 +119,10 @@ def _of_layout(match: Match) -> str | None:
 
 
 class Obstacles:
-    def __init__(self, graph: Graph, with_inductor: bool) -> None:
+    def __init__(self, graph: Graph, options: RewriteOptions) -> None:
         self.effects = Effects(graph)
         self.escapes = Escapes(graph, self.effects)
-        self._with_inductor = with_inductor
+        self.options = options
 
     def _is_unrelated_assignment(self, node: Node, match: Match) -> bool:
         """The rotation of q often comes between the norm of k and its rotation. Any two inputs may share memory."""
@@ -147,7 +151,7 @@ class Obstacles:
 
     def _of_escapes(self, match: Match) -> str | None:
         summed = match.summed if match.result.requires_grad else None
-        if self._with_inductor:
+        if self.options.with_inductor:
             # The whole graph is one node to autograd. Inductor's view of the sum would not share its version counter.
             return "a view of its sum is returned" if summed and self.escapes.is_returned_as_view(summed) else None
         bypassed = [node for node in match.nodes.difference(match.inner) if is_tensor(node)]
@@ -160,6 +164,19 @@ class Obstacles:
                 return "its sum can get a gradient while its norm gets none"
         return None
 
+    def _of_width(self, match: Match) -> str | None:
+        """A kernel is built for each last size. This comes last, since it may add a guard."""
+        width, known = match.result.shape[-1], self.options.widths
+        is_a_plain_sum = isinstance(match, ModulationMatch) and match.operands.branch and not match.operands.gate
+        if match.norm or is_a_plain_sum or constant(width) is not None:
+            return None
+        if known is None:
+            return _VARIES if isinstance(match, GeluMatch) else None
+        if traced_value(width) not in known:
+            return _VARIES
+        fix(width)
+        return None
+
     def find(self, match: Match) -> str | None:
         return (
             match.flaw
@@ -170,4 +187,5 @@ class Obstacles:
             or self._of_effects(match)
             or self._of_escapes(match)
             or _of_layout(match)
+            or self._of_width(match)
         )

@@ -1,19 +1,18 @@
 """The subgraphs in which Dynamo keeps checkpointed code and repeated regions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.effects import Effects
+from fused_ops.integrations.graph.effects import CHECKPOINTS, Effects
 from fused_ops.integrations.graph.nodes import example, is_tensor
 
-_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _REPEATS = ("invoke_subgraph",)
 # Any other subgraph has rules of its own, as an attention mask's or a custom backward's does, and is not rewritten.
-_ORDINARY_CODE = (*_CHECKPOINTS, *_REPEATS)
+_ORDINARY_CODE = (*CHECKPOINTS, *_REPEATS)
 
 
 def _calls(module: GraphModule, names: tuple[str, ...]) -> Iterator[tuple[Node, GraphModule]]:
@@ -59,7 +58,7 @@ def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> objec
     return body(*inputs)
 
 
-def call_regions_directly(module: GraphModule) -> None:
+def _call_regions_directly(module: GraphModule) -> None:
     """It serves a graph that runs as it is. Dynamo's operators only mark the regions for a compiler.
 
     Left in place, the checkpoint saves every activation on torch 2.7, and on later releases it recomputes dropout with
@@ -67,9 +66,24 @@ def call_regions_directly(module: GraphModule) -> None:
     """
     for region in module.modules():
         if isinstance(region, GraphModule):
-            for node, body in _calls(region, _CHECKPOINTS):
+            for node, body in _calls(region, CHECKPOINTS):
                 node.target = _run_checkpointed
                 node.update_kwarg("buffers", _updated_buffers(body))
             for node, _ in _calls(region, _REPEATS):
                 node.target = _run_repeated
             region.recompile()
+
+
+def runnable(module: GraphModule) -> Callable[..., Any]:
+    """Returns a function that runs the graph call by call."""
+    nodes = [node for region in regions_of(module) for node in region.graph.nodes]
+    _call_regions_directly(module)
+    if not any(getattr(node.target, "__name__", "") in torch_internals.MODE_SWITCHES for node in nodes):
+        return module.forward
+
+    def run(*inputs: object) -> Any:
+        # The graph has the two ends of each `with`, but would not leave one after an error, such as a lack of memory.
+        with torch_internals.restoring_modes_after_an_error():
+            return module.forward(*inputs)
+
+    return run

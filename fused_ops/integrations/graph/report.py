@@ -11,9 +11,10 @@ from torch.fx import Node
 from fused_ops import torch_internals
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_AFTER_A_BREAK = (
+AFTER_A_BREAK = (
     "Dynamo ran some code eagerly, where nothing can be fused. The usual cause is a graph break inside a checkpointed "
-    "block or a loop, which loses all of that block or loop. Compile with fullgraph=True to find it."
+    "block or a loop, which loses all of that block or loop. Compile with fullgraph=True to find it, or call "
+    "fused_ops.patch on the model, which fuses all around it."
 )
 _NO_GRAPH = (
     "No graph reached the backends. Either the code was compiled earlier, or Dynamo ran it eagerly, as it does after a "
@@ -45,7 +46,7 @@ class FusionReport:
             lines.append(f"{len(expressions)} {title}")
             lines += [f"  {count} x {expression}" for expression, count in collections.Counter(expressions).items()]
         if self.graph_breaks:
-            lines.append(_AFTER_A_BREAK)
+            lines.append(AFTER_A_BREAK)
         elif not self.graphs:
             lines.append(_NO_GRAPH)
         return "\n".join(lines)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.graph.lanes import NO_TABLE, LaneTracer, Table
 from fused_ops.integrations.graph.matches import Entries, Rotation
-from fused_ops.integrations.graph.nodes import constant, depends_on_data, example, is_tensor, name_of
+from fused_ops.integrations.graph.nodes import constant, depends_on_data, example, fix, is_tensor, name_of, traced_value
 
 
 class Turned(NamedTuple):
@@ -73,8 +73,8 @@ def _rotation(terms: np.ndarray, tables: Sequence[Table]) -> Rotation | None:
     return None
 
 
-def _rotations_of(start: Node, width: int, position: Mapping[Node, int]) -> Iterator[Turned]:
-    tracer = LaneTracer(start, width)
+def _rotations_of(tracer: LaneTracer, position: Mapping[Node, int]) -> Iterator[Turned]:
+    start, width = tracer.start, tracer.width
     for node in tracer.follow(position):
         is_assignment = name_of(node) == "setitem"
         root = node.all_input_nodes[0] if is_assignment else node
@@ -85,12 +85,28 @@ def _rotations_of(start: Node, width: int, position: Mapping[Node, int]) -> Iter
             yield Turned(start, root, inner, rotation, node if is_assignment else None)
 
 
+def _possible_heads(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        is_like_heads = is_tensor(node) and example(node).dim() in (3, 4) and example(node).dtype in FLOATS
+        if is_like_heads and not depends_on_data(node) and traced_value(example(node).shape[-1]):
+            yield node
+
+
+def fix_head_sizes(graph: Graph) -> None:
+    """Guards on the dynamic sizes that hide a rotation. After a graph break, even the size of a head is dynamic."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in _possible_heads(graph):
+        tracer = LaneTracer(node, assumes_sizes=True)
+        if next(_rotations_of(tracer, position), None):
+            for size in tracer.assumed:
+                fix(size)
+
+
 def find_rotations(graph: Graph, position: Mapping[Node, int]) -> dict[Node, list[Turned]]:
     """Returns them by their roots. Of several with one root, the longest comes first."""
     found = collections.defaultdict(list)
-    for node in graph.nodes:
-        may_be_heads = is_tensor(node) and example(node).dim() in (3, 4) and example(node).dtype in FLOATS
-        if may_be_heads and not depends_on_data(node) and (width := constant(example(node).shape[-1])):
-            for turned in _rotations_of(node, width, position):
+    for node in _possible_heads(graph):
+        if constant(example(node).shape[-1]):
+            for turned in _rotations_of(LaneTracer(node, assumes_sizes=False), position):
                 found[turned.root].append(turned)
     return dict(found)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.activations import activation_readings
+from fused_ops.integrations.graph.activations import activation_readings, joined_gelus
+from fused_ops.integrations.graph.casts import wanted_dtype
 from fused_ops.integrations.graph.heads import HeadsReader, of_norm
 from fused_ops.integrations.graph.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
 from fused_ops.integrations.graph.modulations import modulation_readings
 from fused_ops.integrations.graph.nodes import depends_on_data, is_only_for, is_tensor, name_of
 from fused_ops.integrations.graph.obstacles import Obstacles
+from fused_ops.integrations.graph.options import RewriteOptions
 from fused_ops.integrations.graph.rotations import find_rotations
 from fused_ops.runtime.scope import context_for
 
@@ -22,11 +24,13 @@ class Selection:
     misses: list[Match] = field(default_factory=list)  # each with its `flaw`
 
 
-def _readings(node: Node, heads: HeadsReader) -> Iterator[Match]:
+def _readings(node: Node, heads: HeadsReader, options: RewriteOptions) -> Iterator[Match]:
     if name_of(node) == "setitem":
         yield from heads.readings(node)
     elif is_tensor(node) and not depends_on_data(node):
         yield from heads.readings(node)
+        if not options.with_inductor:  # which joins as it computes
+            yield from joined_gelus(node)
         yield from activation_readings(node)
         yield from modulation_readings(node)
 
@@ -38,7 +42,7 @@ def _choose(graph: Graph, heads: HeadsReader, obstacles: Obstacles, needed: set[
     for node in reversed(graph.nodes):
         if node in taken:
             continue
-        for match in _readings(node, heads):
+        for match in _readings(node, heads, obstacles.options):
             flaw = obstacles.find(match)
             if flaw is None and needed.intersection(match.inner) - {match.root}:
                 flaw = "a value inside it is used elsewhere"
@@ -63,7 +67,7 @@ def _merged(residual: ModulationMatch, norm: ModulationMatch, obstacles: Obstacl
     """Joins a residual and the norm of its sum into one call, which comes where the norm ends."""
     summed, x, position = residual.root, norm.operands.x, obstacles.effects.position
     # The operator stores the sum in the residual's dtype, or in float32, and gives the norm in the same.
-    if x.views or residual.result.dtype not in (norm.result.dtype, torch.float32):
+    if x.views or residual.result.dtype not in (wanted_dtype(norm), torch.float32):
         return None
     # Both results of a call require a gradient if either does.
     if residual.result.requires_grad != norm.result.requires_grad:
@@ -115,7 +119,9 @@ def _is_ordinary(match: Match, with_inductor: bool) -> bool:
         return False
     if match.norm is None and match.operands.branch is not None:
         return match.operands.gate is None
-    return _is_lone_norm(match) and (with_inductor or match.is_one_call)
+    # torch's RMS norm is many passes on most devices, and autocast runs its layer norm between two casts.
+    is_one_pass = match.is_one_call and match.norm == "layer" and match.x.dtype == match.result.dtype
+    return _is_lone_norm(match) and (with_inductor or is_one_pass)
 
 
 def _as_heads_if_they_are(match: Match, obstacles: Obstacles) -> Match:
@@ -147,9 +153,9 @@ def _worth_reporting(misses: list[Match], matches: list[Match]) -> list[Match]:
     return reported
 
 
-def select(graph: Graph, with_inductor: bool) -> Selection:
+def select(graph: Graph, options: RewriteOptions) -> Selection:
     """Returns the expressions to replace, in the graph's order."""
-    obstacles = Obstacles(graph, with_inductor)
+    obstacles, with_inductor = Obstacles(graph, options), options.with_inductor
     heads = HeadsReader(find_rotations(graph, obstacles.effects.position))
     needed: set[Node] = set()
     chosen = _choose(graph, heads, obstacles, needed)

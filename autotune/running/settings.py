@@ -1,0 +1,18 @@
+"""What the command tells the script's processes."""
+
+import json
+from typing import NamedTuple
+
+VARIABLE = "FUSED_OPS_RUN"
+
+
+class Settings(NamedTuple):
+    replaces_optimizers: bool
+    first_process: int  # the id of the one that the command became
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @staticmethod
+    def from_json(text: str) -> "Settings":
+        return Settings(**json.loads(text))

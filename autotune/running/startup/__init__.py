@@ -1,0 +1,1 @@
+"""The folder that `fused-ops run` puts on PYTHONPATH. It must hold no other module."""

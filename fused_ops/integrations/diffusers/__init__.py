@@ -1,1 +1,0 @@
-"""`patch`, and the diffusers forwards that it replaces."""

@@ -1,0 +1,100 @@
+"""Removes the casts that change no result."""
+
+from collections.abc import Collection
+
+import torch
+from torch.fx import Graph, Node
+
+from fused_ops.integrations.graph.effects import Effects
+from fused_ops.integrations.graph.matches import Match
+from fused_ops.integrations.graph.nodes import (
+    arguments,
+    cast_input,
+    copy_input,
+    example,
+    is_shape_query,
+    is_tensor,
+    memory_order,
+    name_of,
+    view_input,
+    widened_input,
+)
+from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+
+_ATTENTION_INPUTS = ("query", "key", "value")
+
+
+def drop_idle_casts(graph: Graph) -> None:
+    """A cast to a tensor's own dtype returns that tensor. Models are full of them, and they would hide its users."""
+    for node in list(graph.nodes):
+        source = cast_input(node)
+        if source is not None and example(source) is example(node):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+        elif source is not None and name_of(node) == "type_as":  # which would count as a use of the other tensor
+            node.target, node.args, node.kwargs = "to", (source, example(node).dtype), {}
+
+
+def _rounds(user: Node, value: Node) -> bool:
+    """Returns whether the call casts the value to its result's dtype before it does anything else."""
+    if name_of(user) == "scaled_dot_product_attention":
+        others = [*user.args[3:], *[one for name, one in user.kwargs.items() if name not in _ATTENTION_INPUTS]]
+        return value not in others
+    is_first_alone = user.args[:1] == (value,) and value not in (*user.args[1:], *user.kwargs.values())
+    return is_first_alone and (name_of(user) == "linear" or cast_input(user, TABLE_DTYPES) is value)
+
+
+def _passes_on(user: Node, value: Node) -> bool:
+    """Returns whether the call only moves the value's elements."""
+    is_a_join = any(arguments(user, name, "tensors", "dim") for name in ("cat", "stack"))
+    return is_a_join or value in (view_input(user), copy_input(user))
+
+
+def _is_always_rounded(value: Node, dtype: torch.dtype, apart_from: Collection[Node] = ()) -> bool:
+    """Returns whether every use of the value rounds it to that dtype, by a cast or under autocast."""
+    users = [user for user in value.users if user not in apart_from and not is_shape_query(user)]
+    for user in users:
+        if _passes_on(user, value):
+            if user.users and not _is_always_rounded(user, dtype):
+                return False
+        elif not (is_tensor(user) and example(user).dtype == dtype and _rounds(user, value)):
+            return False
+    return bool(users)
+
+
+def wanted_dtype(match: Match) -> torch.dtype:
+    """Returns the expression's dtype, unless every use is about to round it to x's, or to float32."""
+    for dtype in (match.x.dtype, torch.float32):
+        if dtype.itemsize < match.result.dtype.itemsize and _is_always_rounded(match.root, dtype, match.nodes):
+            return dtype
+    return match.result.dtype
+
+
+def _passers(value: Node) -> list[Node]:
+    """Returns the calls that the value's elements pass through."""
+    direct = [user for user in value.users if _passes_on(user, value)]
+    return [*direct, *[later for user in direct for later in _passers(user)]]
+
+
+def _compute_example_again(node: Node) -> None:
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
+    function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    node.meta["example_value"] = function(*args, **kwargs)
+
+
+def drop_undone_casts(graph: Graph) -> None:
+    """Drops each cast to float32 that autocast undoes, as it does before a linear layer."""
+    effects = Effects(graph)
+    for node in list(graph.nodes):
+        source = widened_input(node)
+        if source is None or not _is_always_rounded(node, example(source).dtype):
+            continue
+        passers = sorted(set(_passers(node)), key=effects.position.__getitem__)
+        # After a second cast, code may rely on having a copy.
+        is_cast_again = any(cast_input(user, TABLE_DTYPES) for value in (node, *passers) for user in value.users)
+        if not is_cast_again and memory_order(example(source)) is not None and not effects.writes_after(node, [source]):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+            with example(source).fake_mode:
+                for passer in passers:
+                    _compute_example_again(passer)
