@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, _symbolic_trace
 from torch.utils import _pytree
 
 Op = torch._ops.OpOverload
@@ -34,6 +34,7 @@ MODE_SWITCHES = (*AUTOCAST_SWITCHES, "_set_grad_enabled")
 TRANSFORM_STARTS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
 
 _NOTHING = contextlib.nullcontext()
+_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
 
 # Tensors
 
@@ -126,7 +127,7 @@ def without_modes_for_backward() -> contextlib.AbstractContextManager[Any]:
 
 def is_being_recorded() -> bool:
     """Returns whether the JIT, torch.fx or torch.export is recording the calls, or tensors are fake."""
-    if torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if torch._C._is_tracing() or _is_fx_tracing():
         return True
     keys = torch._C._TorchDispatchModeKey
     return torch._C._len_torch_dispatch_stack() > 0 and any(

@@ -1,6 +1,7 @@
 """What the command tells the script's processes."""
 
 import json
+import os
 from typing import NamedTuple
 
 VARIABLE = "FUSED_OPS_RUN"
@@ -14,5 +15,5 @@ class Settings(NamedTuple):
         return json.dumps(self._asdict())
 
     @staticmethod
-    def from_json(text: str) -> "Settings":
-        return Settings(**json.loads(text))
+    def from_environment() -> "Settings":
+        return Settings(**json.loads(os.environ[VARIABLE]))

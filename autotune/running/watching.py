@@ -7,8 +7,7 @@ import weakref
 from typing import Any
 
 import torch
-from fused_ops_autotune.running.imports import after_import
-from fused_ops_autotune.running.settings import VARIABLE, Settings
+from fused_ops_autotune.running.settings import Settings
 from torch import nn
 
 import fused_ops
@@ -64,9 +63,9 @@ def _note_copies(denoisers: _Denoisers) -> None:
     nn.Module.__setstate__ = restore_and_note  # type: ignore[method-assign, assignment]
 
 
-def _replace_optimizers() -> None:
-    vars(torch.optim)["AdamW"] = fused_ops.optim.AdamW
-    after_import("bitsandbytes", lambda package: vars(package.optim).update(AdamW8bit=fused_ops.optim.AdamW8bit))
+def replace_8_bit_optimizer(bitsandbytes: Any) -> None:
+    if Settings.from_environment().replaces_optimizers:
+        bitsandbytes.optim.AdamW8bit = fused_ops.optim.AdamW8bit
 
 
 def _report(denoisers: _Denoisers, settings: Settings) -> None:
@@ -83,9 +82,9 @@ def _report(denoisers: _Denoisers, settings: Settings) -> None:
 
 
 def start() -> None:
-    settings, denoisers = Settings.from_json(os.environ[VARIABLE]), _Denoisers()
+    settings, denoisers = Settings.from_environment(), _Denoisers()
     nn.modules.module.register_module_module_registration_hook(denoisers.note_a_child)
     _note_copies(denoisers)
     if settings.replaces_optimizers:
-        _replace_optimizers()
+        vars(torch.optim)["AdamW"] = fused_ops.optim.AdamW
     atexit.register(_report, denoisers, settings)

@@ -48,7 +48,9 @@ def wrapper_of(module: nn.Module) -> Any:
 
 
 def peculiarities_of(block: nn.Module) -> Peculiarities:
-    hooked, forwards, replaced = [], [], []
+    hooked: list[int] = []
+    forwards: list[int] = []
+    replaced = []
     for number, module in enumerate(members(block)):
         attributes = module.__dict__
         if number and torch_internals.has_own_hooks(module):

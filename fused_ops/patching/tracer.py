@@ -5,10 +5,12 @@ no mark on the user's code, and the user's own stance does not reach it.
 """
 
 import collections
+import contextlib
+import gc
 import itertools
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -61,6 +63,20 @@ def _private_copy(function: Any) -> Callable[..., Any]:
     return twin
 
 
+@contextlib.contextmanager
+def _collecting_garbage() -> Iterator[None]:
+    """Tracing leaves cycles that hold the weights. Setting all older objects aside makes the collection quick."""
+    is_ours_to_freeze = gc.get_freeze_count() == 0
+    if is_ours_to_freeze:
+        gc.freeze()
+    try:
+        yield
+        gc.collect()
+    finally:
+        if is_ours_to_freeze:
+            gc.unfreeze()
+
+
 def _first_line(text: object) -> str:
     return next((line for line in str(text).splitlines() if line.strip()), "")[:200]
 
@@ -111,6 +127,7 @@ class Tracer:
 
         self.namespaces.watch_classes_behind([call.block, *frame.f_locals.values()])
         with (
+            _collecting_garbage(),
             torch_internals.tracing_with(_SETTINGS),
             torch_internals.breaking_at(hooks),
             torch_internals.with_dynamo_corrected(),

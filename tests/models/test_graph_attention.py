@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from graph_support import compare, formulas, fresh_compiler, quick_kernels, without_code_generation  # noqa: F401
 from rotary_spellings import as_complex, assigned, by_matrices, chunked, flipped, partly, rotated_half, unbound
 from support import randn
+from torch.utils.checkpoint import checkpoint
 
 from fused_ops.integrations.graph import rewriting
 
@@ -227,20 +228,23 @@ def written_between(q, cos, sin):
     return unbound(normed, cos, sin), q
 
 
+APART = ["norm", "norm", "turn"]
+
+
 @pytest.mark.usefixtures("formulas")
 @cases(
-    norm_used=(norm_used, ["turn"]),
+    norm_used=(norm_used, ["norm", "turn"]),
     # These are no two parts of one tensor, in order. They are two streams.
     other_tokens_kept=(other_tokens_kept, ALL_THREE),
     parts_swapped=(parts_swapped, ALL_THREE),
-    assigned_elsewhere=(assigned_elsewhere, ["turn"]),
-    read_before_the_assignment=(read_before_the_assignment, ["turn"]),
+    assigned_elsewhere=(assigned_elsewhere, ["norm", "turn"]),
+    read_before_the_assignment=(read_before_the_assignment, ["norm", "turn"]),
     input_assigned=(input_assigned, ["turn"]),
-    written_between=(written_between, ["turn"]),
-    across_with_no_weight=(lambda x, cos, sin: unbound(rms(x).view(B, S, N, D), cos, sin), ["turn"]),
-    weight_for_each_head=(lambda q, k, cos, sin: unbound(rms(q) * k[0, 0], cos, sin), ["turn"]),
-    other_eps=(lambda q, text, both: unbound(torch.cat([rms(text, eps=1.0), rms(q)], 1), *both), ["turn"]),
-    one_weight=(lambda q, text, w, both: unbound(torch.cat([rms(text, w), rms(q)], 1), *both), ["turn"]),
+    written_between=(written_between, ["norm", "turn"]),
+    across_with_no_weight=(lambda x, cos, sin: unbound(rms(x).view(B, S, N, D), cos, sin), ["ada_rms_norm", "turn"]),
+    weight_for_each_head=(lambda q, k, cos, sin: unbound(rms(q) * k[0, 0], cos, sin), ["norm", "turn"]),
+    other_eps=(lambda q, text, both: unbound(torch.cat([rms(text, eps=1.0), rms(q)], 1), *both), APART),
+    one_weight=(lambda q, text, w, both: unbound(torch.cat([rms(text, w), rms(q)], 1), *both), APART),
     joined_heads=(
         lambda q, text, cos, sin: unbound(torch.cat([rms(text), rms(q)], 2), cos, sin),
         ["norm+join", "turn"],
@@ -274,7 +278,6 @@ def read_half_way(q, cos, sin):
 
 @pytest.mark.usefixtures("formulas")
 @cases(
-    learned_table=(lambda q, learned, sin: unbound(rms(q), learned, sin), "requires a gradient"),
     product_used=(lambda q, cos, sin: ((own := q * cos) + torch.cat(q.chunk(2, -1)[::-1], -1) * sin, own), "elsewhere"),
     mirrored=(lambda q, cos, sin: q * cos + q.flip(-1) * sin, None),
     uneven_halves=(lambda q, cos, sin: q * cos + torch.cat([-q[..., 3:], q[..., :3]], -1) * sin, None),
@@ -294,6 +297,35 @@ def test_left_alone(function, expected):
     report, launched = compare(function, inputs_of(function))
     assert launched == []
     assert {expected in expression.reason for expression in report.skipped} == ({True} if expected else set())
+
+
+def reading_sizes(q, w, cos, sin):
+    normed = rms(q, w)
+    return unbound(normed, cos, sin).reshape(normed.shape[0], normed.size(1), -1) + q.new_zeros(normed.shape).flatten(2)
+
+
+@pytest.mark.usefixtures("quick_kernels")
+@pytest.mark.parametrize("backend", ["fused_ops_eager", without_code_generation], ids=["eager", "for_inductor"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, learned, sin: unbound(rms(q), learned, sin),
+        lambda q, w, cos, sin: checkpoint(reading_sizes, q, w, cos, sin, use_reentrant=False),
+    ],
+    ids=["a learned table", "sizes that are read in a checkpoint"],
+)
+def test_one_launch_with_every_size_dynamic(function, backend, fused):
+    compare(function, inputs_of(function), backend, dynamic=True)
+    assert fused[:1] == NORM_TURN
+    assert set(fused) == set(NORM_TURN)
+
+
+def test_an_empty_tensor_may_be_reshaped_at_will():
+    def function(x):
+        return x.reshape(0, 4, 2, 5) * 2
+
+    with pytest.warns(UserWarning, match="nothing that the operators compute"):
+        assert torch.compile(function, backend="fused_ops_eager")(torch.ones(0, 4, 8)).shape == (0, 4, 2, 5)
 
 
 class Prologue(torch.nn.Module):

@@ -22,8 +22,8 @@ class Denoiser(torch.nn.Module):
 
 
 # Two blocks have two modulated norms each, or in FLUX.1 four and one, and the output has one. Wan's blocks also have a
-# plain norm after a gate. Wan and LTX have two written-out norms in each of a block's two attentions.
-@pytest.mark.parametrize(("family", "norms"), [("dit", 5), ("flux", 6), ("wan2.1", 7), ("ltx", 5)])
+# plain norm after a gate. Wan and LTX have two more in each block's cross attention.
+@pytest.mark.parametrize(("family", "norms"), [("dit", 5), ("flux", 6), ("wan2.1", 11), ("ltx", 9)])
 def test_every_modulation_runs_in_a_fused_norm(family, norms):
     denoiser = Denoiser(family)
     report, launched = compare(denoiser, denoiser.inputs)

@@ -1,11 +1,12 @@
 """The expressions that the compile backends recognise, and the near misses that they must leave alone."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_support import compare, formulas, fresh_compiler  # noqa: F401
+from graph_support import compare, formulas, fresh_compiler, quick_kernels, without_code_generation  # noqa: F401
 from support import DEVICE, randn
 
 import fused_ops
@@ -395,12 +396,46 @@ def test_a_tensor_subclass_is_left_alone():
     assert "not a plain dense one" in expression.reason
 
 
-def test_a_second_derivative_raises_rather_than_being_wrong():
-    compiled = torch.compile(lambda x, w: ln(x) * (1 + w), backend="fused_ops_eager")
-    inputs = inputs_of(lambda x, w: None)
-    (gradient,) = torch.autograd.grad(compiled(**inputs).sin().sum(), inputs["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.sum().backward()
+def test_a_second_derivative_is_eagers():
+    def second_derivative(function):
+        (gradient,) = torch.autograd.grad(function(**inputs).sin().sum(), inputs["x"], create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), list(inputs.values()))
+
+    def function(x, w):
+        return ln(x) * (1 + w)
+
+    inputs = inputs_of(function)
+    compiled = torch.compile(function, backend="fused_ops_eager")
+    torch.testing.assert_close(second_derivative(compiled), second_derivative(function), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["fused_ops_eager", without_code_generation], ids=["eager", "for_inductor"])
+@pytest.mark.usefixtures("quick_kernels")
+def test_a_fault_of_the_rewriter_leaves_the_graph_as_it_was(backend, monkeypatch):
+    def function(x, w):
+        return ln(x) * (1 + w)
+
+    monkeypatch.setattr("fused_ops.integrations.graph.editing.keep_strides", lambda *_: 1 / 0)
+    report, launched = compare(function, inputs_of(function), backend)
+    assert launched == []
+    assert ["ZeroDivisionError" in expression.reason for expression in report.skipped] == [True]
+
+
+def test_one_warning_says_why_a_first_call_fused_nothing():
+    def lost(x, w):
+        torch._dynamo.graph_break()
+        return ln(x) * (1 + w)
+
+    def function(x, w):
+        return torch.utils.checkpoint.checkpoint(lost, x.sin(), w, use_reentrant=False).cos()
+
+    compiled, inputs = torch.compile(function, backend="fused_ops_eager"), inputs_of(function)
+    with pytest.warns(UserWarning, match="fused nothing.*graph break inside a checkpointed") as caught:
+        compiled(**inputs), compiled(inputs["x"][:1], inputs["w"])
+    assert sum("fused nothing" in str(warning.message) for warning in caught) == 1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="fused_ops")
+        torch.compile(lambda x, w: lost(x.sin(), w), backend="fused_ops_eager")(**inputs)
 
 
 def test_the_report_gives_lines_counts_and_reasons():

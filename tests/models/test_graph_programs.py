@@ -18,7 +18,8 @@ from graph_support import (  # noqa: F401
     without_code_generation,
 )
 
-from fused_ops.integrations.graph.regions import call_regions_directly
+from fused_ops.integrations.graph.options import RewriteOptions
+from fused_ops.integrations.graph.regions import runnable
 from fused_ops.integrations.graph.rewriting import rewrite
 
 
@@ -69,12 +70,11 @@ def test_marked_sizes_gain_no_guard(with_inductor, seeds):
     def backend(module, inputs):
         shapes = torch._guards.TracingContext.get().fake_mode.shape_env
         before = list(shapes.guards)
-        expressions.extend(rewrite(module, with_inductor))
+        expressions.extend(rewrite(module, RewriteOptions(with_inductor, may_fix_widths=False)))
         assert shapes.guards == before
         if with_inductor:
             return split_for_inductor(module, inputs)
-        call_regions_directly(module)
-        return module.forward
+        return runnable(module)
 
     def run_marked(**inputs):
         for value in inputs.values():

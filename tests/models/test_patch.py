@@ -179,8 +179,12 @@ def test_a_method_can_be_replaced_after_the_first_call(on_class, monkeypatch):
     model, inputs = make("qwen-image")
     outcome(twin := patched_copy(model), inputs)
     blocks = [one.transformer_blocks[0] for one in (twin, model)]
+
+    def replacement(x, *_):
+        return x, 0.5
+
     for owner in [type(blocks[0])] if on_class else blocks:
-        monkeypatch.setattr(owner, "_modulate", staticmethod(lambda x, *_: (x, 0.5)))
+        monkeypatch.setattr(owner, "_modulate", staticmethod(replacement) if on_class else replacement)
     assert_same(outcome(twin, inputs), outcome(model, inputs))
     assert "norm_rope_forward" in kernels_of(twin, inputs)
 

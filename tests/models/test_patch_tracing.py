@@ -15,6 +15,7 @@ from own_models import FUSED, compare, inputs, loss_of, make, outcome
 from support import DEVICE, randn
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.jit._trace import trace
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -301,7 +302,12 @@ def failing(*_):
 @pytest.mark.parametrize("place", ["integrations.graph.editing.keep_strides", "patching.tracer.runnable"])
 def test_a_fault_of_ours_never_stops_a_run_and_one_warning_names_it(place, monkeypatch):
     monkeypatch.setattr(f"fused_ops.{place}", failing)
-    model, twin, report = make(new_class(), reentrant=False)
+
+    class Small(own.Layers):
+        def forward(self, x, time, angles):
+            return self.norm1(x) * (1 + time[:, None])
+
+    model, twin, report = make(Small, reentrant=False)
     with pytest.warns(UserWarning, match="fused nothing in Denoiser: .*ZeroDivisionError") as caught:
         assert [compare(model, twin) for _ in range(2)] == [[], []]
     assert len(caught) == 1
@@ -362,7 +368,7 @@ def test_under_the_users_own_compile_a_patched_block_is_the_plain_block(backend,
 
 RECORDERS = {
     "export": lambda module, given: torch.export.export(module, given).graph,
-    "jit": lambda module, given: torch.jit.trace(module, given, check_trace=False).inlined_graph,
+    "jit": lambda module, given: trace(module, given, check_trace=False).inlined_graph,
     "make_fx": lambda module, given: torch.fx.experimental.proxy_tensor.make_fx(module)(*given).graph,
 }
 
@@ -441,12 +447,12 @@ class Adapter(nn.Module):
 
 
 def test_adapters_outside_the_model_and_weights_that_are_swapped():
-    torch.compiler.reset()
     model, twin, _ = make(own.SelfCheckpointingBlock)
     adapters = []
     for one in (model, twin):
         torch.manual_seed(0)
         adapters.append([Adapter(block.attention.v).to(DEVICE) for block in one.blocks])
+    twin.blocks[0](*inputs())
     with fused_ops.record_fusions() as traced:
         assert compare(model, twin) == 2 * FUSED
         for one, own_adapters in zip((model, twin), adapters, strict=True):
@@ -454,7 +460,7 @@ def test_adapters_outside_the_model_and_weights_that_are_swapped():
             first.data, second.data = second.data, first.data
             own_adapters[0].multiplier = 2.0
         assert compare(model, twin) == 2 * FUSED
-    assert traced.graphs == 1
+    assert traced.graphs == 0
     for own_adapters in adapters:
         own_adapters[1].up.register_forward_hook(doubled)
     compare(model, twin)

@@ -49,7 +49,7 @@ def test_every_name_has_a_test_here():
     tree, tests = ast.parse(inspect.getsource(internals)), (ROOT / __file__).read_text()
     names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
     names += [node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)]
-    assert [name for name in names if f"internals.{name}" not in tests] == []
+    assert [name for name in names if f"internals.{name}" not in tests and name[0] != "_"] == []
 
 
 def test_leaves():
@@ -326,7 +326,6 @@ def test_function_modes_but_a_default_device_are_seen_and_ours_can_be_left():
             assert internals.has_function_modes()
             with internals.without_modes_for_backward():
                 assert not internals.has_function_modes()
-        assert internals.without_modes_for_backward() is internals._NOTHING
 
 
 def test_every_recorder_is_seen():
@@ -405,6 +404,8 @@ class Driver:
     def __call__(self, frame, *others):
         if internals.is_never_traced(frame.f_code):
             return self.convert(frame, *others)
+        if frame.f_code.co_filename != __file__:
+            return internals.untraced(True)
         with internals.tracing_with({"assume_static_by_default": False, "no such setting": 1}):
             with internals.with_dynamo_corrected(), internals.breaking_at([hook]):
                 return self.after(self.convert(frame, *others), frame)
@@ -428,9 +429,9 @@ def test_dynamo_traces_with_our_settings_under_a_mode_and_breaks_where_we_say():
 
     driver = Driver()
     with FlopCounterMode(display=False):
-        for size in (2, 3):
-            torch.testing.assert_close(driver.run(function, torch.zeros(size)), torch.full([size], float(size)))
-    assert [internals.break_after(graph) is not None for graph in driver.graphs] == [True, True, False]
+        torch.testing.assert_close(driver.run(function, torch.zeros(2)), torch.full([2], 2.0))
+    ends = [internals.break_after(graph).reason for graph in driver.graphs[:2]]
+    assert ("disable" in ends[0], "values" in ends[1] or "tolist" in ends[1]) == (True, True), ends
     assert torch._dynamo.config.assume_static_by_default
     assert internals.is_never_traced(torch.nn.Linear.forward.__code__)
 

@@ -11,6 +11,10 @@ def _start_watching(_: object) -> None:
     importlib.import_module("fused_ops_autotune.running.watching").start()
 
 
+def _replace_its_optimizer(bitsandbytes: object) -> None:
+    importlib.import_module("fused_ops_autotune.running.watching").replace_8_bit_optimizer(bitsandbytes)
+
+
 def _wait_for_torch() -> None:
     # The script may have started another Python, or one with other variables.
     if "FUSED_OPS_RUN" not in os.environ or importlib.util.find_spec("fused_ops_autotune") is None:
@@ -19,6 +23,7 @@ def _wait_for_torch() -> None:
 
     # In two steps, since it may be fused_ops that imports torch.
     after_import("fused_ops", _start_watching)
+    after_import("bitsandbytes", _replace_its_optimizer)
     after_import("torch", lambda _: importlib.import_module("fused_ops"))
 
 

@@ -80,6 +80,7 @@ class LaneTracer:
     def __init__(self, start: Node, assumes_sizes: bool) -> None:
         self.start, self._assumes_sizes = start, assumes_sizes
         self.assumed: list[int | torch.SymInt] = []
+        self.differences: list[int | torch.SymInt] = []  # between sizes of the rows, which it takes for zero
         self.width = width = self._constant(example(start).shape[-1])
         self.tables: list[Table] = []
         self._rows = example(start).dim() - 1
@@ -208,7 +209,7 @@ class LaneTracer:
         for size, before in zip(tensor.shape[: self._rows], source.shape[: self._rows], strict=True):
             if not are_surely_equal([size], [before]):
                 _require(self._assumes_sizes and traced_value(size) == traced_value(before) is not None)
-                self.assumed.append(size - before)
+                self.differences.append(size - before)
 
     def _pieces(self, node: Node) -> list[np.ndarray]:
         name = str(name_of(node))

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fused_ops.checks import FLOATS
 from fused_ops.integrations.graph.lanes import NO_TABLE, LaneTracer, Table
@@ -95,11 +98,19 @@ def _possible_heads(graph: Graph) -> Iterator[Node]:
 def fix_head_sizes(graph: Graph) -> None:
     """Guards on the dynamic sizes that hide a rotation. After a graph break, even the size of a head is dynamic."""
     position = {node: index for index, node in enumerate(graph.nodes)}
+    values = [example(node) for node in graph.find_nodes(op="placeholder")]
+    sizes = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+    inputs = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
     for node in _possible_heads(graph):
         tracer = LaneTracer(node, assumes_sizes=True)
         if next(_rotations_of(tracer, position), None):
             for size in tracer.assumed:
+                # A guard on half a size would not make that size known.
+                for symbol in inputs.keys() & set(free_symbols(size)):
+                    fix(inputs[symbol])
                 fix(size)
+            for difference in tracer.differences:
+                fix(difference)
 
 
 def find_rotations(graph: Graph, position: Mapping[Node, int]) -> dict[Node, list[Turned]]:
