@@ -28,7 +28,6 @@ nav:
   - Overview: README.md
   - Using it:
       - docs/operators.md
-      - docs/compile.md
       - docs/models.md
       - docs/optimizers.md
       - docs/memory.md

@@ -2,8 +2,6 @@
 
 from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
-from fused_ops.integrations.graph.registration import register_backends
-from fused_ops.integrations.graph.report import record_fusions
 from fused_ops.ops.adam.functions import adamw_step_
 from fused_ops.ops.foreach.functions import (
     foreach_add,
@@ -32,6 +30,8 @@ from fused_ops.ops.modulation.functions import (
 )
 from fused_ops.ops.norm_rope.operator import norm_rope
 from fused_ops.patching.functions import patch, unpatch
+from fused_ops.rewrite.registration import register_backends
+from fused_ops.rewrite.report import record_fusions
 from fused_ops.runtime.scope import record_launches, use_backend, use_config
 from fused_ops.runtime.version import __version__ as __version__
 

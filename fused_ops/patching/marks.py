@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.report import Expression
+from fused_ops.rewrite.report import Expression
 
 MARK = "_fused_ops_patched"
 _LONGEST_LOG = 64

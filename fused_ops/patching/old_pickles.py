@@ -47,13 +47,14 @@ def _find(name: str) -> Any:
 
 
 def _add_module(name: str, **contents: Any) -> None:
-    module = sys.modules[f"{_PACKAGE}.{name}"] = types.ModuleType(f"{_PACKAGE}.{name}")
+    module = sys.modules[name] = types.ModuleType(name)
     vars(module).update(contents)
 
 
 def register() -> None:
     """A pickle imports `fused_ops` before it looks for one of these modules."""
-    _add_module("diffusers", __path__=[])
-    _add_module("diffusers.switch", restore=_restore)
+    for package in (_PACKAGE, f"{_PACKAGE}.diffusers"):
+        _add_module(package, __path__=[])
+    _add_module(f"{_PACKAGE}.diffusers.switch", restore=_restore)
     for name in _OF_THE_FIRST_RELEASE:
-        _add_module(name, __getattr__=_find)
+        _add_module(f"{_PACKAGE}.{name}", __getattr__=_find)

@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 
-from fused_ops.integrations.graph.report import Expression
 from fused_ops.patching.blocks import joined
 from fused_ops.patching.marks import Mark
+from fused_ops.rewrite.report import Expression
 
 _HAS_HOOKS = "it has hooks"
 

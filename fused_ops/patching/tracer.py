@@ -18,12 +18,12 @@ from torch.autograd.function import FunctionCtx
 from torch.fx import GraphModule
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.options import RewriteOptions
-from fused_ops.integrations.graph.regions import runnable
-from fused_ops.integrations.graph.report import Expression, publish
-from fused_ops.integrations.graph.rewriting import rewrite
 from fused_ops.patching import guards
 from fused_ops.patching.marks import Findings, Mark
+from fused_ops.rewrite.options import RewriteOptions
+from fused_ops.rewrite.regions import runnable
+from fused_ops.rewrite.report import Expression, publish
+from fused_ops.rewrite.rewriting import rewrite
 
 # How often one model may have the same code traced. Gradients, autocast, a batch of one and strides each double it.
 MOST_TRACES = 32

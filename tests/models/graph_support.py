@@ -10,9 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
 import fused_ops
-from fused_ops.integrations.graph.backends import _options
-from fused_ops.integrations.graph.report import FusionReport, publish
-from fused_ops.integrations.graph.rewriting import rewrite
+from fused_ops.rewrite.backends import _options
+from fused_ops.rewrite.report import FusionReport, publish
+from fused_ops.rewrite.rewriting import rewrite
 
 # For a whole program, in which eager rounds after each step and the kernels only once.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}

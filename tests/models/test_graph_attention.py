@@ -10,7 +10,7 @@ from rotary_spellings import as_complex, assigned, by_matrices, chunked, flipped
 from support import randn
 from torch.utils.checkpoint import checkpoint
 
-from fused_ops.integrations.graph import rewriting
+from fused_ops.rewrite import rewriting
 
 # All equal, so that an operand matched against the wrong dimension still fits, and gives wrong values.
 B = S = N = D = 8

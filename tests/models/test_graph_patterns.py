@@ -415,7 +415,7 @@ def test_a_fault_of_the_rewriter_leaves_the_graph_as_it_was(backend, monkeypatch
     def function(x, w):
         return ln(x) * (1 + w)
 
-    monkeypatch.setattr("fused_ops.integrations.graph.editing.keep_strides", lambda *_: 1 / 0)
+    monkeypatch.setattr("fused_ops.rewrite.editing.keep_strides", lambda *_: 1 / 0)
     report, launched = compare(function, inputs_of(function), backend)
     assert launched == []
     assert ["ZeroDivisionError" in expression.reason for expression in report.skipped] == [True]

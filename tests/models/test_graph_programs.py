@@ -18,9 +18,9 @@ from graph_support import (  # noqa: F401
     without_code_generation,
 )
 
-from fused_ops.integrations.graph.options import RewriteOptions
-from fused_ops.integrations.graph.regions import runnable
-from fused_ops.integrations.graph.rewriting import rewrite
+from fused_ops.rewrite.options import RewriteOptions
+from fused_ops.rewrite.regions import runnable
+from fused_ops.rewrite.rewriting import rewrite
 
 
 def run_programs(seeds, coarsest, **options):

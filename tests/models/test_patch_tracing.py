@@ -299,7 +299,7 @@ def failing(*_):
     raise ZeroDivisionError("on purpose")
 
 
-@pytest.mark.parametrize("place", ["integrations.graph.editing.keep_strides", "patching.tracer.runnable"])
+@pytest.mark.parametrize("place", ["rewrite.editing.keep_strides", "patching.tracer.runnable"])
 def test_a_fault_of_ours_never_stops_a_run_and_one_warning_names_it(place, monkeypatch):
     monkeypatch.setattr(f"fused_ops.{place}", failing)
 

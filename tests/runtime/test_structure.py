@@ -10,7 +10,7 @@ from support import ROOT
 # Each imports only from those before it.
 LIBRARY = (
     "torch_internals errors sizes checks abi kernels backends runtime multi_tensor rows ops aclnn nn optim "
-    "integrations patching configs"
+    "rewrite patching configs"
 )
 COMMAND = (
     "terminal machine chips ascend_stack info cases timing compilers checking benchmarking auditing tuning "

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.nodes import example, name_of
+from fused_ops.rewrite.nodes import example, name_of
 
 CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _WRITING_OPERATORS = (

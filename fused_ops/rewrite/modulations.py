@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fused_ops.integrations.graph.matches import ModulationMatch, Operand, operand
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.modulation.records import Operands
+from fused_ops.rewrite.matches import ModulationMatch, Operand, operand
+from fused_ops.rewrite.nodes import (
     arguments,
     cast_input,
     either_order,
@@ -19,8 +20,7 @@ from fused_ops.integrations.graph.nodes import (
     view_input,
     widened_input,
 )
-from fused_ops.integrations.graph.norms import find_norm, norm_ending_at
-from fused_ops.ops.modulation.records import Operands
+from fused_ops.rewrite.norms import find_norm, norm_ending_at
 
 
 class _Product(NamedTuple):

@@ -2,8 +2,8 @@
 
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.nodes import RESHAPES, cast_input, constant, example, is_tensor, name_of, view_input
 from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+from fused_ops.rewrite.nodes import RESHAPES, cast_input, constant, example, is_tensor, name_of, view_input
 
 
 def join_partners_first(graph: Graph) -> None:

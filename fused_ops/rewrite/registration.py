@@ -8,7 +8,7 @@ def register_backends() -> None:
 
     An installed copy does not need this call, and takes no harm from it.
     """
-    from fused_ops.integrations.graph import backends  # importing it takes a second, for Dynamo
+    from fused_ops.rewrite import backends  # importing it takes a second, for Dynamo
 
     torch_internals.register_backend("fused_ops", backends.with_inductor)
     torch_internals.register_backend("fused_ops_eager", backends.eager)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from fused_ops.backends import CPU
-from fused_ops.integrations.graph.matches import ActivationMatch, GeluMatch, Match, Operand, operand
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.rewrite.matches import ActivationMatch, GeluMatch, Match, Operand, operand
+from fused_ops.rewrite.nodes import (
     arguments,
     cast_input,
     dimension,
@@ -17,7 +17,7 @@ from fused_ops.integrations.graph.nodes import (
     tensor_pairs,
     traced_value,
 )
-from fused_ops.integrations.graph.parts import are_both_parts, part_at
+from fused_ops.rewrite.parts import are_both_parts, part_at
 from fused_ops.runtime.scope import context_for
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}

@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.effects import CHECKPOINTS, Effects
-from fused_ops.integrations.graph.nodes import example, is_tensor
+from fused_ops.rewrite.effects import CHECKPOINTS, Effects
+from fused_ops.rewrite.nodes import example, is_tensor
 
 _REPEATS = ("invoke_subgraph",)
 # Any other subgraph has rules of its own, as an attention mask's or a custom backward's does, and is not rewritten.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.rewrite.nodes import (
     are_surely_equal,
     arguments,
     constant,

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.launches import launcher, with_table_gradients
-from fused_ops.integrations.graph.matches import (
+from fused_ops.ops.norm_rope.checks import WIDEST_HEAD
+from fused_ops.rewrite.launches import launcher, with_table_gradients
+from fused_ops.rewrite.matches import (
     ActivationMatch,
     Entries,
     GeluMatch,
@@ -18,9 +19,8 @@ from fused_ops.integrations.graph.matches import (
     Operand,
     Rotation,
 )
-from fused_ops.integrations.graph.nodes import constant, example, name_of, traced_value
-from fused_ops.integrations.graph.private_copy import PRIVATE_COPY
-from fused_ops.ops.norm_rope.checks import WIDEST_HEAD
+from fused_ops.rewrite.nodes import constant, example, name_of, traced_value
+from fused_ops.rewrite.private_copy import PRIVATE_COPY
 from fused_ops.rows.operator import RowOperator
 
 _USUAL_HEAD = 128

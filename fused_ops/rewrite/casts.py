@@ -5,9 +5,10 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.effects import Effects
-from fused_ops.integrations.graph.matches import Match
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+from fused_ops.rewrite.effects import Effects
+from fused_ops.rewrite.matches import Match
+from fused_ops.rewrite.nodes import (
     arguments,
     cast_input,
     copy_input,
@@ -19,7 +20,6 @@ from fused_ops.integrations.graph.nodes import (
     view_input,
     widened_input,
 )
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
 
 _ATTENTION_INPUTS = ("query", "key", "value")
 

@@ -8,11 +8,13 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fused_ops import torch_internals
 from fused_ops.checks import FLOATS, dtype_name
-from fused_ops.integrations.graph.effects import Effects, storages
-from fused_ops.integrations.graph.escapes import Escapes
-from fused_ops.integrations.graph.lanes import BLANKS
-from fused_ops.integrations.graph.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.modulation.records import STREAMS
+from fused_ops.ops.norm_rope.checks import TABLE_DTYPES, WIDEST_HEAD
+from fused_ops.rewrite.effects import Effects, storages
+from fused_ops.rewrite.escapes import Escapes
+from fused_ops.rewrite.lanes import BLANKS
+from fused_ops.rewrite.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
+from fused_ops.rewrite.nodes import (
     cast_input,
     constant,
     depends_on_data,
@@ -26,9 +28,7 @@ from fused_ops.integrations.graph.nodes import (
     same_size,
     traced_value,
 )
-from fused_ops.integrations.graph.options import RewriteOptions
-from fused_ops.ops.modulation.records import STREAMS
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES, WIDEST_HEAD
+from fused_ops.rewrite.options import RewriteOptions
 
 _ROTATION_DTYPES = (*TABLE_DTYPES, torch.complex64, torch.complex128)
 _VARIES = "its last size may vary, and each would need a kernel of its own"

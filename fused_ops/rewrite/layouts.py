@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.effects import Effects
-from fused_ops.integrations.graph.launches import launcher
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.modulation import operators
+from fused_ops.rewrite.effects import Effects
+from fused_ops.rewrite.launches import launcher
+from fused_ops.rewrite.nodes import (
     cast_input,
     example,
     is_tensor,
@@ -22,7 +23,6 @@ from fused_ops.integrations.graph.nodes import (
     name_of,
     view_input,
 )
-from fused_ops.ops.modulation import operators
 from fused_ops.rows.views import transposed_order
 
 # Their results are the same, strides included, for an input of any layout.

@@ -7,15 +7,15 @@ from dataclasses import replace
 from torch.fx import Graph, GraphModule
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.casts import drop_idle_casts, drop_undone_casts
-from fused_ops.integrations.graph.editing import replace_matches
-from fused_ops.integrations.graph.options import RewriteOptions
-from fused_ops.integrations.graph.regions import regions_of
-from fused_ops.integrations.graph.report import Expression, source_of
-from fused_ops.integrations.graph.reshapes import join_partners_first
-from fused_ops.integrations.graph.rotations import fix_head_sizes
-from fused_ops.integrations.graph.selection import Selection, select
-from fused_ops.integrations.graph.sizes import read_sizes_from_inputs
+from fused_ops.rewrite.casts import drop_idle_casts, drop_undone_casts
+from fused_ops.rewrite.editing import replace_matches
+from fused_ops.rewrite.options import RewriteOptions
+from fused_ops.rewrite.regions import regions_of
+from fused_ops.rewrite.report import Expression, source_of
+from fused_ops.rewrite.reshapes import join_partners_first
+from fused_ops.rewrite.rotations import fix_head_sizes
+from fused_ops.rewrite.selection import Selection, select
+from fused_ops.rewrite.sizes import read_sizes_from_inputs
 
 _TRANSFORMS = (*torch_internals.TRANSFORM_STARTS, "grad")
 

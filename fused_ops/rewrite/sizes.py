@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.effects import Effects
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.rewrite.effects import Effects
+from fused_ops.rewrite.nodes import (
     constant,
     example,
     is_shape_query,

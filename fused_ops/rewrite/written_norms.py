@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fused_ops.integrations.graph.matches import ModulationMatch, Operand, operand
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.modulation.records import Operands
+from fused_ops.rewrite.matches import ModulationMatch, Operand, operand
+from fused_ops.rewrite.nodes import (
     arguments,
     cast_input,
     either_order,
@@ -14,7 +15,6 @@ from fused_ops.integrations.graph.nodes import (
     name_of,
     tensor_pairs,
 )
-from fused_ops.ops.modulation.records import Operands
 
 
 class _Term(NamedTuple):

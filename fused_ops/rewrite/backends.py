@@ -10,10 +10,10 @@ from torch.fx import GraphModule
 
 from fused_ops import torch_internals
 from fused_ops.errors import warn_once
-from fused_ops.integrations.graph.options import RewriteOptions
-from fused_ops.integrations.graph.regions import regions_of, runnable
-from fused_ops.integrations.graph.report import AFTER_A_BREAK, Expression, publish
-from fused_ops.integrations.graph.rewriting import rewrite
+from fused_ops.rewrite.options import RewriteOptions
+from fused_ops.rewrite.regions import regions_of, runnable
+from fused_ops.rewrite.report import AFTER_A_BREAK, Expression, publish
+from fused_ops.rewrite.rewriting import rewrite
 from fused_ops.runtime.version import put_version_in_cache_key
 
 # What was found in each compiled function's first call, and None once that call is over

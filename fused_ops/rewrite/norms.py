@@ -4,8 +4,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_ops.integrations.graph.matches import ModulationMatch, operand
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.modulation.records import AFFINE, Operands
+from fused_ops.rewrite.matches import ModulationMatch, operand
+from fused_ops.rewrite.nodes import (
     arguments,
     cast_input,
     depends_on_data,
@@ -14,8 +15,7 @@ from fused_ops.integrations.graph.nodes import (
     tensor_pairs,
     view_input,
 )
-from fused_ops.integrations.graph.written_norms import find_written_norm
-from fused_ops.ops.modulation.records import AFFINE, Operands
+from fused_ops.rewrite.written_norms import find_written_norm
 
 _LAYER_NORM_PARAMETERS = ("input", "normalized_shape", "weight", "bias", "eps", "cudnn_enable")
 _LAYER_NORM_EPS = 1e-5  # torch's default

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.activations import activation_readings, joined_gelus
-from fused_ops.integrations.graph.casts import wanted_dtype
-from fused_ops.integrations.graph.heads import HeadsReader, of_norm
-from fused_ops.integrations.graph.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
-from fused_ops.integrations.graph.modulations import modulation_readings
-from fused_ops.integrations.graph.nodes import depends_on_data, is_only_for, is_tensor, name_of
-from fused_ops.integrations.graph.obstacles import Obstacles
-from fused_ops.integrations.graph.options import RewriteOptions
-from fused_ops.integrations.graph.rotations import find_rotations
+from fused_ops.rewrite.activations import activation_readings, joined_gelus
+from fused_ops.rewrite.casts import wanted_dtype
+from fused_ops.rewrite.heads import HeadsReader, of_norm
+from fused_ops.rewrite.matches import GeluMatch, HeadsMatch, Match, ModulationMatch
+from fused_ops.rewrite.modulations import modulation_readings
+from fused_ops.rewrite.nodes import depends_on_data, is_only_for, is_tensor, name_of
+from fused_ops.rewrite.obstacles import Obstacles
+from fused_ops.rewrite.options import RewriteOptions
+from fused_ops.rewrite.rotations import find_rotations
 from fused_ops.runtime.scope import context_for
 
 

@@ -3,13 +3,13 @@
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.integrations.graph.calls import CallWriter
-from fused_ops.integrations.graph.casts import wanted_dtype
-from fused_ops.integrations.graph.effects import Effects
-from fused_ops.integrations.graph.escapes import Escapes
-from fused_ops.integrations.graph.layouts import keep_strides
-from fused_ops.integrations.graph.matches import Match
-from fused_ops.integrations.graph.nodes import example, is_shape_query, lies_in_order, name_of
+from fused_ops.rewrite.calls import CallWriter
+from fused_ops.rewrite.casts import wanted_dtype
+from fused_ops.rewrite.effects import Effects
+from fused_ops.rewrite.escapes import Escapes
+from fused_ops.rewrite.layouts import keep_strides
+from fused_ops.rewrite.matches import Match
+from fused_ops.rewrite.nodes import example, is_shape_query, lies_in_order, name_of
 
 
 def _exposed_inputs(match: Match, escapes: Escapes) -> set[Node]:

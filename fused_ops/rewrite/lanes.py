@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+from fused_ops.rewrite.nodes import (
     RESHAPES,
     are_surely_equal,
     arguments,
@@ -33,7 +34,6 @@ from fused_ops.integrations.graph.nodes import (
     traced_value,
     view_input,
 )
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
 
 # A term is sign * (lane `source` of the start) * (lane `entry` of a table). A sign of 0 means that it is absent.
 TERM = np.dtype([("source", np.int32), ("sign", np.int8), ("table", np.int8), ("entry", np.int32)])

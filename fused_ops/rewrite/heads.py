@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_ops.integrations.graph.matches import HeadsMatch, ModulationMatch, Stream, operand
-from fused_ops.integrations.graph.nodes import (
+from fused_ops.rewrite.matches import HeadsMatch, ModulationMatch, Stream, operand
+from fused_ops.rewrite.nodes import (
     RESHAPES,
     are_surely_equal,
     arguments,
@@ -22,9 +22,9 @@ from fused_ops.integrations.graph.nodes import (
     same_size,
     view_input,
 )
-from fused_ops.integrations.graph.norms import find_norm
-from fused_ops.integrations.graph.parts import Part, are_both_parts, part_at, sliced
-from fused_ops.integrations.graph.rotations import Turned
+from fused_ops.rewrite.norms import find_norm
+from fused_ops.rewrite.parts import Part, are_both_parts, part_at, sliced
+from fused_ops.rewrite.rotations import Turned
 
 # By rank: [B, S, H] or [S, N, D], and [B, S, N, D] or [B, N, S, D].
 _TOKEN_DIMS = {3: (1, 0), 4: (1, 2)}

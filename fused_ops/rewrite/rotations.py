@@ -11,9 +11,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fused_ops.checks import FLOATS
-from fused_ops.integrations.graph.lanes import NO_TABLE, LaneTracer, Table
-from fused_ops.integrations.graph.matches import Entries, Rotation
-from fused_ops.integrations.graph.nodes import constant, depends_on_data, example, fix, is_tensor, name_of, traced_value
+from fused_ops.rewrite.lanes import NO_TABLE, LaneTracer, Table
+from fused_ops.rewrite.matches import Entries, Rotation
+from fused_ops.rewrite.nodes import constant, depends_on_data, example, fix, is_tensor, name_of, traced_value
 
 
 class Turned(NamedTuple):

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fused_ops import torch_internals
-from fused_ops.integrations.graph.effects import Effects, storages
-from fused_ops.integrations.graph.nodes import example
+from fused_ops.rewrite.effects import Effects, storages
+from fused_ops.rewrite.nodes import example
 
 
 def _is_differentiable(node: Node) -> bool:

@@ -1,1 +1,0 @@
-"""The graph rewriter, and its two compile backends."""

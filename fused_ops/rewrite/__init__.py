@@ -1,0 +1,1 @@
+"""The graph rewriter, which finds our operators in what Dynamo captures, and its two compile backends."""
