@@ -8,7 +8,7 @@ from fused_ops_autotune import machine
 
 from fused_ops import backends
 from fused_ops.backends.ascend import has_triton_ascend, is_950
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 
 
 def _release(version: str) -> tuple[int, ...]:

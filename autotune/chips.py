@@ -4,7 +4,7 @@ import torch
 
 from fused_ops import ArgumentError
 from fused_ops.backends import CPU
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 
 CHIPS = {
     "sm_80": Target("gpu", "NVIDIA A100-SXM4-80GB", "sm_80", 108),

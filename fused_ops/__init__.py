@@ -2,6 +2,8 @@
 
 from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
+from fused_ops.ops.activations.gated_activation import gated_activation
+from fused_ops.ops.activations.gelu_tanh import gelu_tanh
 from fused_ops.ops.adam.functions import adamw_step_
 from fused_ops.ops.foreach.functions import (
     foreach_add,
@@ -16,8 +18,6 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul,
     foreach_mul_,
 )
-from fused_ops.ops.gated_activation import gated_activation
-from fused_ops.ops.gelu_tanh import gelu_tanh
 from fused_ops.ops.list_norms.clipping import clip_grad_norm_
 from fused_ops.ops.list_norms.norms import foreach_norm
 from fused_ops.ops.modulation.functions import (
@@ -28,7 +28,7 @@ from fused_ops.ops.modulation.functions import (
     gated_residual_ada_rms_norm,
     modulate,
 )
-from fused_ops.ops.norm_rope.operator import norm_rope
+from fused_ops.ops.norm_rope.functions import norm_rope
 from fused_ops.patching.functions import patch, unpatch
 from fused_ops.rewrite.registration import register_backends
 from fused_ops.rewrite.report import record_fusions

@@ -22,7 +22,7 @@ from fused_ops.ops import outputs
 from fused_ops.ops.adam.functions import Lists, step_one_group
 from fused_ops.ops.foreach import functions as foreach
 from fused_ops.ops.modulation import operators
-from fused_ops.ops.modulation.records import Operands
+from fused_ops.ops.modulation.formula import Operands
 from fused_ops.ops.steps.groups import group_of
 
 __all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import fused_ops
 from fused_ops import backends
 from fused_ops.runtime import scope
-from fused_ops.runtime.strides import span
+from fused_ops.runtime.addresses import span
 
 DEVICE = backends.accelerator() or torch.device("cpu")
 INTERPRETER = backends.INTERPRETER.describe(torch.device("cpu"))

@@ -14,7 +14,7 @@ from fused_ops_autotune.compilers.jobs import Job, Outcome, jobs_of
 from fused_ops_autotune.terminal import progress, say
 
 from fused_ops import ArgumentError, backends
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 from fused_ops.runtime import json_files
 from fused_ops.runtime.plans import Plan
 from fused_ops.runtime.specs import KERNELS

@@ -11,7 +11,7 @@ from fused_ops_autotune.cases.rows import RowFamily, RowTrial, Tensors
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.gelu_tanh import GELU_TANH
+from fused_ops.ops.activations.gelu_tanh import GELU_TANH
 from fused_ops.runtime.specs import AnyKernel
 
 

@@ -15,9 +15,8 @@ from fused_ops_autotune.cases.rows import RowFamily, RowTrial, Tensors
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.modulation.operators import GATED_RESIDUAL, OPERATORS
-from fused_ops.ops.modulation.recording import TRANSPOSED_RESULT
-from fused_ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.ops.modulation.operators import GATED_RESIDUAL, OPERATORS, TRANSPOSED_RESULT
+from fused_ops.rows.reductions import COLUMN_SUMS
 from fused_ops.runtime.specs import AnyKernel
 
 ROW_SHAPES = {

@@ -17,10 +17,9 @@ from fused_ops_autotune.cases.rows import RowFamily, RowTrial, Tensors
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.norm_rope import specs
-from fused_ops.ops.norm_rope.checks import WIDEST_HEAD
-from fused_ops.ops.norm_rope.records import BIASES, STREAMS, TABLES, WEIGHTS, Operands
-from fused_ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.ops.norm_rope import configs
+from fused_ops.ops.norm_rope.formula import BIASES, STREAMS, TABLES, WEIGHTS, WIDEST_HEAD, Operands
+from fused_ops.rows.reductions import COLUMN_SUMS
 from fused_ops.runtime.specs import AnyKernel
 
 _OPTIONS = ("layer", "no-norm", "halves")
@@ -103,9 +102,9 @@ class RopeTrial(RowTrial):
     @staticmethod
     def covers(case: Case) -> list[AnyKernel]:
         if "backward" not in case.options:
-            return [specs.FORWARD]
+            return [configs.FORWARD]
         summed = [name for name, _ in case.operands if name in (*WEIGHTS, *BIASES) and name not in case.frozen]
-        return [specs.BACKWARD, COLUMN_SUMS] if summed and "frozen" not in case.options else [specs.BACKWARD]
+        return [configs.BACKWARD, COLUMN_SUMS] if summed and "frozen" not in case.options else [configs.BACKWARD]
 
     def _stream(self, shape: Sequence[int], dtype: str, layout: str = "") -> Tensor:
         batch, seq, heads, width = shape

@@ -19,7 +19,7 @@ from fused_ops_autotune.compilers import bishengir
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, use_stand_in_driver
 
 from fused_ops.backends.ascend import has_triton_ascend, is_950
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 
 _run_process = subprocess.run
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome
 
+from fused_ops.backends.base import Target
 from fused_ops.backends.cpu import CPU, working_launcher
 from fused_ops.backends.cpu.toolchain import Options, Toolchain
-from fused_ops.backends.targets import Target
 
 
 class _Dialect(NamedTuple):

@@ -8,8 +8,8 @@ from fused_ops_autotune.compilers import sass
 from fused_ops_autotune.compilers.jobs import Job, MissingCompiler, Outcome, use_stand_in_driver
 
 from fused_ops.backends.ascend import has_triton_ascend
+from fused_ops.backends.base import Target
 from fused_ops.backends.gpu import GPU, REGISTERS_PER_CORE, is_amd, warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.sizes import ceil_div
 
 

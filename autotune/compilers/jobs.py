@@ -9,9 +9,9 @@ from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.compilers.hivm import Work
 
+from fused_ops.backends.base import Target
 from fused_ops.backends.calls import Argument, JitFunction, Pointers, for_triton
 from fused_ops.backends.gpu import is_amd
-from fused_ops.backends.targets import Target
 from fused_ops.runtime import scope
 from fused_ops.runtime.plans import Plan
 

@@ -11,7 +11,7 @@ from fused_ops_autotune.compilers.jobs import Job, Outcome
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 
 
 class Compiler(NamedTuple):

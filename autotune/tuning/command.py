@@ -19,9 +19,9 @@ from fused_ops_autotune.timing import Clock, rotation
 from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, OutOfTime, Tuned
 
 from fused_ops import ArgumentError
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 from fused_ops.checks import check_number
-from fused_ops.rows.column_sums import COLUMN_SUMS
+from fused_ops.rows.reductions import COLUMN_SUMS
 from fused_ops.runtime import lookup, scope, tuned_tables
 
 DEFAULT_BUDGET = 440.0  # with start-up, under eight minutes

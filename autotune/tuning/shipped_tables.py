@@ -21,8 +21,8 @@ from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say
 
 import fused_ops
+from fused_ops.backends.base import Target
 from fused_ops.backends.config import Values
-from fused_ops.backends.targets import Target
 from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.plans import Configured
 

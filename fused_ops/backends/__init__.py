@@ -6,12 +6,10 @@ from typing import NamedTuple
 import torch
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Accelerator, Backend, triton_obstacle
+from fused_ops.backends.base import TORCH, Accelerator, Backend, Target, triton_obstacle
 from fused_ops.backends.cpu import CPU
 from fused_ops.backends.gpu import GPU
 from fused_ops.backends.interpreter import INTERPRETER
-from fused_ops.backends.plain_torch import TORCH
-from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError
 
 BACKENDS = {backend.name: backend for backend in (ASCEND, GPU, CPU, INTERPRETER, TORCH)}

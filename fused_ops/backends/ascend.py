@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_ops.backends.base import SMALLEST_TILE, Accelerator, Tile, Traffic
+from fused_ops.backends.base import SMALLEST_TILE, Accelerator, Target, Tile, Traffic
 from fused_ops.backends.config import Config
-from fused_ops.backends.targets import Target
 
 _INSTALL_HELP = (
     "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend`, in the release that "
@@ -98,6 +97,9 @@ class Ascend(Accelerator):
     def buffers_twice(self, target: Target) -> bool:
         """Returns Triton-Ascend's own default for `multibuffer`."""
         return not is_950(target)
+
+    def config_defaults(self, target: Target) -> dict[str, int]:
+        return {"programs_per_core": 1, "multibuffer": self.buffers_twice(target)}
 
     def max_grid(self, target: Target) -> int:
         return 65535

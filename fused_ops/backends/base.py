@@ -4,7 +4,9 @@ import importlib.util
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,25 @@ from torch import Tensor
 
 from fused_ops.backends.calls import KernelCall, Pointers
 from fused_ops.backends.config import MAX_TILE, Config
-from fused_ops.backends.targets import Target
+
+# Triton's interpreter patches `triton.language` while it runs. Hold this lock to interpret, or to trace a kernel.
+LANGUAGE_LOCK = threading.RLock()
+
+# A fork waits its turn, so that the child gets neither a held lock nor a patched Triton.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LANGUAGE_LOCK.acquire, after_in_parent=LANGUAGE_LOCK.release, after_in_child=LANGUAGE_LOCK.release
+    )
+
+
+@dataclass(frozen=True)
+class Target:
+    """Holds what planning needs to know about a chip, whether or not it is present."""
+
+    backend: str
+    name: str  # also names the chip's tuned table
+    arch: str = ""  # the compiler's name for it
+    cores: int = 1  # multiprocessors, vector cores or CPU cores
 
 
 class Tile(NamedTuple):
@@ -87,7 +107,11 @@ class Backend:
         """Returns the indices of the tensors whose memory is in another order than their strides say."""
         return []
 
-    # Limits, and the compiler
+    # Configs, limits, and the compiler
+
+    def config_defaults(self, target: Target) -> dict[str, int]:
+        """Returns the values that every config has on this target, unless its heuristic gives others."""
+        return {}
 
     def max_grid(self, target: Target) -> int:
         return 2**31 - 1
@@ -113,14 +137,14 @@ class Backend:
         return 0
 
     def turns_by_gather(self, target: Target) -> bool:
-        """See `kernels.norm_rope.rotation`."""
+        """See `ops.norm_rope.kernels`."""
         return False
 
     def least_tile_to_split(self, target: Target) -> Tile:
         return SMALLEST_TILE
 
     def needs_run_time_origin(self, target: Target) -> bool:
-        """See `kernels.rows.tiles.first_column`."""
+        """See `kernels.tiles.first_column`."""
         return False
 
     def compiler_options(self, config: Config, may_contract: bool, target: Target) -> dict[str, int]:
@@ -162,3 +186,13 @@ class Accelerator(Backend):
         if needed > available:
             return f"its tiles need {needed} bytes on chip, and there are {available}"
         return None
+
+
+class Torch(Backend):
+    """Serves any device with plain PyTorch. It launches nothing: each operator computes its `formula` instead."""
+
+    name = "torch"
+    has_kernels = False
+
+
+TORCH = Torch()

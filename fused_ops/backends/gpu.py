@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from fused_ops.backends.base import Accelerator, Traffic
+from fused_ops.backends.base import Accelerator, Target, Traffic
 from fused_ops.backends.calls import KernelCall, Pointers
 from fused_ops.backends.config import Config
-from fused_ops.backends.targets import Target
 from fused_ops.sizes import clamp
 
 REGISTERS_PER_CORE = 2**16  # on NVIDIA's

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fused_ops.backends.language_lock import LANGUAGE_LOCK
+from fused_ops.backends.base import LANGUAGE_LOCK
 from fused_ops.kernels import rounding
 
 

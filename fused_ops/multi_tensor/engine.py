@@ -15,7 +15,7 @@ from fused_ops.multi_tensor.layout import Layout, Owners, Stray, layout_of
 from fused_ops.multi_tensor.overlap import Located, Region, SortedSpans, refuse_overlap
 from fused_ops.multi_tensor.snapshots import Snapshot, all_addresses, snapshot
 from fused_ops.runtime import memory, scope
-from fused_ops.runtime.strides import is_dense
+from fused_ops.runtime.addresses import is_dense
 
 Lists = Sequence[Sequence[Tensor]]
 

@@ -13,8 +13,7 @@ from fused_ops.abi.roles import Role
 from fused_ops.checks import check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.overlap import overlaps_itself
-from fused_ops.runtime.addresses import has_real_addresses
-from fused_ops.runtime.strides import contiguous_strides, is_dense, span
+from fused_ops.runtime.addresses import contiguous_strides, has_real_addresses, is_dense, span
 from fused_ops.sizes import ceil_div
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from fused_ops.errors import SharedMemory
-from fused_ops.runtime.addresses import address_of
-from fused_ops.runtime.strides import is_dense, span
+from fused_ops.runtime.addresses import address_of, is_dense, span
 
 _FEW = 8  # regions, which cost less to compare pair by pair
 _MOST_PERIODS = 4

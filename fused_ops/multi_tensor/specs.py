@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Traffic
+from fused_ops.backends.base import Backend, Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.backends.gpu import is_a_desktop_card, registers_for, warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 

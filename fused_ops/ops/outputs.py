@@ -11,11 +11,11 @@ from fused_ops.multi_tensor.overlap import Located, overlaps_itself, refuse_over
 from fused_ops.ops.foreach import dispatch as foreach
 from fused_ops.ops.foreach import runner
 from fused_ops.ops.foreach.functions import ADDCMUL
-from fused_ops.ops.modulation.records import Operands
+from fused_ops.ops.modulation.formula import Operands
 from fused_ops.rows.dispatch import call, needs_gradient
-from fused_ops.rows.forward import forward
+from fused_ops.rows.launching import forward
+from fused_ops.rows.operands import Settings
 from fused_ops.rows.operator import RowOperator
-from fused_ops.rows.records import Settings
 from fused_ops.runtime import memory, scope
 from fused_ops.runtime.addresses import address_of
 from fused_ops.runtime.registration import is_unobserved, register

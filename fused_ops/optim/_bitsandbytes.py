@@ -13,7 +13,7 @@ from fused_ops.ops import shards
 from fused_ops.ops.adam.rule import ADAM
 from fused_ops.optim import _checkpoints, _coded_state, _state
 from fused_ops.optim._options import ParamGroup
-from fused_ops.runtime.strides import contiguous_strides
+from fused_ops.runtime.addresses import contiguous_strides
 from fused_ops.sizes import ceil_div
 
 _NESTED = "__bnb_optimizer_quant_state__"  # old releases have its entries beside the step

@@ -21,7 +21,7 @@ from fused_ops.ops.adam.moment_codes import STATE_KEYS, Coded
 from fused_ops.ops.steps.groups import Scheduled
 from fused_ops.optim import _blank_state, _checkpoints
 from fused_ops.optim._options import ParamGroup
-from fused_ops.runtime.strides import is_dense
+from fused_ops.runtime.addresses import is_dense
 
 State = dict[str, Any]
 

@@ -14,7 +14,7 @@ from fused_ops.errors import warn_once
 from fused_ops.ops import shards
 from fused_ops.optim import _absent_gradients
 from fused_ops.optim._backward_checks import SteppedWeights
-from fused_ops.runtime.strides import span
+from fused_ops.runtime.addresses import span
 
 
 @contextlib.contextmanager

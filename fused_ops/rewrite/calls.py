@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.ops.norm_rope.checks import WIDEST_HEAD
+from fused_ops.ops.norm_rope.formula import WIDEST_HEAD
 from fused_ops.rewrite.launches import launcher, with_table_gradients
 from fused_ops.rewrite.matches import (
     ActivationMatch,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+from fused_ops.ops.norm_rope.formula import TABLE_DTYPES
 from fused_ops.rewrite.effects import Effects
 from fused_ops.rewrite.matches import Match
 from fused_ops.rewrite.nodes import (

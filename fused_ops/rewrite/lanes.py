@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+from fused_ops.ops.norm_rope.formula import TABLE_DTYPES
 from fused_ops.rewrite.nodes import (
     RESHAPES,
     are_surely_equal,

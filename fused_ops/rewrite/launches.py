@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fused_ops.ops.norm_rope import formula
-from fused_ops.ops.norm_rope.records import TABLES, Operands, Options
+from fused_ops.ops.norm_rope.formula import TABLES, Operands, Options
 from fused_ops.rows.dispatch import call
+from fused_ops.rows.operands import given
 from fused_ops.rows.operator import RowOperator
-from fused_ops.rows.records import given
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from fused_ops.rewrite.nodes import (
     name_of,
     view_input,
 )
-from fused_ops.rows.views import transposed_order
+from fused_ops.rows.operands import transposed_order
 
 # Their results are the same, strides included, for an input of any layout.
 _BLIND = ("linear", "layer_norm", "size")

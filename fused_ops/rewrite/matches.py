@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 from typing_extensions import Self
 
-from fused_ops.ops.gated_activation import GATED_ACTIVATION
-from fused_ops.ops.gelu_tanh import GELU_TANH
+from fused_ops.ops.activations.gated_activation import GATED_ACTIVATION
+from fused_ops.ops.activations.gelu_tanh import GELU_TANH
 from fused_ops.ops.modulation import operators
-from fused_ops.ops.modulation.records import Operands
-from fused_ops.ops.norm_rope.operator import NORM_ROPE
+from fused_ops.ops.modulation.formula import Operands
+from fused_ops.ops.norm_rope.functions import NORM_ROPE
 from fused_ops.rewrite.nodes import example, widened_input
 from fused_ops.rows.operator import RowOperator
 

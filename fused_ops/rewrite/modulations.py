@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fused_ops.ops.modulation.records import Operands
+from fused_ops.ops.modulation.formula import Operands
 from fused_ops.rewrite.matches import ModulationMatch, Operand, operand
 from fused_ops.rewrite.nodes import (
     arguments,

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_ops.ops.modulation.records import AFFINE, Operands
+from fused_ops.ops.modulation.formula import AFFINE, Operands
 from fused_ops.rewrite.matches import ModulationMatch, operand
 from fused_ops.rewrite.nodes import (
     arguments,

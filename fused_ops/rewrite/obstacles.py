@@ -8,8 +8,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fused_ops import torch_internals
 from fused_ops.checks import FLOATS, dtype_name
-from fused_ops.ops.modulation.records import STREAMS
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES, WIDEST_HEAD
+from fused_ops.ops.modulation.formula import STREAMS
+from fused_ops.ops.norm_rope.formula import TABLE_DTYPES, WIDEST_HEAD
 from fused_ops.rewrite.effects import Effects, storages
 from fused_ops.rewrite.escapes import Escapes
 from fused_ops.rewrite.lanes import BLANKS

@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from fused_ops.ops.norm_rope.checks import TABLE_DTYPES
+from fused_ops.ops.norm_rope.formula import TABLE_DTYPES
 from fused_ops.rewrite.nodes import RESHAPES, cast_input, constant, example, is_tensor, name_of, view_input
 
 

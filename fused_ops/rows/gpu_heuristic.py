@@ -7,8 +7,8 @@ programs. Backward has few programs, since each writes a row of partial sums, an
 import dataclasses
 from typing import NamedTuple
 
+from fused_ops.backends.base import Target
 from fused_ops.backends.gpu import GPU, is_a_desktop_card, is_amd, registers_for, warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem, column_block, cover
 from fused_ops.sizes import ceil_div, clamp, power_of_two_below
 

@@ -3,7 +3,7 @@
 import math
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 from fused_ops.rows.configs import RowConfig, RowProblem, cover
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 

@@ -10,9 +10,8 @@ from torch import Tensor
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.records import Output, Outputs, Record, Settings, given
+from fused_ops.rows.operands import Copy, Output, Outputs, Record, Settings, given
 from fused_ops.rows.reductions import Reduction
-from fused_ops.rows.views import Copy
 from fused_ops.runtime.plans import LaunchContext, Plan
 from fused_ops.runtime.specs import AnyKernel
 

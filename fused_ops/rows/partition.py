@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.errors import ArgumentError
 from fused_ops.rows.configs import NormConfig, RowConfig, RowProblem
+from fused_ops.rows.operands import INT32_LIMIT, View
 from fused_ops.rows.specs import RowFunctions
-from fused_ops.rows.views import INT32_LIMIT, View
 from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.sizes import ceil_div, power_of_two_below
 

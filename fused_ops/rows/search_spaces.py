@@ -1,6 +1,6 @@
 """What the tuner tries for the row kernels on each backend."""
 
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 from fused_ops.rows.configs import RowConfig, RowProblem, cover
 from fused_ops.runtime.specs import ChangeGroup, around, grid
 from fused_ops.sizes import power_of_two_above

@@ -1,15 +1,37 @@
-"""Where a tensor lies, for telling whether two share memory.
+"""Where a tensor's elements lie: what its shape and strides say, and its address."""
 
-On a device that has no kernels, `data_ptr()` need not be an address: Apple's is a handle, and Intel's does not fit an
-int64. There each storage is given a range of numbers of its own, which no kernel ever sees.
-"""
-
+import math
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fused_ops import backends
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Returns the number of elements from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Returns whether the elements fill their span exactly once, in any order."""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+# On a device that has no kernels, `data_ptr()` need not be an address: Apple's is a handle, and Intel's does not fit
+# an int64. There each storage is given a range of numbers of its own, which no kernel ever sees.
+
 
 _RANGE = "fused_ops_range"  # an attribute of the storage, which lives as long as its memory does
 _GAP = 64

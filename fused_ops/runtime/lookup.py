@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fused_ops.backends.base import Target
 from fused_ops.backends.config import Config
-from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError, warn_once
 from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.plans import Configured, LaunchContext

@@ -14,7 +14,7 @@ from torch import Tensor
 from fused_ops import torch_internals
 from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
-from fused_ops.runtime.strides import span
+from fused_ops.runtime.addresses import span
 
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
 

@@ -8,9 +8,8 @@ from typing import Generic
 
 import torch
 
-from fused_ops.backends.base import Backend
+from fused_ops.backends.base import Backend, Target
 from fused_ops.backends.calls import Argument, JitFunction, KernelCall
-from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ConfigT, KernelSpec, ProblemT
 
 Overrides = tuple[tuple[str, str, int], ...]  # (kernel, parameter, value); later ones win

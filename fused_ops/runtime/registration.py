@@ -1,15 +1,17 @@
 """Registration with torch.library, and the test for when an eager call may go round the dispatcher."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
-from fused_ops.runtime.saved_views import recompute_views_of_inputs
 from fused_ops.runtime.version import put_version_in_cache_key
 
 Op = torch_internals.Op
@@ -66,7 +68,7 @@ def register_autograd(op: Op, backward: Callable[..., object], setup: Callable[.
     def setup_context(ctx: object, inputs: object, output: object) -> None:
         if setup is not None:
             setup(ctx, inputs, output)
-            recompute_views_of_inputs()
+            _recompute_views_of_inputs()
 
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
@@ -103,3 +105,39 @@ def refuse_derivatives(name: str, tensors: Sequence[Tensor]) -> None:
     refuse_forward_mode(tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ArgumentError(f"an input requires grad, but {name} is not differentiable; use torch.no_grad()")
+
+
+# A node is saved after all if one of its users belongs to a later checkpoint.
+_LAST_CHECKPOINT = 2**62
+
+
+def _is_view(node: Node) -> bool:
+    if isinstance(node.target, torch_internals.Op):
+        return torch_internals.makes_a_view(node.target)
+    return node.target is operator.getitem
+
+
+def _is_view_of_an_input(node: Node) -> bool:
+    source = node.args[0] if _is_view(node) else None
+    return isinstance(source, Node) and (source.op == "placeholder" or _is_view_of_an_input(source))
+
+
+def _recompute_views_of_inputs() -> None:
+    """Marks the views in the graph that is being traced, if any, to keep autograd's version check on what is saved.
+
+    If a compiled forward saves a view of one of its inputs, Inductor hands autograd a tensor that shares the input's
+    memory but not its version counter. A later write to the input then changes the gradients without an error. For
+    torch's own ops the view is taken again in backward, so that the input itself is saved. A custom op has to ask.
+
+    It does not stop at the op's own operands, since Inductor may drop a copy that stands between them and a view.
+    """
+    graph = torch_internals.graph_being_traced()
+    if graph is None:
+        return
+    for node in reversed(graph.nodes):
+        if node.meta.get("fused_ops_visited"):
+            break
+        node.meta["fused_ops_visited"] = True
+        if _is_view_of_an_input(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            node.meta["ac_graph_id"] = _LAST_CHECKPOINT

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from fused_ops import backends
+from fused_ops.backends.base import Target
 from fused_ops.backends.calls import Pointers
-from fused_ops.backends.targets import Target
 from fused_ops.errors import ArgumentError, warn_once
 from fused_ops.runtime.plans import Launch, LaunchContext, Overrides, Plan
 from fused_ops.runtime.specs import KERNELS

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from fused_ops.backends.base import Backend, Traffic
+from fused_ops.backends.base import Backend, Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config
-from fused_ops.backends.targets import Target
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from typing_extensions import NotRequired, TypedDict
 
 from fused_ops import backends
+from fused_ops.backends.base import Target
 from fused_ops.backends.config import Values
-from fused_ops.backends.targets import Target
 from fused_ops.errors import warn_once
 from fused_ops.runtime import json_files
 from fused_ops.runtime.json_files import FileFault, NewerFormat

@@ -8,7 +8,7 @@ import triton
 from triton.backends.ascend.driver import NPUDriver, NPUUtils
 
 from fused_ops.backends import ascend
-from fused_ops.backends.targets import Target
+from fused_ops.backends.base import Target
 
 
 def test_describe(monkeypatch):

@@ -15,7 +15,7 @@ from fused_ops_autotune.cases.rules import rule_variants
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 from fused_ops import backends
-from fused_ops.ops.gated_activation import ACTIVATIONS
+from fused_ops.ops.activations.gated_activation import ACTIVATIONS
 from fused_ops.ops.modulation.operators import OPERATORS
 from fused_ops.runtime.specs import KERNELS
 

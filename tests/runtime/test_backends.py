@@ -93,7 +93,7 @@ def test_use_config():
 
 def test_an_impossible_config_stops_a_list_before_any_write():
     x = [torch.ones(4), torch.ones(4, dtype=torch.bfloat16)]
-    target = fused_ops.backends.targets.Target("ascend", "small", "Ascend910B2")
+    target = fused_ops.backends.base.Target("ascend", "small", "Ascend910B2")
     with fused_ops.runtime.scope.planning_for(target), use_config("foreach_addcmul", block=8192):
         with pytest.raises(ArgumentError, match="impossible config"):
             fused_ops.foreach_addcmul_(x[::-1], x[::-1], x[::-1], [1, 1])

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 
 import fused_ops
 from fused_ops.backends import interpreting
-from fused_ops.backends.language_lock import LANGUAGE_LOCK
+from fused_ops.backends.base import LANGUAGE_LOCK
 from fused_ops.kernels import rounding
 
 

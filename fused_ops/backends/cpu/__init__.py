@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fused_ops.backends.base import Backend, triton_obstacle
+from fused_ops.backends.base import Backend, Target, triton_obstacle
 from fused_ops.backends.calls import KernelCall, Pointers
 from fused_ops.backends.config import Config
 from fused_ops.backends.cpu import huge_pages
 from fused_ops.backends.cpu.launcher import Launcher, find_launcher
 from fused_ops.backends.cpu.toolchain import INSTALL_HELP, CompilerError, Options, instruction_set, processor_name
-from fused_ops.backends.targets import Target
 
 if TYPE_CHECKING:
     from fused_ops.backends.cpu.compiled import CompiledKernel

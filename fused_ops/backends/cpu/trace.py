@@ -11,9 +11,9 @@ from triton._C.libtriton import ir, passes
 from triton.compiler import ASTSource
 from triton.compiler.code_generator import ast_to_ttir
 
+from fused_ops.backends.base import LANGUAGE_LOCK
 from fused_ops.backends.cpu import math, rounding
 from fused_ops.backends.cpu.parse import UnsupportedKernel
-from fused_ops.backends.language_lock import LANGUAGE_LOCK
 from fused_ops.checks import dtype_name
 
 _POINTER_TYPES = {

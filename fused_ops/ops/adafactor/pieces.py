@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fused_ops.runtime.strides import contiguous_strides
+from fused_ops.runtime.addresses import contiguous_strides
 
 _FEWEST_TO_TILE = 512  # elements of a matrix, unless it has more than there are matrices
 _FEWEST_LANES = 16  # that are worth having side by side

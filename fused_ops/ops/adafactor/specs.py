@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Traffic
+from fused_ops.backends.base import Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config, Range, parameter
 from fused_ops.backends.gpu import warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.multi_tensor.specs import ListProblem
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, around, grid, register_kernel, streams_nothing
 from fused_ops.sizes import power_of_two_below

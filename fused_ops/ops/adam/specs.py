@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from fused_ops.backends.base import Target
 from fused_ops.backends.gpu import warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.multi_tensor.specs import ListConfig, ListProblem
 from fused_ops.ops.steps.elementwise import update_kernel
 from fused_ops.runtime.specs import ChangeGroup, grid, register_kernel

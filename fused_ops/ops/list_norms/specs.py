@@ -3,10 +3,9 @@
 import dataclasses
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Traffic
+from fused_ops.backends.base import Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.gpu import warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.multi_tensor.specs import ListConfig, ListKernel, ListProblem
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, grid, register_kernel, streams_nothing
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fused_ops.checks import check_number
 from fused_ops.ops.modulation import operators
-from fused_ops.ops.modulation.records import Operands
+from fused_ops.ops.modulation.formula import Operands
 from fused_ops.rows.dispatch import call
 
 

@@ -1,20 +1,69 @@
-"""The six operators, as cases of the one formula in `kernels.modulation.forward`."""
+"""The six operators, as cases of one formula, and their calls as a shapes file has them."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from fused_ops.backends.calls import Pointers
-from fused_ops.ops.modulation import checks, formula, plans, recording
-from fused_ops.ops.modulation.records import AFFINE, MODULATION, RESULTS, STATISTICS, STREAMS, BackwardInputs, Operands
+from fused_ops.checks import dtype_name
+from fused_ops.ops.modulation import formula, plans
+from fused_ops.ops.modulation.formula import (
+    AFFINE,
+    MODULATION,
+    RESULTS,
+    STATISTICS,
+    STREAMS,
+    BackwardInputs,
+    Operands,
+    operands_of,
+)
 from fused_ops.rows.dispatch import register_operator
+from fused_ops.rows.operands import Meta, Output, Outputs, Settings, is_per_token, is_transposed, transposed_order
 from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
-from fused_ops.rows.records import Meta, Output, Outputs, Settings
 from fused_ops.rows.specs import row_kernel
-from fused_ops.rows.views import transposed_order
 from fused_ops.runtime.plans import LaunchContext
+
+TRANSPOSED_RESULT = "transposed-result"  # an option of a call
+
+
+def _call(operator: RowOperator, metas: Operands[Meta], transposed: Collection[str]) -> dict[str, object]:
+    *batch, seq, width = metas.x.shape
+    operands = {}
+    for name, meta in metas.given().items():
+        layout = ""
+        if name in transposed:
+            layout = " transposed"
+        elif name in MODULATION and is_per_token(metas.x.shape, meta.shape):
+            shared = math.prod(meta.shape[:-2]) == 1 < math.prod(batch)
+            layout = " per-position" if shared else " per-token"
+        operands[operator.labels[name]] = dtype_name(meta.dtype) + layout
+    return {"op": operator.name, "shape": [math.prod(batch), seq, width], "operands": operands}
+
+
+def _forward_call(operator: RowOperator, metas: Operands[Meta]) -> dict[str, object]:
+    return _call(operator, metas, ["x"] if is_transposed(metas.x) else [])
+
+
+def _call_with_transposed_result(operator: RowOperator, metas: Operands[Meta]) -> dict[str, object]:
+    """Its kernel can read the branch transposed too."""
+    transposed = [name for name, meta in metas.given().items() if name in STREAMS and is_transposed(meta)]
+    return _call(operator, metas, transposed) | {"options": [TRANSPOSED_RESULT]}
+
+
+def _backward_call(operator: RowOperator, metas: BackwardInputs[Meta], wanted: Outputs) -> dict[str, object] | None:
+    """A forward's record stands for the backward that computes everything. Any other needs its own."""
+    operands, only_sums = operands_of(operator, metas, wanted), "out" not in operator.results
+    frozen = [name for name in operands.given() if name not in wanted]
+    if only_sums and "x" in frozen:
+        frozen.remove("x")  # the residual's gradient is the incoming one
+    unused = ["new_residual"] if "summed" in operator.results and metas.d_summed is None else []
+    if not (frozen or unused or only_sums):
+        return None
+    call = _call(operator, operands, ["x"] if metas.x is not None and is_transposed(metas.x) else [])
+    return call | {"frozen": [operator.labels[name] for name in frozen], "unused": unused}
 
 
 def _eps(settings: Settings) -> float:
@@ -26,12 +75,12 @@ class Modulation(RowOperator):
     norm: str | None  # "layer" or "rms"
 
     def outputs(self, metas: Operands[Meta], settings: Settings) -> Outputs:
-        checks.check_metas(self, metas)
+        formula.check_metas(self, metas)
         stream, statistic = Output(metas.x.shape, metas.x.dtype), Output((*metas.x.shape[:-1], 1), torch.float32)
         return {name: statistic if name in STATISTICS else stream for name in self.results}
 
     def check_backward(self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings) -> None:
-        checks.check_backward(self, metas, wanted)
+        formula.check_backward(self, metas, wanted)
 
     def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> Launches:
         return plans.forward(self, self.norm, _eps(settings), metas, context)
@@ -51,12 +100,12 @@ class Modulation(RowOperator):
         return formula.backward(self.norm, _eps(settings), inputs, wanted)
 
     def recorded(self, metas: Operands[Meta], settings: Settings) -> dict[str, object]:
-        return recording.forward_call(self, metas)
+        return _forward_call(self, metas)
 
     def recorded_backward(
         self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings
     ) -> dict[str, object] | None:
-        return recording.backward_call(self, metas, wanted)
+        return _backward_call(self, metas, wanted)
 
     def saved(self, operands: Operands[Tensor], results: Tensors, wanted: Collection[str]) -> BackwardInputs[Tensor]:
         """Keeps only what the wanted gradients need."""
@@ -97,7 +146,7 @@ class _WithTransposedResult(Modulation):
         return plans.transposed_forward(self, metas, context)
 
     def recorded(self, metas: Operands[Meta], settings: Settings) -> dict[str, object]:
-        return recording.call_with_transposed_result(self.contiguous, metas)
+        return _call_with_transposed_result(self.contiguous, metas)
 
     def gradients(self, inputs: BackwardInputs[Tensor], wanted: Outputs, compute: ComputeGradients) -> Tensors:
         return self.contiguous.gradients(inputs, wanted, compute)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.checks import dtype_name
-from fused_ops.ops.modulation.records import (
+from fused_ops.ops.modulation.formula import (
     AFFINE,
     BACKWARD_STREAMS,
     MODULATION,
@@ -17,26 +17,25 @@ from fused_ops.ops.modulation.records import (
     Operands,
 )
 from fused_ops.rows.configs import RowConfig, RowProblem
+from fused_ops.rows.operands import INT32_LIMIT, Meta, Outputs, View, copies_in, is_per_token, view_of
 from fused_ops.rows.operator import Launches, RowOperator
 from fused_ops.rows.partition import Partition, partition, stride_arguments
-from fused_ops.rows.records import Meta, Outputs
 from fused_ops.rows.reductions import reduction_for
 from fused_ops.rows.specs import RowFunctions
-from fused_ops.rows.views import INT32_LIMIT, View, copies_in, is_per_token, view_of
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Configured, LaunchContext
 
 REVISION = 3
 FORWARD = RowFunctions(
-    on_chip=JitFunction("fused_ops.kernels.modulation.forward", "on_chip_forward"),
-    looping=JitFunction("fused_ops.kernels.modulation.forward", "looping_forward"),
+    on_chip=JitFunction("fused_ops.ops.modulation.kernels", "on_chip_forward"),
+    looping=JitFunction("fused_ops.ops.modulation.kernels", "looping_forward"),
 )
 FORWARD_WITH_NO_NORM = FORWARD._replace(
-    transposed=JitFunction("fused_ops.kernels.modulation.transposed", "transposed_forward")
+    transposed=JitFunction("fused_ops.ops.modulation.kernels", "transposed_forward")
 )
 BACKWARD = RowFunctions(
-    on_chip=JitFunction("fused_ops.kernels.modulation.backward", "on_chip_backward"),
-    looping=JitFunction("fused_ops.kernels.modulation.backward", "looping_backward"),
+    on_chip=JitFunction("fused_ops.ops.modulation.kernels", "on_chip_backward"),
+    looping=JitFunction("fused_ops.ops.modulation.kernels", "looping_backward"),
 )
 
 

@@ -1,13 +1,16 @@
-"""Plans the launches of `norm_rope`."""
+"""Plans the launches of `norm_rope`, from how its operands appear to the kernels."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fused_ops.backends.base import SMALLEST_TILE, Traffic
+import torch
+
+from fused_ops.backends.base import SMALLEST_TILE, Backend, Traffic
 from fused_ops.backends.calls import Argument
-from fused_ops.ops.norm_rope import layouts, specs
-from fused_ops.ops.norm_rope.layouts import Strides, strides_of
-from fused_ops.ops.norm_rope.records import (
+from fused_ops.checks import dtype_name
+from fused_ops.ops.norm_rope import configs
+from fused_ops.ops.norm_rope.configs import HeadsConfig, HeadsProblem
+from fused_ops.ops.norm_rope.formula import (
     BIASES,
     STREAMS,
     TABLES,
@@ -18,15 +21,87 @@ from fused_ops.ops.norm_rope.records import (
     is_across_heads,
     tokens_of,
 )
-from fused_ops.ops.norm_rope.specs import HeadsConfig, HeadsProblem
+from fused_ops.rows.operands import Copy, Meta, Outputs, given
 from fused_ops.rows.operator import Launches
 from fused_ops.rows.partition import balanced_chunks, rows_within_int32
-from fused_ops.rows.records import Meta, Outputs, given
 from fused_ops.rows.reductions import Partials, Reduction
-from fused_ops.rows.views import Copy
+from fused_ops.runtime.addresses import contiguous_strides
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
+
+
+class Strides(NamedTuple):
+    batch: int
+    token: int
+    head: int
+    column: int
+
+
+def at_rank_4(meta: Meta) -> Meta:
+    if len(meta.shape) == 4:
+        return meta
+    (tokens, entries), (token, column) = meta.shape, meta.strides
+    return meta._replace(shape=(1, tokens, 1, entries), strides=(0, token, 0, column))
+
+
+def strides_of(meta: Meta, copy: Copy | None) -> Strides:
+    """A size of 1 gets a stride that does not depend on the other sizes, so that it causes no new compilation."""
+    shape, strides, *_ = at_rank_4(meta)
+    of_lone = (0, 0, shape[-1], 1)
+    actual = strides if copy is None else contiguous_strides(shape)
+    return Strides(*(lone if size == 1 else stride for size, stride, lone in zip(shape, actual, of_lone, strict=True)))
+
+
+def _is_readable(meta: Meta, steps: tuple[int, ...], backend: Backend) -> bool:
+    strides = strides_of(meta, None)
+    rows_overlap = at_rank_4(meta).shape[2] > 1 and strides.head < strides.column * meta.shape[-1]
+    return strides.column in steps and meta.dtype != torch.float64 and (backend.reads_any_rows or not rows_overlap)
+
+
+def copies_for(read: dict[str, Meta], backend: Backend) -> dict[str, Copy]:
+    """The two tables share their strides. Their entries may be every second element, as a complex table's are."""
+    awkward = [name for name in (*WEIGHTS, *BIASES) if name in read and read[name].strides != (1,)]
+    awkward += [name for name in ("d_out", *STREAMS) if name in read and not _is_readable(read[name], (1,), backend)]
+    if "cos" in read:
+        are_alike = strides_of(read["cos"], None) == strides_of(read["sin"], None)
+        if not (are_alike and all(_is_readable(read[name], (1, 2), backend) for name in TABLES)):
+            awkward += TABLES
+    return {
+        name: Copy(meta.shape, meta.shape, torch.float32 if meta.dtype == torch.float64 else meta.dtype)
+        for name, meta in read.items()
+        if name in awkward
+    }
+
+
+def forms(metas: Operands | BackwardInputs, options: Options) -> dict[str, str]:
+    """Returns each operand's dtype, and the words for what changes the code."""
+    described = {name: dtype_name(meta.dtype) for name, meta in given(metas).items() if name in Operands._fields}
+    if is_across_heads(metas):
+        described["bias" if metas.weight is None else "weight"] += " across"
+    if metas.cos is not None:
+        table, words = at_rank_4(metas.cos), []
+        if table.shape[-1] != (options.rotary_dim or metas.x.shape[-1]):
+            words.append("half")
+        if strides_of(table, None).column == 2:
+            words.append("stepped")
+        if table.shape[2] > 1:
+            words.append("per-head")
+        described["cos"] = " ".join([described["cos"], *words])
+    return described
+
+
+def words_for(metas: Operands | BackwardInputs, options: Options) -> list[str]:
+    norm = {"rms": [], "layer": ["layer"], None: ["no-norm"]}[options.norm]
+    return norm + (["halves"] if metas.cos is not None and not options.interleaved else [])
+
+
+def recorded(metas: Operands, options: Options) -> dict[str, object]:
+    batch, _, heads, width = metas.x.shape
+    call: dict[str, object] = {"op": "norm_rope", "shape": [batch, tokens_of(metas), heads, width]}
+    call |= {"operands": forms(metas, options), "options": words_for(metas, options)}
+    return call | ({"rotary_dim": options.rotary_dim} if options.rotary_dim and metas.cos is not None else {})
+
 
 _Configured = Configured[HeadsProblem, HeadsConfig]
 
@@ -49,10 +124,10 @@ def _problem(
     batch, _, heads, width = metas.x.shape
     rotary, itemsize = options.rotary_dim or width, metas.x.dtype.itemsize
     read = itemsize if not wanted else metas[0].dtype.itemsize + (itemsize if options.norm else 0)
-    if turns(metas) and layouts.at_rank_4(metas.cos).shape[2] > 1:
+    if turns(metas) and at_rank_4(metas.cos).shape[2] > 1:
         read += 2 * min(4, metas.cos.dtype.itemsize) * metas.cos.shape[-1] // width
-    variant = [f"{name}={form.replace(' ', ',')}" for name, form in layouts.forms(metas, options).items()]
-    variant += [*layouts.words_for(metas, options), *([f"rotary={rotary}"] if rotary < width else [])]
+    variant = [f"{name}={form.replace(' ', ',')}" for name, form in forms(metas, options).items()]
+    variant += [*words_for(metas, options), *([f"rotary={rotary}"] if rotary < width else [])]
     in_halves = turns(metas) and not options.interleaved
     return HeadsProblem(
         variant=" ".join([*variant, *(f"d_{name}" for name in wanted)]),
@@ -98,7 +173,7 @@ def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, wi
     if table is None:
         absent = {"table_batch": 0, "table_token": 0, "table_head": None, "start": 0, "positions": 0}
         return absent | {"ROTARY": 0, "DISTANCE": 0, "ENTRIES": 0, "STEP": 1}
-    (_, positions, heads, entries), strides = layouts.at_rank_4(table).shape, strides_of(table, copy)
+    (_, positions, heads, entries), strides = at_rank_4(table).shape, strides_of(table, copy)
     return {
         "table_batch": strides.batch,
         "table_token": strides.token,
@@ -115,7 +190,7 @@ def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, wi
 def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> Launches:
     problem, context = configured.problem, configured.context
     only_sizes = STREAMS if wanted and options.norm is None else ()
-    copies = layouts.copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, context.backend)
+    copies = copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, context.backend)
     strides = {name: strides_of(read[name], copies.get(name)) for name in ("d_out", *STREAMS, "cos") if name in read}
     arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem.width)
     if wanted:
@@ -160,6 +235,6 @@ def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, co
     unread = ("statistics", *(BIASES if wanted else ()), *(() if turns(metas) else TABLES))
     read = {name: meta for name, meta in given(metas).items() if name not in unread}
     configured = look_up(
-        specs.BACKWARD if wanted else specs.FORWARD, _problem(metas, options, wanted, context), context
+        configs.BACKWARD if wanted else configs.FORWARD, _problem(metas, options, wanted, context), context
     )
     return _launches(configured, read, wanted, options)

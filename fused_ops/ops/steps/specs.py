@@ -1,9 +1,9 @@
 """The spec of the kernel that counts steps."""
 
 from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.base import Target
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config
-from fused_ops.backends.targets import Target
 from fused_ops.multi_tensor.specs import ListProblem
 from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel, streams_nothing
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_ops.kernels.math import gaussian, normal_cdf, one_plus_exp, sigmoid
-from fused_ops.kernels.rows.tiles import first_column, load_operand, locate, store_strided
+from fused_ops.kernels.tiles import first_column, load_operand, locate, store_strided
 
 # The tanh form of GELU has the share sigmoid(x * (_LINEAR + _CUBIC * x * x)).
 _LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)

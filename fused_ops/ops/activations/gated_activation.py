@@ -12,11 +12,10 @@ from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, dty
 from fused_ops.errors import ArgumentError
 from fused_ops.rows.configs import RowProblem
 from fused_ops.rows.dispatch import call, register_operator
+from fused_ops.rows.operands import Meta, Output, Outputs, Record, Settings, View, copies_in, given, view_of
 from fused_ops.rows.operator import Launches, RowOperator, Tensors
 from fused_ops.rows.partition import partition, stride_arguments
-from fused_ops.rows.records import Meta, Output, Outputs, Record, Settings, given
 from fused_ops.rows.specs import RowFunctions, row_kernel
-from fused_ops.rows.views import View, copies_in, view_of
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext
 from fused_ops.runtime.specs import AnyKernel
@@ -116,7 +115,7 @@ def recorded_activation(op: str, metas: Record, width: int, activation: str) -> 
 
 
 def activation_kernel(op: str, direction: str) -> AnyKernel:
-    function = JitFunction("fused_ops.kernels.gated_activation", f"gated_{direction}")
+    function = JitFunction("fused_ops.ops.activations.kernels", f"gated_{direction}")
     return row_kernel(f"{op}_{direction}", revision=1, functions=RowFunctions(function))
 
 

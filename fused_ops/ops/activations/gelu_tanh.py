@@ -9,10 +9,10 @@ from torch import Tensor
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.gated_activation import activation_kernel, plan_activation, recorded_activation
+from fused_ops.ops.activations.gated_activation import activation_kernel, plan_activation, recorded_activation
 from fused_ops.rows.dispatch import call, register_operator
+from fused_ops.rows.operands import Output, Outputs, Settings
 from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
-from fused_ops.rows.records import Output, Outputs, Settings
 from fused_ops.runtime.plans import LaunchContext
 
 _SATURATED = 100  # beyond this the slope is 0 or 1, and torch's own can overflow to NaN

@@ -9,8 +9,8 @@ from torch import Tensor
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import check_number
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.norm_rope import checks, formula, layouts, plans, specs
-from fused_ops.ops.norm_rope.records import (
+from fused_ops.ops.norm_rope import configs, formula, plans
+from fused_ops.ops.norm_rope.formula import (
     BIASES,
     STREAMS,
     TABLES,
@@ -22,8 +22,8 @@ from fused_ops.ops.norm_rope.records import (
     tokens_of,
 )
 from fused_ops.rows.dispatch import call, register_operator
+from fused_ops.rows.operands import Output, Outputs, Settings
 from fused_ops.rows.operator import Launches, RowOperator, Tensors
-from fused_ops.rows.records import Output, Outputs, Settings
 from fused_ops.runtime.plans import LaunchContext
 
 
@@ -40,7 +40,7 @@ def _tables(operands: Operands | BackwardInputs) -> Pointers:
 class _NormRope(RowOperator):
     def outputs(self, metas: Operands, settings: Settings) -> Outputs:
         options = Options(*settings)
-        checks.check_metas(metas, options)
+        formula.check_metas(metas, options)
         batch, _, heads, width = metas.x.shape
         rows = batch, tokens_of(metas), 1 if is_across_heads(metas) else heads
         return {
@@ -80,7 +80,7 @@ class _NormRope(RowOperator):
         return formula.backward(inputs, Options(*settings))
 
     def recorded(self, metas: Operands, settings: Settings) -> dict[str, object]:
-        return layouts.recorded(metas, Options(*settings))
+        return plans.recorded(metas, Options(*settings))
 
 
 NORM_ROPE = register_operator(
@@ -94,8 +94,8 @@ NORM_ROPE = register_operator(
         settings=("float eps", "str? norm", "bool interleaved", "int? rotary_dim", "SymInt start"),
         results=("out", "statistics"),
         statistics=("statistics",),
-        forward_kernel=specs.FORWARD,
-        backward_kernel=specs.BACKWARD,
+        forward_kernel=configs.FORWARD,
+        backward_kernel=configs.BACKWARD,
     )
 )
 

@@ -5,11 +5,10 @@ import math
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Tile, Traffic
+from fused_ops.backends.base import Backend, Target, Tile, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config, Range, parameter
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
-from fused_ops.backends.targets import Target
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid, register_kernel
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
@@ -44,7 +43,7 @@ class HeadsProblem(Problem):
     tokens: int
     heads: int
     width: int
-    split: int  # see `kernels.norm_rope.heads`
+    split: int  # see `kernels.py`
     least_tile: Tile
     across: bool
     sums: int  # the gradients that are summed over tokens, for each stream
@@ -163,7 +162,7 @@ def _kernel(direction: str) -> KernelSpec[HeadsProblem, HeadsConfig]:
     spec: KernelSpec[HeadsProblem, HeadsConfig] = KernelSpec(
         name=f"norm_rope_{direction}",
         revision=1,
-        functions=(JitFunction(f"fused_ops.kernels.norm_rope.{direction}", f"norm_rope_{direction}"),),
+        functions=(JitFunction("fused_ops.ops.norm_rope.kernels", f"norm_rope_{direction}"),),
         config_type=HeadsConfig,
         shape_rank=4,
         heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),

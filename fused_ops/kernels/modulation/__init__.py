@@ -1,1 +1,0 @@
-"""Kernels of the adaptive norms, modulation and gated residuals."""

@@ -1,1 +1,0 @@
-"""What the kernels of the row operators share."""
