@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from fused_ops_autotune import machine
+from fused_ops_autotune import checking, machine
 from fused_ops_autotune.auditing import command as auditing
 from fused_ops_autotune.benchmarking import command as benchmarking
 from fused_ops_autotune.benchmarking import model_memory, model_steps, models
 from fused_ops_autotune.cases import shape_files, workloads
-from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
 from fused_ops_autotune.info import print_info

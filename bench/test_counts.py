@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fused_ops_autotune.benchmarking.model_steps import saved_bytes
+from fused_ops_autotune.benchmarking.memory import saved_bytes
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.adam_cases import adam_case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import configs, operators, plots, report, results
+from fused_ops_autotune.benchmarking import operators, plots, report, results
 from fused_ops_autotune.cases import sizing, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.timing import Clock
@@ -28,7 +28,7 @@ def bench(
         plots.check_can_draw(plot)
     clock = Clock(machine.device())
     document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
-    configs.warn_if_no_table(clock.device)
+    report.warn_if_no_table(clock.device)
     if quick:
         cases = operators.quick_subset(cases)
     if math.isfinite(budget):

@@ -33,6 +33,21 @@ def bytes_of(values: Iterable[object]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
+    """Returns what autograd keeps for backward, with each storage counted once."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    for tensor in excluded:
+        storages.pop(id(tensor.untyped_storage()), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
 def peak_of_step(
     step: Callable[[], object], model: torch.nn.Module, inputs: dict[str, Any], optimizer: torch.optim.Optimizer | None
 ) -> int:

@@ -2,40 +2,68 @@
 
 import contextlib
 import functools
+import os
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import configs, float32_products, memory, results
-from fused_ops_autotune.benchmarking.lora import with_adapters
-from fused_ops_autotune.benchmarking.models import build_model, patched_twin
-from fused_ops_autotune.benchmarking.outside_time import Profile, can_profile, profiled
+from fused_ops_autotune.benchmarking import float32_products, memory, report, results
+from fused_ops_autotune.benchmarking.models import build_model, patched_twin, with_adapters
 from fused_ops_autotune.terminal import print_table, say
 from fused_ops_autotune.timing import Clock, Timing
 from torch import Tensor
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import fused_ops
 
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::convolution", "aten::_scaled_dot_product")
 _Model = Callable[..., Sequence[Tensor]]
 _TURNS = 7  # on a CPU, the outside time of one step can be off by a quarter
 
 
-def saved_bytes(forward: Callable[[], object], excluded: Iterable[Tensor] = ()) -> int:
-    """Returns what autograd keeps for backward, with each storage counted once."""
-    storages = {}
+def _is_a_product(event: Any) -> bool:
+    return event.name.startswith(_PRODUCTS)
 
-    def note(tensor: Tensor) -> Tensor:
-        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
-    for tensor in excluded:
-        storages.pop(id(tensor.untyped_storage()), None)
-    return sum(storage.nbytes() for storage in storages.values())
+def _is_inside_a_product(event: Any) -> bool:
+    parent = event.cpu_parent
+    return parent is not None and (_is_a_product(parent) or _is_inside_a_product(parent))
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class Profile(NamedTuple):
+    wall: float  # seconds of the whole step
+    outside: float  # of its passes. It is wall time on a CPU, and the time of the other kernels on a GPU
+
+
+def can_profile(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
+def profiled(passes: Callable[[], object], update: Callable[[], object], device: torch.device) -> Profile:
+    """Takes one step, and finds its time outside the matrix products and attention, which hide all else on a CPU."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints every start and stop
+    on_a_gpu = device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_a_gpu]) as profiler:
+        of_passes = _seconds(passes)
+        if on_a_gpu:
+            torch.cuda.synchronize()
+    wall, events = of_passes + _seconds(update), profiler.events()
+    products = [event for event in events if _is_a_product(event) and not _is_inside_a_product(event)]
+    if not on_a_gpu:
+        return Profile(wall, of_passes - sum(event.cpu_time_total for event in products) / 1e6)
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
+    microseconds = sum(one.device_time_total for one in kernels) - sum(one.device_time_total for one in products)
+    return Profile(wall, microseconds / 1e6)
 
 
 class _Work(NamedTuple):
@@ -117,7 +145,7 @@ def _measure(work: _Work, form: str, clock: Clock) -> dict[str, dict[str, Any]]:
             step()
         with fused_ops.record_launches() as launches:
             peak = memory.peak_of_step(step, work.plain, work.inputs, work.optimizer if work.trains else None)
-        figures[side] = {"launches": len(launches), "configs": configs.timed_configs(launches), "peak_bytes": peak}
+        figures[side] = {"launches": len(launches), "configs": results.timed_configs(launches), "peak_bytes": peak}
     return {side: times | figures[side] for side, times in _times(work, sides, clock).items()}
 
 
@@ -135,7 +163,7 @@ def _print(document: results.Document) -> None:
     say("outside is the time of forward and backward outside matrix products and attention.")
     saved = document["saved_bytes"]
     say(f"Saved for backward, parameters apart: {saved['plain']:,} bytes plain, {saved['patched']:,} patched.")
-    configs.warn_if_untuned(document["results"])
+    report.warn_if_untuned(document["results"])
 
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
@@ -154,10 +182,10 @@ def _time_steps(name: str, blocks: int, products: str, with_compile: bool, json_
     clock = Clock(machine.device())
     document = results.new_document(clock.device, blocks=blocks, products=products, saved_bytes={})
     described = {"workload": name, "dtype": "bfloat16", "shape": list(inputs["hidden_states"].shape)}
-    configs.warn_if_no_table(clock.device)
+    report.warn_if_no_table(clock.device)
     kinds = _kinds_of_work(model, inputs)
     for side, one in {"plain": model, "patched": kinds["training"].patched}.items():
-        document["saved_bytes"][side] = saved_bytes(functools.partial(one, **inputs), model.parameters())
+        document["saved_bytes"][side] = memory.saved_bytes(functools.partial(one, **inputs), model.parameters())
     try:
         for form in ["eager", "traced", "compiled"] if with_compile else ["eager"]:
             for kind, work in kinds.items():

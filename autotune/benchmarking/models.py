@@ -1,17 +1,71 @@
-"""Models at their real width, with random weights, and inputs for them."""
+"""Models at their real width, with random weights: plain, patched, or with adapters. Each comes with its inputs."""
 
 import copy
 import importlib.util
 from typing import Any
 
 import torch
-from fused_ops_autotune.benchmarking import dit_blocks
+import torch.nn.functional as F
 from fused_ops_autotune.machine import CpuWork
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_ops
 from fused_ops import ArgumentError
 
+DIT_WIDTH = 1152
+_DIT_HEADS = 16
+_EPS = 1e-6
 NAMES = ("dit-xl", "flux1", "wan-1.3b", "dit-blocks")
+ADAPTER_RANK = 16
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.modulation = nn.Linear(DIT_WIDTH, 6 * DIT_WIDTH)
+        self.qkv = nn.Linear(DIT_WIDTH, 3 * DIT_WIDTH)
+        self.projection = nn.Linear(DIT_WIDTH, DIT_WIDTH)
+        self.mlp = nn.Sequential(
+            nn.Linear(DIT_WIDTH, 4 * DIT_WIDTH), nn.GELU("tanh"), nn.Linear(4 * DIT_WIDTH, DIT_WIDTH)
+        )
+
+    def _attend(self, x: Tensor) -> Tensor:
+        query, key, value = self.qkv(x).unflatten(-1, (3, _DIT_HEADS, -1)).permute(2, 0, 3, 1, 4)
+        return self.projection(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+    def forward(self, x: Tensor, condition: Tensor, fused: bool) -> Tensor:
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(F.silu(condition))[:, None].chunk(6, dim=-1)
+        if fused:
+            update = self._attend(fused_ops.ada_layer_norm(x, scale1, shift1, eps=_EPS))
+            normed, x = fused_ops.gated_residual_ada_layer_norm(x, update, gate1, scale2, shift2, eps=_EPS)
+            return fused_ops.gated_residual(x, self.mlp(normed), gate2)
+        x = x + gate1 * self._attend(F.layer_norm(x, (DIT_WIDTH,), eps=_EPS) * (1 + scale1) + shift1)
+        return x + gate2 * self.mlp(F.layer_norm(x, (DIT_WIDTH,), eps=_EPS) * (1 + scale2) + shift2)
+
+
+class DitBlocks(nn.Module):
+    """DiT-XL's transformer blocks in plain PyTorch, for a machine without diffusers.
+
+    With `fused` set, it makes the calls that `patch` gives diffusers' block.
+    """
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(_Block() for _ in range(blocks))
+        self.fused = False
+        self._is_checkpointed = False
+
+    def enable_gradient_checkpointing(self) -> None:
+        self._is_checkpointed = True
+
+    def forward(self, hidden_states: Tensor, condition: Tensor) -> tuple[Tensor]:
+        for block in self.blocks:
+            if self._is_checkpointed:
+                hidden_states = checkpoint(block, hidden_states, condition, self.fused, use_reentrant=False)
+            else:
+                hidden_states = block(hidden_states, condition, self.fused)
+        return (hidden_states,)
 
 
 def build_model(
@@ -31,8 +85,8 @@ def build_model(
     if name == "dit-blocks":
         batch, tokens = {None: (32, 256), CpuWork.REAL: (4, 256), CpuWork.TINY: (2, 16)}[work]
         with device:
-            inputs = {"hidden_states": noise(batch, tokens, dit_blocks.WIDTH)}
-            return dit_blocks.DitBlocks(blocks).bfloat16(), inputs | {"condition": noise(batch, dit_blocks.WIDTH)}
+            inputs = {"hidden_states": noise(batch, tokens, DIT_WIDTH)}
+            return DitBlocks(blocks).bfloat16(), inputs | {"condition": noise(batch, DIT_WIDTH)}
     if importlib.util.find_spec("diffusers") is None:
         raise ArgumentError(f"--model {name} needs diffusers: pip install diffusers, or time dit-blocks")
     import diffusers
@@ -61,8 +115,36 @@ def build_model(
 def patched_twin(model: torch.nn.Module) -> torch.nn.Module:
     """Returns a patched copy that shares the model's weights and buffers."""
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
-    if isinstance(twin, dit_blocks.DitBlocks):
+    if isinstance(twin, DitBlocks):
         twin.fused = True
     else:
         fused_ops.patch(twin)
     return twin
+
+
+class _Adapted(nn.Module):
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        like: dict[str, Any] = {"bias": False, "device": base.weight.device, "dtype": base.weight.dtype}
+        self.base = base
+        self.down, self.up = (
+            nn.Linear(base.in_features, ADAPTER_RANK, **like),
+            nn.Linear(ADAPTER_RANK, base.out_features, **like),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def with_adapters(model: nn.Module) -> nn.Module:
+    """Returns a copy as most people fine-tune it: frozen, checkpointed, and with low-rank adapters on its attention.
+
+    The frozen weights share the model's memory.
+    """
+    frozen = {id(param): nn.Parameter(param.detach(), requires_grad=False) for param in model.parameters()}
+    adapted: Any = copy.deepcopy(model, frozen)
+    for path, module in list(adapted.named_modules()):
+        if isinstance(module, nn.Linear) and path.endswith(("to_q", "to_k", "to_v", "to_out.0", "qkv", "projection")):
+            adapted.set_submodule(path, _Adapted(module))
+    adapted.enable_gradient_checkpointing()
+    return adapted

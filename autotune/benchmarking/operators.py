@@ -1,13 +1,13 @@
 """Times each operator beside its peers and the memory's ceiling, all in one run."""
 
+import contextlib
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import torch
-from fused_ops_autotune.benchmarking.ceiling import Ceiling, cache_bytes
-from fused_ops_autotune.benchmarking.configs import timed_configs
-from fused_ops_autotune.benchmarking.results import Result, Times
-from fused_ops_autotune.cases import too_large
+from fused_ops_autotune.benchmarking.results import Result, Times, timed_configs
+from fused_ops_autotune.cases import sizing
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import FAMILY_OF
 from fused_ops_autotune.machine import CpuWork, cpu_work
@@ -15,6 +15,40 @@ from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, Timing, rotation
 
 import fused_ops
+
+_MOST_CEILING_BYTES = 2**28
+_CEILING_TENSORS = 8
+
+
+class Ceiling:
+    """Finds the bandwidth that a CPU's memory gives to the cheapest work, which no operator should beat.
+
+    It scales a buffer in place, with torch's operator and with ours, which follows two runs of addresses at once.
+    A copy is no such ceiling, since it reads each line of its destination before it writes it.
+    """
+
+    def __init__(self, working_bytes: int) -> None:
+        elements = max(1, min(working_bytes, _MOST_CEILING_BYTES) // 4 // _CEILING_TENSORS)
+        self._tensors = [torch.ones(elements, device="cpu") for _ in range(_CEILING_TENSORS)]
+
+    def contenders(self) -> dict[str, Sequence[Callable[[], object]]]:
+        return {
+            "ceiling, torch's": [lambda: torch._foreach_mul_(self._tensors, -1.0)],
+            "ceiling, ours": [lambda: fused_ops.foreach_mul_(self._tensors, -1.0)],
+        }
+
+    def bandwidth(self, timings: Mapping[str, Timing]) -> float:
+        """Returns the bytes a second, read plus written, of the faster of the two."""
+        seconds = min(timings[name].seconds for name in self.contenders())
+        return 2 * sum(tensor.nbytes for tensor in self._tensors) / seconds
+
+
+def cache_bytes() -> int | None:
+    """Returns the size of the processor's largest cache, if the system says."""
+    with contextlib.suppress(OSError, ValueError):
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(path.read_text().strip().removesuffix("K")) for path in sizes) * 1024
+    return None
 
 
 def quick_subset(cases: Sequence[Case]) -> list[Case]:
@@ -88,9 +122,9 @@ def measure(cases: Sequence[Case], clock: Clock, quick: bool, with_compile: bool
                 say(f"The budget is spent; {len(cases) - done} cases were not timed.")
                 return
             try:
-                with too_large.fitting(case, clock.device):
+                with sizing.fitting(case, clock.device):
                     result = _measure(case, clock, quick, _left_out(case, quick, with_compile))
-            except too_large.TooLarge as cause:
+            except sizing.TooLarge as cause:
                 skipped.append(f"{case} {cause}")
                 say(f"Skipped: {skipped[-1]}.")
             else:

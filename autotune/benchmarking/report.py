@@ -2,9 +2,10 @@
 
 import collections
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from fused_ops_autotune.benchmarking import configs
+import torch
 from fused_ops_autotune.benchmarking.results import (
     Document,
     Result,
@@ -13,6 +14,7 @@ from fused_ops_autotune.benchmarking.results import (
     seconds_of,
     speedup,
     speedup_together,
+    tuned_entries,
 )
 from fused_ops_autotune.cases.catalog import FAMILY_OF
 from fused_ops_autotune.terminal import print_table, say
@@ -88,6 +90,19 @@ def _row(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
     )
 
 
+def warn_if_no_table(device: torch.device) -> None:
+    """Warns before the timing starts, while it is not too late to stop."""
+    entries = tuned_entries(device)
+    if entries and not any(entries.values()):
+        say("UNTUNED: the table for this device has no entries. To tune: `fused-ops tune`.")
+
+
+def warn_if_untuned(results: Sequence[Mapping[str, Any]]) -> None:
+    sources = [{timed["config_source"] for timed in result["configs"]} for result in results]
+    if untuned := sum("heuristic" in own for own in sources):
+        say(f"UNTUNED: {untuned} of {len(results)} results timed a kernel with its heuristic config.")
+
+
 def _print_notes(document: Document) -> None:
     results = document["results"]
     say("\nnative is torch's fused or foreach operator.")
@@ -105,7 +120,7 @@ def _print_notes(document: Document) -> None:
         say("A dash for a device time or ratio: the host could not stay ahead, so the wall clock is used instead.")
     for peer, cause in {pair for result in results for pair in result["unavailable_peers"].items()}:
         say(f"{peer} could not be timed: {cause}")
-    configs.warn_if_untuned(results)
+    warn_if_untuned(results)
 
 
 def print_results(document: Document) -> None:

@@ -1,20 +1,45 @@
-"""Benchmark results: their file, and the ratios between them."""
+"""Benchmark results: their file, the configs that they timed, and the ratios between them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking import configs
 
 from fused_ops import ArgumentError
 from fused_ops.backends import CPU
-from fused_ops.runtime import json_files, scope
+from fused_ops.runtime import json_files, lookup, scope, tuned_tables
+from fused_ops.runtime.plans import Launch
+from fused_ops.runtime.specs import KERNELS
 
 FORMAT_VERSION = 1
 Document = dict[str, Any]  # a header that differs between kinds of run, and a list of results
+
+
+class TimedConfig(TypedDict):
+    kernel: str
+    config: dict[str, int]
+    config_source: str
+
+
+def timed_configs(launches: Iterable[Launch]) -> list[TimedConfig]:
+    """Returns the configs of the kernels that can be tuned, each once."""
+    found: list[TimedConfig] = []
+    for launch in launches:
+        timed = TimedConfig(kernel=launch.kernel, config=launch.config, config_source=launch.config_source)
+        if launch.config and KERNELS[launch.kernel].is_tunable and timed not in found:
+            found.append(timed)
+    return found
+
+
+def tuned_entries(device: torch.device) -> dict[str, int]:
+    """Returns how many entries each table in force has, by source."""
+    context = scope.context_for(device)
+    if not context.backend.has_kernels:
+        return {}
+    return {source: len(tuned_tables.load(*table)) for source, table in lookup.tables_for(context).items()}
 
 
 class Times(TypedDict):
@@ -31,7 +56,7 @@ class Result(Times):
     shape: list[int]
     accurate: bool
     launches: int
-    configs: list[configs.TimedConfig]  # older files lack it
+    configs: list[TimedConfig]  # older files lack it
     bytes: int
     share_of_copy: float  # of the ceiling, which on an accelerator is a copy
     fits_cache: bool  # older files lack it
@@ -42,7 +67,7 @@ class Result(Times):
 def new_document(device: torch.device, **figures: object) -> Document:
     backend = scope.context_for(device).target.backend
     described: Document = {"device": machine.device_name(device), "backend": backend, "versions": machine.versions()}
-    described["tuned_entries"] = configs.tuned_entries(device)
+    described["tuned_entries"] = tuned_entries(device)
     if machine.cpu_work() is machine.CpuWork.REAL:
         described |= {"compiler": CPU.compiler(), "threads": torch.get_num_threads()}
         described["huge_pages_for_all"] = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from fused_ops_autotune.compilers import ascend, ascend_checks, cpu, gpu
+from fused_ops_autotune.compilers import ascend, cpu, gpu
 from fused_ops_autotune.compilers.jobs import Job, Outcome
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
@@ -20,7 +20,7 @@ class Compiler(NamedTuple):
 
 
 COMPILERS = {  # by backend
-    "ascend": Compiler(ascend.require, ascend_checks.compile_job),
+    "ascend": Compiler(ascend.require, ascend.compile_job),
     "cpu": Compiler(cpu.require, cpu.compile_job),
     "gpu": Compiler(gpu.require, gpu.compile_job),
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.cases import shape_files, sizing, too_large, workloads
+from fused_ops_autotune.cases import shape_files, sizing, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import covered_by
 from fused_ops_autotune.compilers import pool
@@ -154,9 +154,9 @@ def tune(
                 if time.monotonic() > deadline:
                     break
                 try:
-                    with too_large.fitting(contest.case, context.device):
+                    with sizing.fitting(contest.case, context.device):
                         tuned = _run(contest, clock, compilers, deadline)
-                except (too_large.TooLarge, NoContest) as cause:
+                except (sizing.TooLarge, NoContest) as cause:
                     skipped.append(f"{contest.kernel.name} on {contest.case} {cause}")
                     continue
                 entry = tuned_tables.new_entry(contest.default, tuned.best, method="timed")

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from fused_ops_autotune.cases import too_large
+from fused_ops_autotune.cases import sizing
 from fused_ops_autotune.cases.base import Case, Trial
 from fused_ops_autotune.cases.catalog import build
-from fused_ops_autotune.cases.sizing import scaled_down
 from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say
@@ -121,7 +120,7 @@ class Contest:
             with self._using(candidate.changes):
                 missed = [verdict.name for verdict in trial.verdicts() if not verdict.passed]
         except Exception as error:  # the device's compiler has limits that the offline one does not know
-            if too_large.is_out_of_memory(error) and candidate is self._control:
+            if sizing.is_out_of_memory(error) and candidate is self._control:
                 raise
             last_line = str(error).strip().splitlines()[-1:]
             return Objection(Cause.DOES_NOT_COMPILE, f"does not compile or launch: {last_line}")
@@ -144,7 +143,7 @@ class Contest:
 
     def run(self, trials: Sequence[Trial], clock: Clock, compilers: Pool | None, deadline: float) -> Tuned:
         is_large = trials[0].device.type == "cpu" and self.case.elements > _LARGE_FOR_A_CPU_ORACLE
-        screen = build(scaled_down(self.case), trials[0].device) if is_large else trials[0]
+        screen = build(sizing.scaled_down(self.case), trials[0].device) if is_large else trials[0]
         if not self._trusts_compilers():
             compilers = None
             for candidate in itertools.chain(*self.groups):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from fused_ops_autotune.auditing.counts import Shortfall, VectorCounts, vector_counts
 from fused_ops_autotune.cases.catalog import FAMILY_OF, covered_by
-from fused_ops_autotune.compilers import ascend_checks, hivm, mlir
+from fused_ops_autotune.compilers import ascend, hivm, mlir
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 import fused_ops
@@ -40,7 +40,7 @@ def save(name, counts):
 @pytest.mark.parametrize("case", WORKLOADS, ids=str)
 def test_counts(case, request):
     plan, job = next(pair for pair in jobs_of(case, ATLAS) if pair[0].configured.kernel is covered_by(case)[0])
-    outcome = ascend_checks.compile_job(job)
+    outcome = ascend.compile_job(job)
     assert outcome.errors + outcome.slowdowns == []
     counts = vector_counts(plan, outcome)
     if request.config.getoption("--update-baseline"):

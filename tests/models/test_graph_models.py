@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from fused_ops_autotune.benchmarking.model_steps import saved_bytes
+from fused_ops_autotune.benchmarking.memory import saved_bytes
 from graph_models import DEPTH, HEADS, WIDTH, FluxLikeBlock, WanLikeBlock, count_norms, make_inputs, make_model
 from graph_support import compare, fresh_compiler, without_code_generation  # noqa: F401
 from support import DEVICE, observed, python, randn

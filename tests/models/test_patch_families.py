@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from diffusers.models import normalization
-from fused_ops_autotune.benchmarking.model_steps import saved_bytes
+from fused_ops_autotune.benchmarking.memory import saved_bytes
 from support import DEVICE, randn
 from tiny_models import FAMILIES, assert_same, kernels_of, make, outcome, patched_copy, sites_fused, with_leaves
 from torch.autograd import forward_ad

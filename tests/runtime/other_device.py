@@ -13,7 +13,7 @@ import warnings
 import pytest
 import torch
 from fused_ops_autotune.cases.catalog import build
-from fused_ops_autotune.checking.command import all_cases
+from fused_ops_autotune.checking import all_cases
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fused_ops

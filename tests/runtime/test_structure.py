@@ -13,8 +13,7 @@ LIBRARY = (
     "rewrite patching configs"
 )
 COMMAND = (
-    "terminal machine chips ascend_stack info cases timing compilers checking benchmarking auditing tuning "
-    "running cli __main__"
+    "terminal machine chips info cases timing compilers checking benchmarking auditing tuning running cli __main__"
 )
 
 

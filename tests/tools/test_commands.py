@@ -7,14 +7,13 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune import ascend_stack, machine, tune
-from fused_ops_autotune.benchmarking import ceiling, dit_blocks, model_steps, operators, outside_time
+from fused_ops_autotune import checking, info, machine, tune
+from fused_ops_autotune.benchmarking import model_steps, models, operators
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
 from fused_ops_autotune.cases.lists import RULE_SHAPES
 from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
-from fused_ops_autotune.checking import command as checking
 from fused_ops_autotune.cli import app
 from fused_ops_autotune.timing import Clock, Timing
 from fused_ops_autotune.tuning import contest
@@ -53,7 +52,7 @@ def test_info_names_the_backend_and_why():
     ],
 )
 def test_ascend_stacks_that_are_known_not_to_work(installed, chip, fault):
-    faults = ascend_stack.faults_of({"torch": "2.7.1+cpu"} | installed, chip, is_overwritten=False)
+    faults = info.ascend_faults_of({"torch": "2.7.1+cpu"} | installed, chip, is_overwritten=False)
     assert [fault in one for one in faults] == ([True] if fault else [])
 
 
@@ -303,10 +302,10 @@ def test_model_bench(tmp_path, monkeypatch):
 def test_the_time_outside_leaves_out_each_product_once(monkeypatch):
     """The clock stands still, so what remains is minus the products' time."""
     profilers = []
-    monkeypatch.setattr(outside_time, "time", types.SimpleNamespace(perf_counter=lambda: 0))
-    monkeypatch.setattr(outside_time, "profile", lambda **options: profilers.append(profile(**options)) or profilers[0])
+    monkeypatch.setattr(model_steps, "time", types.SimpleNamespace(perf_counter=lambda: 0))
+    monkeypatch.setattr(model_steps, "profile", lambda **options: profilers.append(profile(**options)) or profilers[0])
     x = torch.randn(1, 2, 16, 16)
-    _, seconds = outside_time.profiled(lambda: F.scaled_dot_product_attention(x, x.sin(), x), x.cos, x.device)
+    _, seconds = model_steps.profiled(lambda: F.scaled_dot_product_attention(x, x.sin(), x), x.cos, x.device)
     (attention,) = [event for event in profilers[0].events() if event.name.startswith("aten::_scaled_dot_product")]
     assert seconds == pytest.approx(-attention.cpu_time_total / 1e6)
 
@@ -336,8 +335,8 @@ def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_
 
 
 def test_the_plain_blocks_compute_the_same_fused():
-    model = dit_blocks.DitBlocks(1).to(DEVICE)
-    inputs = randn(2, 5, dit_blocks.WIDTH), randn(2, dit_blocks.WIDTH)
+    model = models.DitBlocks(1).to(DEVICE)
+    inputs = randn(2, 5, models.DIT_WIDTH), randn(2, models.DIT_WIDTH)
     plain = model(*inputs)
     model.fused = True
     torch.testing.assert_close(model(*inputs), plain)
@@ -364,7 +363,7 @@ def test_a_missing_compiler_is_not_a_pass():
 
 
 def test_a_cpus_ceiling_is_the_faster_probe_and_the_cache_is_named(tmp_path, monkeypatch):
-    probe = ceiling.Ceiling(3200)
+    probe = operators.Ceiling(3200)
     timings = {name: Timing(seconds, None) for name, seconds in zip(probe.contenders(), (2.0, 4.0), strict=True)}
     assert probe.bandwidth(timings) == 3200
     for cache in (2**40, 1):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune.benchmarking import float32_products, outside_time
+from fused_ops_autotune.benchmarking import float32_products, model_steps
 from torch.profiler import profile
 
 
@@ -39,6 +39,6 @@ def test_the_casts_count_as_part_of_the_product_and_torch_gets_its_kernels_back(
     x = torch.ones(8, 8, dtype=torch.bfloat16)
     with float32_products.in_use(), profile() as profiler:
         torch.mm(x, x)
-    assert [event.name for event in profiler.events() if not outside_time._is_inside_a_product(event)] == ["aten::mm"]
+    assert [event.name for event in profiler.events() if not model_steps._is_inside_a_product(event)] == ["aten::mm"]
     assert "aten::bmm" in {event.name for event in profiler.events()}
     assert "aten::bmm" not in operators_in(lambda: torch.mm(x, x))
