@@ -64,7 +64,7 @@ def outcome(model: torch.nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]
 def launch_counts(plans: list[Plan]) -> dict[str, int]:
     counts = dict.fromkeys(("modulations_in_a_norm", "rotations_with_a_norm", "rotations_alone"), 0)
     for plan in plans:
-        op, variant = plan.report.kernel.removesuffix("_forward"), plan.configured.problem.variant
+        op, variant = plan.report.kernel.removesuffix("_forward"), plan.problem.variant
         if op in ROW_NORMS and "scale=" in variant:
             counts["modulations_in_a_norm"] += 1
         elif op == "norm_rope" and "cos=" in variant:

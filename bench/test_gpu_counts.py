@@ -36,7 +36,7 @@ def compiled():
             (case, plan, compilers.submit(job))
             for case in CASES
             for plan, job in jobs_of(case, chip("sm_90"))
-            if job.read_bytes and plan.configured.kernel in covered_by(case)
+            if job.read_bytes and plan.kernel in covered_by(case)
         ]
         for case, plan, future in submitted:
             outcome = future.result()
@@ -50,13 +50,13 @@ def test_targets(case, compiled):
     assert compiled[case]
     for plan, outcome, figures in compiled[case]:
         assert outcome.errors + outcome.slowdowns == []  # no spill, and no load of 2 bytes
-        config, kernel = plan.call.config, plan.report.kernel
+        config, kernel = plan.config, plan.report.kernel
         if case.op in (*ROW_NORMS, "norm_rope", "gated_activation", "gelu_tanh") and kernel.endswith("forward"):
             assert figures["resident_programs"] * figures["threads"] >= 1024
             assert figures["barriers"] <= 6
         if FAMILY_OF[case.op].kind == "rows" and kernel.endswith("backward"):
             # Two programs, each two tiles ahead, or 96 KiB where tiles are so large that only one each would fit.
-            of_two_programs = min(4 * config.tile_elements * plan.configured.problem.per_element.read, 96 * 1024)
+            of_two_programs = min(4 * config.tile_elements * plan.problem.per_element.read, 96 * 1024)
             assert figures["resident_programs"] >= 2 or figures["bytes_ahead"] >= of_two_programs
             assert figures["barriers"] <= 4
             assert figures["extra_traffic"] <= 0.08 or case.elements < FLUX1.elements

@@ -80,7 +80,7 @@ def test_config_look_up(report):
     plans = []
     with fused_ops.use_backend("interpreter"), scope.changed(dry_run=True, observer=lambda plan, _: plans.append(plan)):
         fused_ops.modulate(torch.ones(2, 8))
-    known = plans[0].configured
+    known = plans[0]
     again = functools.partial(look_up, known.kernel, known.problem, known.context)
     assert again() is known
     seconds = statistics.median(timeit.repeat(again, number=1000)) / 1000

@@ -55,15 +55,14 @@ def planned_launch(kernel):
     seen = {}
 
     def observe(plan, pointers):
-        seen[plan.configured.kernel.name] = plan, pointers
+        seen[plan.kernel.name] = plan, pointers
 
     with scope.planning_for(CHIPS["sm_90"]), scope.changed(dry_run=True, observer=observe):
         build(CASES[kernel], torch.device("cpu")).run()
     plan, pointers = seen[kernel]
-    context = dataclasses.replace(plan.configured.context, executor=GPU)
-    configured = dataclasses.replace(plan.configured, context=context)
+    context = dataclasses.replace(plan.context, executor=GPU)
     call = dataclasses.replace(plan.call, device=torch.device("cuda", 0))
-    return dataclasses.replace(plan, configured=configured, call=call), pointers
+    return dataclasses.replace(plan, context=context, call=call), pointers
 
 
 def measure(kernel, launches):

@@ -55,7 +55,7 @@ def items_for(target: Target, op: str | None = None, workload: str | None = None
 
 def unreached(items: list[Item], target: Target) -> list[str]:
     """Returns the kernels, and the jit functions that may serve the target, that none of the items compiles."""
-    kernels = {item.plan.configured.kernel for item in items}
+    kernels = {item.plan.kernel for item in items}
     functions = {item.job.function for item in items}
     names = [name for name, kernel in KERNELS.items() if kernel not in kernels]
     serving = {function for kernel in KERNELS.values() for function in kernel.functions_for(backends.of(target))}
@@ -101,7 +101,7 @@ def audit(
     say("Nothing was run: these are counts, not speeds.")
     if escaped:
         say(f"No case launches {', '.join(escaped)}. Every kernel needs one.")
-    report.print_results(results, [item.plan.call.config.describe_tile() for item in items], verbose)
+    report.print_results(results, [item.plan.config.describe_tile() for item in items], verbose)
     if json_path is not None:
         header = {"format_version": FORMAT_VERSION, "target": target.arch, "compiler": compiler}
         json_files.write(json_path, header | {"versions": machine.versions(), "results": results}, "results")

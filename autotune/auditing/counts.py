@@ -26,10 +26,8 @@ def _fewest_bytes(case: Case) -> int:
 
 def extra_traffic(case: Case, plan: Plan) -> float:
     """Returns what the launch moves beyond the fewest bytes that the case must, as a share of those."""
-    kernel = plan.configured.kernel
     extra = 2 * plan.workspace_bytes  # written, and read again
-    if kernel.bytes_reread is not None:
-        extra += kernel.bytes_reread(plan.configured.problem, plan.call.config)
+    extra += plan.kernel.tiling.bytes_reread(plan.problem, plan.config)
     return round(extra / _fewest_bytes(case), 4)
 
 
@@ -37,9 +35,9 @@ def residency(plan: Plan, outcome: Outcome) -> dict[str, int]:
     """Returns how many programs an NVIDIA core holds at once, and what they load into shared memory ahead of need."""
     if "programs_that_fit" not in outcome.figures:
         return {}
-    config, fitting = plan.call.config, outcome.figures["programs_that_fit"]
+    config, fitting = plan.config, outcome.figures["programs_that_fit"]
     programs = min(fitting, config.programs_per_core or fitting)
-    tile_bytes = config.tile_elements * plan.configured.problem.per_element.read
+    tile_bytes = config.tile_elements * plan.problem.per_element.read
     return {"resident_programs": programs, "bytes_ahead": programs * config.tiles_ahead * tile_bytes}
 
 
@@ -74,9 +72,9 @@ def vector_counts(plan: Plan, outcome: Outcome) -> VectorCounts | None:
     """Returns the counts of a launch on Ascend. The least traffic is that of the large operands, each moved once."""
     if not outcome.main_loops:
         return None
-    kernel, problem, config = plan.configured.kernel, plan.configured.problem, plan.call.config
+    kernel, problem, config = plan.kernel, plan.problem, plan.config
     # A kernel that reads its input twice has a loop for each time. Any other's loops cover different elements.
-    rereads = kernel.bytes_reread is not None and kernel.bytes_reread(problem, config) > 0
+    rereads = kernel.tiling.bytes_reread(problem, config) > 0
     work = hivm.total(outcome.main_loops) if rereads else max(outcome.main_loops, key=lambda loop: loop.repeats)
     tile, least = problem.elements_in_a_tile(config), sum(problem.per_element)
     moved = work.bytes_moved / tile + 2 * plan.workspace_bytes / problem.elements

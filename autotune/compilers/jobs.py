@@ -75,14 +75,13 @@ def _described(tensor: torch.Tensor, target: Target) -> Pointer:
 
 
 def _job_of(plan: Plan, pointers: Pointers) -> Job:
-    call, configured = plan.call, plan.configured
-    target = configured.context.target
+    call, target = plan.call, plan.context.target
     parameters = {parameter.name: parameter for parameter in call.kernel.params}
     arguments = {
         name: value if parameters[name].is_constexpr else _as_triton_sees(value, not parameters[name].do_not_specialize)
         for name, value in call.arguments.items()
     }
-    tile = configured.kernel.bytes_moved(configured.problem, configured.config)
+    tile = plan.kernel.tiling.bytes_moved(plan.problem, plan.config)
     return Job(
         function=call.function,
         pointers=tuple(None if tensor is None else _described(tensor, target) for tensor in pointers),

@@ -41,9 +41,9 @@ def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
     contests: dict[tuned_tables.Key, Contest] = {}
     for case in cases:
         for plan, _ in jobs_of(case, target):
-            kernel = plan.configured.kernel
+            kernel = plan.kernel
             if kernel.is_tunable and kernel in covered_by(case):
-                contest = Contest(case, plan.configured)
+                contest = Contest(case, plan)
                 contests.setdefault(contest.key, contest)
     if not contests:
         raise ArgumentError("the selection launches no kernel that can be tuned")

@@ -72,7 +72,7 @@ class Tuned:
 
 
 def space(default: Configured) -> list[ChangeGroup]:
-    return default.kernel.search_space(default.problem, default.context.target, default.config)
+    return default.kernel.tiling.search_space(default.problem, default.context.target, default.config)
 
 
 class Contest:
@@ -89,7 +89,7 @@ class Contest:
     def _submit(self, candidate: Candidate, compilers: Pool | None) -> None:
         try:
             with self._using(candidate.changes):
-                jobs = [job for plan, job in jobs_of(self.case, self.target) if plan.configured.kernel is self.kernel]
+                jobs = [job for plan, job in jobs_of(self.case, self.target) if plan.kernel is self.kernel]
         except fused_ops.ArgumentError as error:
             candidate.dropped = Objection(Cause.IMPOSSIBLE, f"is impossible: {error}")
         else:

@@ -39,8 +39,8 @@ def _wanted(target: Target) -> dict[tuned_tables.Key, _Wanted]:
     wanted: dict[tuned_tables.Key, _Wanted] = {}
     for case in workloads.select(whole_flux=True):
         for plan, _ in jobs_of(case, target):
-            if plan.configured.kernel.tiles_to_fit is not None:
-                wanted.setdefault(tuned_tables.key_of(plan.configured), _Wanted(plan.configured, [])).cases.append(case)
+            if plan.kernel.tiling.tiles_to_fit(plan.problem, plan.config):
+                wanted.setdefault(tuned_tables.key_of(plan), _Wanted(plan, [])).cases.append(case)
     return wanted
 
 
@@ -54,9 +54,9 @@ def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequen
         return None
     worst = Shortfall()
     for folder, (plan, job) in itertools.product(folders, planned):
-        if plan.configured.kernel is not kernel:
+        if plan.kernel is not kernel:
             continue
-        if plan.call.config.describe_tile() in _UNRELIABLE_TILES.get((target.name, kernel.name), []):
+        if plan.config.describe_tile() in _UNRELIABLE_TILES.get((target.name, kernel.name), []):
             return None
         outcome = compilers.submit(job, folder).result()
         if outcome.errors or outcome.slowdowns:
@@ -68,10 +68,9 @@ def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequen
 
 def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tables.TunedEntry:
     kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.context.target
-    assert kernel.tiles_to_fit is not None
-    default = kernel.heuristic(problem, target)
+    default = kernel.tiling.heuristic(problem, target)
     passing: list[tuple[Shortfall, Values]] = []
-    for changes in [*kernel.tiles_to_fit(problem, default), {}]:
+    for changes in [*kernel.tiling.tiles_to_fit(problem, default), {}]:
         values = default.values(target.backend) | changes
         shortfall = _shortfall(wanted, values, compilers, folders)
         if shortfall is not None:

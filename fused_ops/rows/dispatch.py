@@ -27,7 +27,7 @@ def _refuse_second_derivative(*_: object) -> None:
 
 
 def _register_backward(operator: RowOperator) -> None:
-    """Its op takes the inputs, then a shape and a dtype for each wanted gradient, and then the settings."""
+    """Defines the backward's op, which takes the inputs, each wanted gradient's shape and dtype, and the settings."""
     inputs = operator.backward_inputs._fields
     settings_at = len(inputs) + 2 * len(operator.arguments)
 
@@ -125,7 +125,7 @@ def _schema(operator: RowOperator) -> str:
 
 
 def register_operator(operator: _Operator, with_backward: bool = True) -> _Operator:
-    """Its op takes the operator's arguments, and then its settings. A lone result is not in a tuple.
+    """Defines the operator's op, which takes its arguments and then its settings. A lone result is not in a tuple.
 
     An operator whose `gradients` are all another's needs no op for its backward.
     """

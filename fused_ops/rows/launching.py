@@ -1,51 +1,45 @@
 """Runs the forward and the backward of any row operator, with a cached plan or with the plain formula."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
 from fused_ops.rows.operands import MetasKey, Output, Outputs, Record, Settings, given, key_of, metas_in, with_copies
-from fused_ops.rows.operator import Launches, RowOperator, Tensors
-from fused_ops.rows.reductions import SUM_SLOTS, plan_column_sums
+from fused_ops.rows.operator import RowOperator, Tensors
+from fused_ops.rows.plans import RowPlan
+from fused_ops.rows.reductions import SUM_SLOTS
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
-from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.plans import LaunchContext
 from fused_ops.runtime.scope import context_for
-
-
-class _ForwardPlan(NamedTuple):
-    outputs: Outputs
-    is_empty: bool
-    launches: Launches | None  # None for empty input, and on the torch backend
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(
     operator: RowOperator, key: MetasKey, settings: Settings, with_stats: bool, context: LaunchContext
-) -> _ForwardPlan:
+) -> tuple[Outputs, RowPlan | None]:
+    """Returns the results' shapes and dtypes, and the plan. Empty input and the torch backend have no plan."""
     metas = operator.operands._make(metas_in(key))
     outputs = operator.outputs(metas, settings)
     outputs = {name: output for name, output in outputs.items() if with_stats or name not in operator.statistics}
     if 0 in outputs[operator.results[0]].shape:
-        return _ForwardPlan(outputs, is_empty=True, launches=None)
+        return outputs, None
     if shape_log.is_on():
         shape_log.note(operator.recorded(metas, settings))
-    launches = operator.plan_forward(metas, settings, context) if context.backend.has_kernels else None
-    return _ForwardPlan(outputs, is_empty=False, launches=launches)
+    return outputs, operator.plan_forward(metas, settings, context) if context.backend.has_kernels else None
 
 
 def _launch_forward(
-    operator: RowOperator, launches: Launches, operands: Record, settings: Settings, results: Tensors
+    operator: RowOperator, plan: RowPlan, operands: Record, settings: Settings, results: Tensors
 ) -> None:
-    operands, written = with_copies(operands, launches.copies), results
-    if launches.is_staged:
+    operands, written = with_copies(operands, plan.copies), results
+    if plan.is_staged:
         written = {name: result.new_empty(result.shape) for name, result in results.items()}
-    launch(launches.main, *operator.forward_pointers(operands, written, settings))
+    launch(plan, *operator.forward_pointers(operands, written, settings))
     operator.finish_forward(operands, written)
-    if launches.is_staged:
+    if plan.is_staged:
         for name, result in results.items():
             result.copy_(written[name])
 
@@ -63,18 +57,18 @@ def forward(
     except (RuntimeError, ArgumentError):  # sparse and nested tensors have no strides, and deserve their own message
         operator.check_types(operands)
         raise
-    plan = _plan_forward(operator, key, settings, with_stats, context)
+    outputs, plan = _plan_forward(operator, key, settings, with_stats, context)
     results = {}
-    for name, output in plan.outputs.items():
+    for name, output in outputs.items():
         if name == "out" and out is not None:
             results[name] = out
         else:
             results[name] = operator.new_result(lead, output)
             context.executor.prepare_output(results[name])
 
-    if plan.launches is not None:
-        _launch_forward(operator, plan.launches, operands, settings, results)
-    elif plan.is_empty:
+    if plan is not None:
+        _launch_forward(operator, plan, operands, settings, results)
+    elif results[operator.results[0]].numel() == 0:
         for result in results.values():
             result.zero_()
     elif announce_torch(operator.forward_kernel):
@@ -82,11 +76,6 @@ def forward(
         for name, result in results.items():
             result.copy_(values[name])
     return results
-
-
-class _BackwardPlan(NamedTuple):
-    launches: Launches
-    sums: Plan | None
 
 
 def incoming(inputs: Record) -> Tensor:
@@ -101,7 +90,7 @@ def _plan_backward(
     gradients: tuple[tuple[str, Output], ...],
     settings: Settings,
     context: LaunchContext,
-) -> _BackwardPlan | None:
+) -> RowPlan | None:
     """Returns None for empty input, and on the torch backend."""
     metas, wanted = operator.backward_inputs._make(metas_in(key)), dict(gradients)
     operator.check_backward(metas, wanted, settings)
@@ -109,34 +98,28 @@ def _plan_backward(
         return None
     if shape_log.is_on() and (call := operator.recorded_backward(metas, wanted, settings)):
         shape_log.note(call)
-    launches = operator.plan_backward(metas, wanted, settings, context)
-    return _BackwardPlan(launches, plan_column_sums(list(launches.reductions.values()), context))
+    return operator.plan_backward(metas, wanted, settings, context)
 
 
 def _launch_backward(
-    operator: RowOperator,
-    plan: _BackwardPlan,
-    inputs: Record,
-    wanted: Outputs,
-    settings: Settings,
-    context: LaunchContext,
+    operator: RowOperator, plan: RowPlan, inputs: Record, wanted: Outputs, settings: Settings
 ) -> dict[str, Tensor]:
-    lead, reductions = incoming(inputs), plan.launches.reductions
+    lead, reductions = incoming(inputs), plan.reductions
     totals, destinations = {}, {}
     sum_pointers: list[Tensor | None] = []
     for name, gradient in wanted.items():
         reduction = reductions.get(name)
         total = gradient if reduction is None else reduction.total
         totals[name] = destinations[name] = lead.new_empty(total.shape, dtype=total.dtype)
-        context.executor.prepare_output(totals[name])
+        plan.context.executor.prepare_output(totals[name])
         if reduction is not None and reduction.partials:
             destinations[name] = lead.new_empty(reduction.partials, dtype=torch.float32)
             sum_pointers += [destinations[name], totals[name]]
-    inputs = with_copies(inputs, plan.launches.copies)
-    launch(plan.launches.main, *operator.backward_pointers(inputs, destinations, settings))
-    if plan.sums is not None:
+    inputs = with_copies(inputs, plan.copies)
+    launch(plan, *operator.backward_pointers(inputs, destinations, settings))
+    if plan.column_sums is not None:
         unused_slots = [None] * (2 * SUM_SLOTS - len(sum_pointers))
-        launch(plan.sums, *sum_pointers, *unused_slots)
+        launch(plan.column_sums, *sum_pointers, *unused_slots)
     for name, reduction in reductions.items():
         if reduction.ranked_shape:
             summed = totals[name].sum_to_size(reduction.ranked_shape)
@@ -154,7 +137,7 @@ def backward(operator: RowOperator, inputs: Record, wanted: Outputs, settings: S
     inputs = inputs._replace(**statistics)
     plan = _plan_backward(operator, key_of(inputs), tuple(wanted.items()), settings, context)
     if plan is not None:
-        return _launch_backward(operator, plan, inputs, wanted, settings, context)
+        return _launch_backward(operator, plan, inputs, wanted, settings)
 
     gradients = {name: lead.new_zeros(output.shape, dtype=output.dtype) for name, output in wanted.items()}
     if lead.numel() and announce_torch(operator.backward_kernel):

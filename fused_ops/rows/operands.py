@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fused_ops.backends.base import Backend
 from fused_ops.checks import dtype_name
+from fused_ops.sizes import power_of_two_below
 
 Record = Any  # an operator's named tuple, of tensors or of their `Meta`. An absent one is None
 Settings = tuple[Any, ...]  # an operator's arguments that are not tensors
@@ -56,6 +57,11 @@ def given(record: Record) -> dict[str, Any]:
 
 
 INT32_LIMIT = 2**31
+
+
+def rows_within_int32(rows: int, row_stride: int) -> int:
+    """Offsets inside a tile are 32-bit, so a huge stride gets a flatter tile."""
+    return min(rows, power_of_two_below((INT32_LIMIT - 2**21) // max(row_stride, 1)))
 
 
 def at_rank_of(x_shape: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
@@ -128,7 +134,7 @@ def _batch_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
 
 
 def view_of(meta: Meta, x_shape: Sequence[int], backend: Backend, is_stream: bool, may_transpose: bool) -> View:
-    """A stream has x's shape."""
+    """Returns the strides by which a kernel reads an operand, or its copy. A stream is an operand of x's shape."""
     shape = at_rank_of(x_shape, meta.shape)
     padded = (*meta.strides[:-1], *[0] * (len(shape) - len(meta.strides)), meta.strides[-1])
     *batch_strides, row, col = (0 if size == 1 else stride for size, stride in zip(shape, padded, strict=True))

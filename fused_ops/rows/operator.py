@@ -3,27 +3,19 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
 
 from torch import Tensor
 
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.operands import Copy, Output, Outputs, Record, Settings, given
-from fused_ops.rows.reductions import Reduction
-from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.rows.operands import Output, Outputs, Record, Settings, given
+from fused_ops.rows.plans import RowPlan
+from fused_ops.runtime.plans import LaunchContext
 from fused_ops.runtime.specs import AnyKernel
 
 Tensors = Mapping[str, Tensor]
 ComputeGradients = Callable[["RowOperator", Record, Outputs], Tensors]
-
-
-class Launches(NamedTuple):
-    main: Plan
-    copies: Mapping[str, Copy]  # of the inputs that the kernel cannot read as they are
-    reductions: Mapping[str, Reduction] = {}  # of the gradients that are not written whole
-    is_staged: bool = False  # the kernel writes contiguous results, which are then copied into their own layout
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -51,10 +43,10 @@ class RowOperator(abc.ABC):
         """Checks the arguments, and returns each result's shape and dtype. Sizes may be symbolic."""
 
     @abc.abstractmethod
-    def plan_forward(self, metas: Record, settings: Settings, context: LaunchContext) -> Launches: ...
+    def plan_forward(self, metas: Record, settings: Settings, context: LaunchContext) -> RowPlan: ...
 
     @abc.abstractmethod
-    def plan_backward(self, metas: Record, wanted: Outputs, settings: Settings, context: LaunchContext) -> Launches: ...
+    def plan_backward(self, metas: Record, wanted: Outputs, settings: Settings, context: LaunchContext) -> RowPlan: ...
 
     @abc.abstractmethod
     def formula(self, operands: Record, settings: Settings) -> Tensors:
@@ -90,7 +82,7 @@ class RowOperator(abc.ABC):
         return self.operands._make(getattr(inputs, name) for name in self.operands._fields)
 
     def check_backward(self, metas: Record, wanted: Outputs, settings: Settings) -> None:
-        """The backward's op can be called by anyone."""
+        """Checks the arguments of the backward's op, since anyone can call it."""
         present, operands = given(metas), self.operands_in(metas)
         if missing := [name for name in ("d_out", *self.required, *self.statistics, *wanted) if name not in present]:
             raise ArgumentError(f"the backward of {self.name} needs {', '.join(missing)}")
@@ -104,13 +96,13 @@ class RowOperator(abc.ABC):
             check_dtype(f"the gradient of {name}", gradient.dtype, (present[name].dtype,))
 
     def recorded_backward(self, metas: Record, wanted: Outputs, settings: Settings) -> dict[str, object] | None:
-        """A forward's record stands for the backward that computes everything. Any other needs its own."""
+        """Returns the call as a shapes file has it, or None if all gradients are wanted, as forward's call implies."""
         operands = self.operands_in(metas)
         frozen = [self.labels[name] for name in given(operands) if name not in (*wanted, *self.constants)]
         return self.recorded(operands, settings) | {"frozen": frozen} if frozen else None
 
     def gradients(self, inputs: Record, wanted: Outputs, compute: ComputeGradients) -> Tensors:
-        """A result that was not used has None for its gradient in `inputs`."""
+        """Returns the wanted gradients. A result that was not used has None for its gradient in `inputs`."""
         return {} if inputs.d_out is None else compute(self, inputs, wanted)
 
     def check_types(self, operands: Record) -> None:

@@ -1,73 +1,81 @@
 """Sums the gradient of a broadcast operand. A backward kernel writes partial sums, and `column_sums` adds them up."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Target, Traffic
+from fused_ops.backends.base import Backend, Target, Traffic
 from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.checks import dtype_name
-from fused_ops.rows.configs import SumsProblem, TileConfig
-from fused_ops.rows.operands import Output, at_rank_of
-from fused_ops.rows.partition import rows_within_int32
+from fused_ops.rows.configs import TileConfig, is_near
+from fused_ops.rows.operands import Output, at_rank_of, rows_within_int32
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext, Plan
-from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, around, grid, register_kernel
+from fused_ops.runtime.specs import ChangeGroup, KernelSpec, Problem, Tiling, around, grid, register_kernel
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above
 
 
-def _gpu(problem: SumsProblem, target: Target) -> TileConfig:
-    return TileConfig(block_rows=8, block_h=256) if problem.terms <= 32 else TileConfig(block_rows=64, block_h=32)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SumsProblem(Problem):
+    """The sizes are those of the gradient that has the most terms."""
+
+    groups: int
+    terms: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.groups, self.terms, self.width
+
+    @property
+    def elements(self) -> int:
+        return self.groups * self.terms * self.width
+
+    def can_borrow(self, config: TileConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
+        return is_near(self.width, tuned_shape[-1])
 
 
-def _ascend(problem: SumsProblem, target: Target) -> TileConfig:
-    return TileConfig(block_rows=16, block_h=128, programs_per_core=1, multibuffer=ASCEND.buffers_twice(target))
+class _SumsTiling(Tiling[SumsProblem, TileConfig]):
+    config_type = TileConfig
+    shape_rank = 3
+
+    def on_gpu(self, problem: SumsProblem, target: Target) -> TileConfig:
+        rows, columns = (8, 256) if problem.terms <= 32 else (64, 32)
+        return self.config(target, block_rows=rows, block_h=columns)
+
+    def on_ascend(self, problem: SumsProblem, target: Target) -> TileConfig:
+        return self.config(target, block_rows=16, block_h=128)
+
+    def on_cpu(self, problem: SumsProblem, target: Target) -> TileConfig:
+        return self.config(target, block_rows=1, block_h=512)
+
+    def on_interpreter(self, problem: SumsProblem, target: Target) -> TileConfig:
+        rows, columns = min(power_of_two_above(problem.terms), 32), clamp(power_of_two_above(problem.width), 8, 2**13)
+        return self.config(target, block_rows=rows, block_h=columns)
+
+    def gpu_space(self, problem: SumsProblem, target: Target, default: TileConfig) -> list[ChangeGroup]:
+        return [[{"block_rows": 2048 // block, "block_h": block} for block in (16, 32, 64, 256)] + grid(num_warps=[8])]
+
+    def ascend_space(self, problem: SumsProblem, target: Target, default: TileConfig) -> list[ChangeGroup]:
+        return [grid(block_h=around(default.block_h)), grid(multibuffer=[False, True])]
+
+    def cpu_space(self, problem: SumsProblem, target: Target, default: TileConfig) -> list[ChangeGroup]:
+        return [grid(block_h=around(default.block_h))]
+
+    interpreter_space = cpu_space
 
 
-def _cpu(problem: SumsProblem, target: Target) -> TileConfig:
-    return TileConfig(block_rows=1, block_h=512)
-
-
-def _interpreter(problem: SumsProblem, target: Target) -> TileConfig:
-    return TileConfig(
-        block_rows=min(power_of_two_above(problem.terms), 32),
-        block_h=clamp(power_of_two_above(problem.width), 8, 2**13),
-    )
-
-
-def _widths(problem: SumsProblem, target: Target, default: TileConfig) -> list[ChangeGroup]:
-    return [grid(block_h=around(default.block_h))]
-
-
-def _gpu_space(problem: SumsProblem, target: Target, default: TileConfig) -> list[ChangeGroup]:
-    return [[{"block_rows": 2048 // block, "block_h": block} for block in (16, 32, 64, 256)] + grid(num_warps=[8])]
-
-
-def _ascend_space(problem: SumsProblem, target: Target, default: TileConfig) -> list[ChangeGroup]:
-    return [*_widths(problem, target, default), grid(multibuffer=[False, True])]
-
-
-def _bytes_moved(problem: SumsProblem, config: TileConfig) -> Traffic:
-    return problem.per_element.times(config.tile_elements)
-
-
-COLUMN_SUMS: KernelSpec[SumsProblem, TileConfig] = KernelSpec(
+COLUMN_SUMS = KernelSpec(
     name="column_sums",
     revision=1,
     functions=(JitFunction("fused_ops.rows.kernels", "column_sums"),),
-    config_type=TileConfig,
-    shape_rank=3,
-    heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
-    search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_widths, interpreter=_widths),
-    bytes_moved=_bytes_moved,
+    tiling=_SumsTiling(),
 )
 register_kernel(COLUMN_SUMS)
-
-
-SUM_SLOTS = 5
+SUM_SLOTS = 5  # the gradients that one launch can sum
 
 
 class Partials(NamedTuple):

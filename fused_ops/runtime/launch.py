@@ -38,19 +38,18 @@ def replanning(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
 
 
 def _run(plan: Plan, pointers: Pointers) -> None:
-    configured = plan.configured
-    executor = configured.context.executor
+    executor = plan.context.executor
     try:
         executor.run(plan.call, pointers)
     except Exception as error:
-        if configured.source not in lookup.STORED_SOURCES or not executor.is_compile_error(error):
+        if plan.source not in lookup.STORED_SOURCES or not executor.is_compile_error(error):
             raise
-        table = lookup.tables_for(configured.context)[configured.source]
+        table = lookup.tables_for(plan.context)[plan.source]
         warn_once(
-            f"the config {plan.report.config} for {configured.kernel.name}, from {table.path}, does not compile "
+            f"the config {plan.report.config} for {plan.kernel.name}, from {table.path}, does not compile "
             f"here, so the next source is used. Run `fused-ops tune --retune`. {str(error)[-300:]}"
         )
-        lookup.reject(configured)
+        lookup.reject(plan)
         raise _Replan from error
 
 

@@ -81,7 +81,7 @@ def _stored_configs(
 def _without_overrides(
     kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, context: LaunchContext
 ) -> tuple[ConfigT, str]:
-    default = kernel.heuristic(problem, context.target)
+    default = kernel.tiling.heuristic(problem, context.target)
     if kernel.is_tunable:
         for source, table in tables_for(context).items():
             for config in _stored_configs(kernel, problem, context, table, default):

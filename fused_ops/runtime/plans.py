@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Mapping
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 
@@ -57,18 +57,18 @@ class Configured(Generic[ProblemT, ConfigT]):
     config: ConfigT
     source: str  # "override", "user", "shipped" or "heuristic"
 
-    def plan(
-        self,
-        arguments: Mapping[str, Argument],
-        tasks: int,
-        workspace_bytes: int = 0,
-        function: JitFunction | None = None,
-    ) -> "Plan":
-        """The programs share that many tasks. `function` is needed if the kernel has several."""
+    def has_a_program_for_each(self, tasks: int) -> bool:
+        """Returns whether the config asks for a program for each task, and the grid can hold that many."""
+        return not self.config.programs_per_core and tasks <= self.context.backend.max_grid(self.context.target)
+
+    def kernel_call(
+        self, arguments: Mapping[str, Argument], tasks: int, function: JitFunction | None = None
+    ) -> KernelCall:
+        """Returns a call whose programs share that many tasks. `function` is needed if the kernel has several."""
         backend, target = self.context.backend, self.context.target
         # Kernels loop over their tasks, so any grid is right.
         programs = min(tasks, self.config.programs_per_core * target.cores or tasks, backend.max_grid(target))
-        call = KernelCall(
+        return KernelCall(
             function=function or self.kernel.functions[0],
             arguments=types.MappingProxyType(dict(arguments)),
             config=self.config,
@@ -77,23 +77,26 @@ class Configured(Generic[ProblemT, ConfigT]):
             device=self.context.device,
             elements=self.problem.elements,
         )
-        return Plan(self, call, workspace_bytes)
+
+    def plan(self, arguments: Mapping[str, Argument], tasks: int, workspace_bytes: int = 0) -> "Plan":
+        return Plan(**vars(self), call=self.kernel_call(arguments, tasks), workspace_bytes=workspace_bytes)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
-    configured: Configured
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Plan(Configured[Any, Any]):
+    """Adds to a configured problem the call that a backend runs."""
+
     call: KernelCall
     workspace_bytes: int
 
     @functools.cached_property
     def report(self) -> Launch:
-        backend = self.configured.context.backend.name
+        backend = self.context.backend.name
         return Launch(
-            kernel=self.configured.kernel.name,
+            kernel=self.kernel.name,
             backend=backend,
             grid=self.call.grid,
-            config=self.call.config.values(backend),
-            config_source=self.configured.source,
+            config=self.config.values(backend),
+            config_source=self.source,
             workspace_bytes=self.workspace_bytes,
         )

@@ -76,7 +76,7 @@ def use_config(kernel: str, **values: int) -> Iterator[None]:
     tunable = [name for name, spec in KERNELS.items() if spec.is_tunable]
     if kernel not in tunable:
         raise ArgumentError(f"{kernel!r} is not a kernel with a block config; expected one of {', '.join(tunable)}")
-    if fault := KERNELS[kernel].config_type.values_fault(values):
+    if fault := KERNELS[kernel].tiling.config_type.values_fault(values):
         raise ArgumentError(f"{kernel}: {fault}")
     with changed(overrides=current().overrides + tuple((kernel, name, value) for name, value in values.items())):
         yield

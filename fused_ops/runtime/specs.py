@@ -1,11 +1,12 @@
-"""A kernel's spec: all that the library, the tuner and the audit know about it."""
+"""A kernel's spec and its tiling: all that the library, the tuner and the audit know about it."""
 
 import abc
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from fused_ops import backends
 from fused_ops.backends.base import Backend, Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config
@@ -38,7 +39,6 @@ class Problem(abc.ABC):
 
 ProblemT = TypeVar("ProblemT", bound=Problem)
 ConfigT = TypeVar("ConfigT", bound=Config)
-_Choice = TypeVar("_Choice")
 
 # Changes to the default config, of parameters that act together.
 # The tuner tries each change alone, and then the best change of every group at once.
@@ -53,8 +53,10 @@ def around(value: int) -> list[int]:
     return [size for size in (value // 2, value, value * 2) if size]
 
 
+_Choice = TypeVar("_Choice")
+
+
 def streams_nothing(problem: Problem, config: Config) -> Traffic:
-    """Serves as `bytes_moved` for a kernel that handles only a few numbers for each tensor or chunk."""
     return Traffic(read=0, written=0)
 
 
@@ -65,8 +67,83 @@ class PerBackend(Generic[_Choice]):
     cpu: _Choice
     interpreter: _Choice
 
-    def of(self, target: Target) -> _Choice:
-        return getattr(self, target.backend)
+
+class Tiling(Generic[ProblemT, ConfigT]):
+    """Describes a kind of tile: its config, and for each backend its heuristic and what the tuner tries.
+
+    A subclass overrides what differs from the config's own defaults, and from an empty search space.
+    """
+
+    config_type: type[ConfigT]
+    shape_rank: int  # of its problems
+
+    def config(self, target: Target, **values: int) -> ConfigT:
+        """Returns the config that has these values, and the backend's defaults for the rest."""
+        fields: dict[str, Any] = backends.of(target).config_defaults(target) | values
+        return self.config_type(**fields)
+
+    def heuristic(self, problem: ProblemT, target: Target) -> ConfigT:
+        """Returns the config for when no table has one."""
+        by_backend = {
+            "gpu": self.on_gpu,
+            "ascend": self.on_ascend,
+            "cpu": self.on_cpu,
+            "interpreter": self.on_interpreter,
+        }
+        return by_backend[target.backend](problem, target)
+
+    def on_gpu(self, problem: ProblemT, target: Target) -> ConfigT:
+        return self.config(target)
+
+    def on_ascend(self, problem: ProblemT, target: Target) -> ConfigT:
+        return self.config(target)
+
+    def on_cpu(self, problem: ProblemT, target: Target) -> ConfigT:
+        return self.config(target)
+
+    def on_interpreter(self, problem: ProblemT, target: Target) -> ConfigT:
+        return self.config(target)
+
+    def search_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
+        """Returns the groups of changes that the tuner tries, without those that change nothing."""
+        by_backend = {
+            "gpu": self.gpu_space,
+            "ascend": self.ascend_space,
+            "cpu": self.cpu_space,
+            "interpreter": self.interpreter_space,
+        }
+        groups = [
+            [change for change in group if default.changed(change, target.backend) != default]
+            for group in by_backend[target.backend](problem, target, default)
+        ]
+        return [group for group in groups if group]
+
+    def gpu_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
+        return []
+
+    def ascend_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
+        return []
+
+    def cpu_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
+        return []
+
+    def interpreter_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
+        return []
+
+    def tiles_to_fit(self, problem: ProblemT, default: ConfigT) -> ChangeGroup:
+        """Returns what the shipped tables try for an Ascend, beside the heuristic's config.
+
+        Of equal counts, the first is taken. With nothing to try, the kernel gets no shipped entry.
+        """
+        return []
+
+    def bytes_moved(self, problem: ProblemT, config: ConfigT) -> Traffic:
+        """Returns what a tile of the main loop moves. The audit demands vector code that moves as much."""
+        return problem.per_element.times(config.tile_elements)
+
+    def bytes_reread(self, problem: ProblemT, config: ConfigT) -> int:
+        """Returns what a launch reads a second time, by design."""
+        return 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -75,41 +152,36 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
     revision: int  # raise it when an edit may change which config is best. Older entries are then tuned again
     functions: tuple[JitFunction, ...]  # a plan picks one
     needing_any_rows: tuple[JitFunction, ...] = ()  # those of them that serve only a backend that `reads_any_rows`
-    config_type: type[ConfigT]
-    shape_rank: int
-    heuristics: PerBackend[Callable[[ProblemT, Target], ConfigT]]
-    # None if the heuristic's config is the only one.
-    search_spaces: PerBackend[Callable[[ProblemT, Target, ConfigT], list[ChangeGroup]]] | None
-    # What a tile of the main loop moves. The audit demands vector code that moves as much.
-    bytes_moved: Callable[[ProblemT, ConfigT], Traffic]
-    # What a launch reads a second time, by design.
-    bytes_reread: Callable[[ProblemT, ConfigT], int] | None = None
+    tiling: Tiling[ProblemT, ConfigT] = None  # type: ignore[assignment]
+    is_tunable: bool = True  # otherwise the heuristic's config is the only one
     # Whether a * b + c may be rounded once. Results then depend on the config, and an optimizer's replicas would drift.
     may_contract: bool = False
-    # What the shipped tables try for an Ascend, beside the heuristic's config. Of equal counts, the first is taken.
-    tiles_to_fit: Callable[[ProblemT, ConfigT], ChangeGroup] | None = None
 
-    @property
-    def is_tunable(self) -> bool:
-        return self.search_spaces is not None
+    # The list kernels still give their tiling in parts.
+    config_type: Any = None
+    shape_rank: Any = None
+    heuristics: Any = None
+    search_spaces: Any = None
+    bytes_moved: Any = None
+    tiles_to_fit: Any = None
+
+    def __post_init__(self) -> None:
+        if self.heuristics is None:
+            return
+        tiling: Any = Tiling()
+        tiling.config_type, tiling.shape_rank, tiling.bytes_moved = self.config_type, self.shape_rank, self.bytes_moved
+        vars(tiling).update({f"on_{name}": one for name, one in vars(self.heuristics).items()})
+        if self.search_spaces is not None:
+            vars(tiling).update({f"{name}_space": one for name, one in vars(self.search_spaces).items()})
+        if self.tiles_to_fit is not None:
+            tiling.tiles_to_fit = self.tiles_to_fit
+        vars(self).update(tiling=tiling, is_tunable=self.search_spaces is not None)
 
     def functions_for(self, backend: Backend) -> list[JitFunction]:
         return [one for one in self.functions if backend.reads_any_rows or one not in self.needing_any_rows]
 
-    def heuristic(self, problem: ProblemT, target: Target) -> ConfigT:
-        return self.heuristics.of(target)(problem, target)
 
-    def search_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
-        """Returns the groups of changes, without those that change nothing."""
-        if self.search_spaces is None:
-            return []
-        groups = [
-            [change for change in group if default.changed(change, target.backend) != default]
-            for group in self.search_spaces.of(target)(problem, target, default)
-        ]
-        return [group for group in groups if group]
-
-
+AnyTiling = Tiling[Any, Any]
 AnyKernel = KernelSpec[Any, Any]
 KERNELS: dict[str, AnyKernel] = {}  # by name
 

@@ -86,13 +86,15 @@ def _entry_fault(entry: object, target: Target) -> str | None:
     kernel, shape, values = KERNELS.get(entry["kernel"]), entry["shape"], entry["config"]
     if kernel is None or not kernel.is_tunable:
         return "no kernel of that name has a block config"
-    if len(shape) != kernel.shape_rank or not all(type(size) is int and 0 < size < 2**63 for size in shape):
-        return f"its shape is {shape}; expected {kernel.shape_rank} positive integers"
-    if fault := kernel.config_type.values_fault(values):
+    if len(shape) != kernel.tiling.shape_rank or not all(type(size) is int and 0 < size < 2**63 for size in shape):
+        return f"its shape is {shape}; expected {kernel.tiling.shape_rank} positive integers"
+    if fault := kernel.tiling.config_type.values_fault(values):
         return fault
-    if missing := set(kernel.config_type.names_on(target.backend)) - set(kernel.config_type.completed(values)):
+    if missing := set(kernel.tiling.config_type.names_on(target.backend)) - set(
+        kernel.tiling.config_type.completed(values)
+    ):
         return f"it lacks {', '.join(sorted(missing))}"
-    return backends.of(target).config_fault(kernel.config_type(**values), target)
+    return backends.of(target).config_fault(kernel.tiling.config_type(**values), target)
 
 
 def _read(path: Path, target: Target) -> _Table:

@@ -36,7 +36,7 @@ def configured_for(elements):
     plans = []
     with fused_ops.use_backend("cpu"), scope.changed(dry_run=True, observer=lambda plan, _: plans.append(plan)):
         fused_ops.foreach_mul([torch.empty(elements)], 2.0)
-    return plans[0].configured
+    return plans[0]
 
 
 @pytest.mark.parametrize(("tuned", "alike", "unlike"), [(2**23, 2**24, 2**22), (2**22, 1024, 2**23)])

@@ -56,7 +56,7 @@ CASES = [
 
 
 def functions_in(launches):
-    return {(plan.configured.kernel.name, plan.call.function.name) for plan, _ in launches}
+    return {(plan.kernel.name, plan.call.function.name) for plan, _ in launches}
 
 
 def unreached(target):

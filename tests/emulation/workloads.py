@@ -49,14 +49,14 @@ class Repeats(NamedTuple):
 
 
 def row_plans(launches):
-    return [plan for plan, _ in launches if plan.configured.kernel.name != "column_sums"]
+    return [plan for plan, _ in launches if plan.kernel.name != "column_sums"]
 
 
 @contextlib.contextmanager
 def configs_of(launches):
     with contextlib.ExitStack() as stack:
         for plan, _ in launches:
-            if plan.configured.kernel.is_tunable:
+            if plan.kernel.is_tunable:
                 stack.enter_context(fused_ops.use_config(plan.report.kernel, **plan.report.config))
         yield
 

@@ -39,7 +39,7 @@ def save(name, counts):
 
 @pytest.mark.parametrize("case", WORKLOADS, ids=str)
 def test_counts(case, request):
-    plan, job = next(pair for pair in jobs_of(case, ATLAS) if pair[0].configured.kernel is covered_by(case)[0])
+    plan, job = next(pair for pair in jobs_of(case, ATLAS) if pair[0].kernel is covered_by(case)[0])
     outcome = ascend.compile_job(job)
     assert outcome.errors + outcome.slowdowns == []
     counts = vector_counts(plan, outcome)

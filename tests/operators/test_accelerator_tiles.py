@@ -93,7 +93,7 @@ def test_offsets_past_2_to_the_31():
 def test_the_tuner_can_overrule_each_choice_that_rests_on_counts(op, workload, kernel, alternative):
     plans = [plan for case in workloads.select(op, workload) for plan, _ in jobs_of(case, chip("sm_90"))]
     plan = next(plan for plan in plans if plan.report.kernel == kernel)
-    spec, problem = plan.configured.kernel, plan.configured.problem
+    spec, problem = plan.kernel, plan.problem
     assert not alternative.items() <= plan.report.config.items()
-    groups = spec.search_spaces.gpu(problem, chip("sm_90"), plan.call.config)
+    groups = spec.tiling.gpu_space(problem, chip("sm_90"), plan.config)
     assert any(alternative.items() <= changes.items() for group in groups for changes in group)

@@ -67,6 +67,21 @@ def test_the_library_does_not_import_the_command():
             assert not any(other.startswith("fused_ops_autotune") for other in imports_of(tree)), name
 
 
+def operator_words(text):
+    """Returns the words that name an operator or a part of one, as in `is_norm`, `NormConfig` and "the gate"."""
+    text = text.replace("hold_modulation", "")  # a public parameter of the config of every row kernel
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
+    parts = r"norm(s|ali[sz]\w+)?|modulat\w+|gate[ds]?|residual|scale|shift|bias|weight|rms|rope|activations?|gelu|silu"
+    return [word for word in words if re.fullmatch(parts, word)]
+
+
+def test_the_row_engine_names_no_operator():
+    found = {path.name: operator_words(path.read_text()) for path in (ROOT / "fused_ops/rows").glob("*.py")}
+    assert {name: words for name, words in found.items() if words} == {}
+    assert "dispatch.py" in found
+    assert operator_words("is_norm, NormConfig, GELU_TANH, held modulation") == ["norm", "norm", "gelu", "modulation"]
+
+
 def underscored_names(tree):
     """Returns those that the code imports from this project, or reads from anything but `self` and torch."""
     found = []

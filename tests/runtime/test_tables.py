@@ -183,7 +183,7 @@ def test_a_gpu_table_without_the_newer_parameters_is_used(tmp_path):
     h100, (case, *_) = CHIPS["sm_90"], workloads.select("ada_layer_norm", "flux1")
     ((plan, _),) = jobs_of(case, h100)
     stored = CONFIG | {"block_h": 4096, "num_warps": 8, "num_stages": 1, "evict_first": False}
-    old = entry(case.shapes[0]) | {"variant": plan.configured.problem.variant, "config": stored}
+    old = entry(case.shapes[0]) | {"variant": plan.problem.variant, "config": stored}
     del old["revision"]
     assert tuned_tables.merge(tuned_tables.path_in(tmp_path / "configs", h100), h100, [old])
     scope.forget_plans()
@@ -206,7 +206,7 @@ def test_shipped_tables_are_fresh_and_used(target):
     scope.forget_plans()
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], target)
     assert plan.report.config_source == "shipped"
-    table = lookup.tables_for(plan.configured.context)["shipped"]
+    table = lookup.tables_for(plan.context)["shipped"]
     assert not tuned_tables.outdated(*table)
     assert {one["method"] for one in tuned_tables.load(*table)} == {"fitted, not timed"}
 
@@ -220,7 +220,7 @@ def test_a_tile_that_only_sometimes_fits_is_neither_shipped_nor_fitted_again(tmp
         plans = [plan for case in cases for plan, _ in jobs_of(case, CHIPS["Ascend910B2"])]
         backward = [plan for plan in plans if plan.report.kernel.endswith("backward")]
         assert {plan.report.config_source for plan in backward} == {"shipped"}
-        return {plan.call.config.describe_tile() for plan in backward}
+        return {plan.config.describe_tile() for plan in backward}
 
     assert tiles() == {"2x1536"}
     (passing := Future()).set_result(Outcome())
@@ -234,9 +234,9 @@ def test_a_tile_that_only_sometimes_fits_is_neither_shipped_nor_fitted_again(tmp
 def test_a_chips_own_shipped_table_comes_before_the_one_that_it_shares(tmp_path, monkeypatch):
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["Ascend910B4"])
     monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
-    assert lookup.tables_for(plan.configured.context)["shipped"].path == tmp_path / "ascend910b2.json"
+    assert lookup.tables_for(plan.context)["shipped"].path == tmp_path / "ascend910b2.json"
     own = shutil.copyfile(ROOT / "tests/fixtures/table-1-ascend910b4.json", tmp_path / "ascend910b4.json")
-    assert lookup.tables_for(plan.configured.context)["shipped"] == (own, plan.configured.context.target)
+    assert lookup.tables_for(plan.context)["shipped"] == (own, plan.context.target)
 
 
 def test_a_shipped_table_outlives_a_failed_rebuild(tmp_path, monkeypatch):

@@ -67,7 +67,7 @@ def test_a_large_case_on_a_cpu_has_its_winner_checked_at_full_size(monkeypatch):
 
     trial = build(case, cpu)
     trial.verdicts = lambda: [Verdict("out", 1, 0, False)]
-    match = contest.Contest(case, jobs_of(case, chip("cpu"))[0][0].configured)
+    match = contest.Contest(case, jobs_of(case, chip("cpu"))[0][0])
     tuned = match.run([trial], Clock(), None, float("inf"))
     assert tuned.best == tuned.default
     assert tuned.dropped == [({"rows_per_program": 7}, "misses the accuracy standard in out")]
@@ -103,7 +103,7 @@ def test_candidates_are_dropped_with_their_reason_and_the_winner_is_timed_again(
     trial = build(case, DEVICE)
     trial.verdicts = lambda: [Verdict("out", 0, 0, rows() != 4)]
     with fused_ops.use_config("modulate_forward", block_rows=16):
-        match = contest.Contest(case, jobs_of(case, target)[0][0].configured)
+        match = contest.Contest(case, jobs_of(case, target)[0][0])
     match.start_compiling(Scripted())
     tuned = match.run([trial], Scripted(), None, float("inf"))
     reasons = ["does not compile: no", "spills 8 bytes", "misses the accuracy standard in out", "is too slow"]
@@ -119,7 +119,7 @@ def test_every_kernel_has_a_search_space_of_possible_configs(name):
     cases = [case for workload in ("dit-xl", "ltx", "z-image") for case in workloads.select(workload=workload)]
     for case in [*cases, *workloads.select("gelu_tanh")]:
         for plan, _ in jobs_of(case, chip(name)):
-            default, backend = plan.configured, plan.configured.context.backend
+            default, backend = plan, plan.context.backend
             for group in contest.space(default):
                 searched.add(default.kernel)
                 for changes in group:

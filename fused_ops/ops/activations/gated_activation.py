@@ -6,19 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_ops.backends.base import Traffic
-from fused_ops.backends.calls import JitFunction, Pointers
-from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, dtype_name
+from fused_ops.backends.calls import Pointers
+from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.configs import RowProblem
+from fused_ops.ops.activations.plans import activation_kernel, plan_activation, recorded_activation
 from fused_ops.rows.dispatch import call, register_operator
-from fused_ops.rows.operands import Meta, Output, Outputs, Record, Settings, View, copies_in, given, view_of
-from fused_ops.rows.operator import Launches, RowOperator, Tensors
-from fused_ops.rows.partition import partition, stride_arguments
-from fused_ops.rows.specs import RowFunctions, row_kernel
-from fused_ops.runtime.lookup import look_up
+from fused_ops.rows.operands import Output, Outputs, Settings
+from fused_ops.rows.operator import RowOperator, Tensors
+from fused_ops.rows.plans import RowPlan
 from fused_ops.runtime.plans import LaunchContext
-from fused_ops.runtime.specs import AnyKernel
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 _LINEAR, _CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
@@ -54,69 +50,8 @@ def _share_and_slope(x: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     return inner.sigmoid(), inner.sigmoid() * (-inner).sigmoid() * (_LINEAR + 3 * _CUBIC * squares)
 
 
-def _as_rows(meta: Meta) -> Meta:
-    return meta if len(meta.shape) > 1 else meta._replace(shape=(1, *meta.shape), strides=(0, *meta.strides))
-
-
 def _result_width(metas: Operands | _BackwardInputs) -> int:
     return metas.x.shape[-1] // 2 if metas.up is None else metas.x.shape[-1]
-
-
-def plan_activation(
-    kernel: AnyKernel,
-    metas: Record,
-    width: int,
-    written: Outputs,
-    activation: str,
-    context: LaunchContext,
-    skipped_columns: int = 0,
-) -> Launches:
-    """`width` is the activation's, and `skipped_columns` lie between the rows that are written.
-
-    Backward sums nothing, so it is tiled as forward is.
-    """
-    inputs = {name: _as_rows(meta) for name, meta in given(metas).items()}
-    views = {
-        name: view_of(meta, meta.shape, context.backend, is_stream=True, may_transpose=False)
-        for name, meta in inputs.items()
-    }
-    *batch, seq, _ = inputs["x"].shape
-    written_row = skipped_columns + max(output.shape[-1] for output in written.values())
-    variant = [activation, *(f"{name}={dtype_name(meta.dtype)}" for name, meta in inputs.items()), *written]
-    problem = RowProblem(
-        variant=" ".join(variant),
-        per_element=Traffic(
-            read=sum(meta.dtype.itemsize * meta.shape[-1] // width for meta in inputs.values()),
-            written=sum(output.dtype.itemsize * output.shape[-1] // width for output in written.values()),
-        ),
-        batch=math.prod(batch),
-        seq=seq,
-        width=width,
-        itemsize=metas.x.dtype.itemsize,
-        vectors=0,
-        transposed=False,
-        is_norm=False,
-        is_backward=False,
-    )
-    configured, copies = look_up(kernel, problem, context), copies_in(views)
-    tiles = partition(configured, RowFunctions(*kernel.functions), views | {"written": View(0, written_row)})
-    read = {"gate": views["x"], "up": views.get("up", views["x"])}
-    if "d_out" in views:
-        read["d_out"] = views["d_out"]
-    arguments = tiles.arguments | stride_arguments(read, read)
-    arguments |= {"ACTIVATION": activation, "WRITTEN_ROW": written_row}
-    return Launches(configured.plan(arguments, tiles.tasks, sum(copy.bytes for copy in copies.values())), copies)
-
-
-def recorded_activation(op: str, metas: Record, width: int, activation: str) -> dict[str, object]:
-    *batch, seq, _ = _as_rows(metas.x).shape
-    operands = {name: dtype_name(meta.dtype) for name, meta in given(metas).items()}
-    return {"op": op, "shape": [math.prod(batch), seq, width], "operands": operands, "options": [activation]}
-
-
-def activation_kernel(op: str, direction: str) -> AnyKernel:
-    function = JitFunction("fused_ops.ops.activations.kernels", f"gated_{direction}")
-    return row_kernel(f"{op}_{direction}", revision=1, functions=RowFunctions(function))
 
 
 class _GatedActivation(RowOperator):
@@ -135,14 +70,14 @@ class _GatedActivation(RowOperator):
         check_device("up", up.device, "x", x.device)
         return {"out": Output(x.shape, x.dtype)}
 
-    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
+    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> RowPlan:
         activation, _ = settings
         written = self.outputs(metas, settings)
         return plan_activation(self.forward_kernel, metas, _result_width(metas), written, activation, context)
 
     def plan_backward(
         self, metas: _BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
-    ) -> Launches:
+    ) -> RowPlan:
         activation, _ = settings
         written = {f"d_{name}": gradient for name, gradient in wanted.items()}
         return plan_activation(self.backward_kernel, metas, _result_width(metas), written, activation, context)

@@ -9,10 +9,11 @@ from torch import Tensor
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.activations.gated_activation import activation_kernel, plan_activation, recorded_activation
+from fused_ops.ops.activations.plans import activation_kernel, plan_activation, recorded_activation
 from fused_ops.rows.dispatch import call, register_operator
 from fused_ops.rows.operands import Output, Outputs, Settings
-from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
+from fused_ops.rows.operator import ComputeGradients, RowOperator, Tensors
+from fused_ops.rows.plans import RowPlan
 from fused_ops.runtime.plans import LaunchContext
 
 _SATURATED = 100  # beyond this the slope is 0 or 1, and torch's own can overflow to NaN
@@ -43,14 +44,14 @@ class _GeluTanh(RowOperator):
         check_device("prefix", prefix.device, "x", x.device)
         return {"out": Output((*x.shape[:-1], prefix.shape[-1] + x.shape[-1]), x.dtype)}
 
-    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
+    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> RowPlan:
         x, prefix = metas
         written, skipped = {"out": Output(x.shape, x.dtype)}, 0 if prefix is None else prefix.shape[-1]
         return plan_activation(self.forward_kernel, Operands(x), x.shape[-1], written, "gelu_tanh", context, skipped)
 
     def plan_backward(
         self, metas: _BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
-    ) -> Launches:
+    ) -> RowPlan:
         width, written = metas.x.shape[-1], {"d_x": wanted["x"]}
         return plan_activation(self.backward_kernel, metas, width, written, "gelu_tanh", context)
 

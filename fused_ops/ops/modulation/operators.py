@@ -22,14 +22,14 @@ from fused_ops.ops.modulation.formula import (
 )
 from fused_ops.rows.dispatch import register_operator
 from fused_ops.rows.operands import Meta, Output, Outputs, Settings, is_per_token, is_transposed, transposed_order
-from fused_ops.rows.operator import ComputeGradients, Launches, RowOperator, Tensors
-from fused_ops.rows.specs import row_kernel
+from fused_ops.rows.operator import ComputeGradients, RowOperator, Tensors
+from fused_ops.rows.plans import RowPlan
 from fused_ops.runtime.plans import LaunchContext
 
 TRANSPOSED_RESULT = "transposed-result"  # an option of a call
 
 
-def _call(operator: RowOperator, metas: Operands[Meta], transposed: Collection[str]) -> dict[str, object]:
+def _recorded_call(operator: RowOperator, metas: Operands[Meta], transposed: Collection[str]) -> dict[str, object]:
     *batch, seq, width = metas.x.shape
     operands = {}
     for name, meta in metas.given().items():
@@ -41,29 +41,6 @@ def _call(operator: RowOperator, metas: Operands[Meta], transposed: Collection[s
             layout = " per-position" if shared else " per-token"
         operands[operator.labels[name]] = dtype_name(meta.dtype) + layout
     return {"op": operator.name, "shape": [math.prod(batch), seq, width], "operands": operands}
-
-
-def _forward_call(operator: RowOperator, metas: Operands[Meta]) -> dict[str, object]:
-    return _call(operator, metas, ["x"] if is_transposed(metas.x) else [])
-
-
-def _call_with_transposed_result(operator: RowOperator, metas: Operands[Meta]) -> dict[str, object]:
-    """Its kernel can read the branch transposed too."""
-    transposed = [name for name, meta in metas.given().items() if name in STREAMS and is_transposed(meta)]
-    return _call(operator, metas, transposed) | {"options": [TRANSPOSED_RESULT]}
-
-
-def _backward_call(operator: RowOperator, metas: BackwardInputs[Meta], wanted: Outputs) -> dict[str, object] | None:
-    """A forward's record stands for the backward that computes everything. Any other needs its own."""
-    operands, only_sums = operands_of(operator, metas, wanted), "out" not in operator.results
-    frozen = [name for name in operands.given() if name not in wanted]
-    if only_sums and "x" in frozen:
-        frozen.remove("x")  # the residual's gradient is the incoming one
-    unused = ["new_residual"] if "summed" in operator.results and metas.d_summed is None else []
-    if not (frozen or unused or only_sums):
-        return None
-    call = _call(operator, operands, ["x"] if metas.x is not None and is_transposed(metas.x) else [])
-    return call | {"frozen": [operator.labels[name] for name in frozen], "unused": unused}
 
 
 def _eps(settings: Settings) -> float:
@@ -82,12 +59,12 @@ class Modulation(RowOperator):
     def check_backward(self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings) -> None:
         formula.check_backward(self, metas, wanted)
 
-    def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> Launches:
+    def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> RowPlan:
         return plans.forward(self, self.norm, _eps(settings), metas, context)
 
     def plan_backward(
         self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings, context: LaunchContext
-    ) -> Launches:
+    ) -> RowPlan:
         return plans.backward(self, self.norm, metas, wanted, context)
 
     def forward_pointers(self, operands: Operands[Tensor], results: Tensors, settings: Settings) -> Pointers:
@@ -100,12 +77,20 @@ class Modulation(RowOperator):
         return formula.backward(self.norm, _eps(settings), inputs, wanted)
 
     def recorded(self, metas: Operands[Meta], settings: Settings) -> dict[str, object]:
-        return _forward_call(self, metas)
+        return _recorded_call(self, metas, ["x"] if is_transposed(metas.x) else [])
 
     def recorded_backward(
         self, metas: BackwardInputs[Meta], wanted: Outputs, settings: Settings
     ) -> dict[str, object] | None:
-        return _backward_call(self, metas, wanted)
+        operands, only_sums = operands_of(self, metas, wanted), "out" not in self.results
+        frozen = [name for name in operands.given() if name not in wanted]
+        if only_sums and "x" in frozen:
+            frozen.remove("x")  # the residual's gradient is the incoming one
+        unused = ["new_residual"] if "summed" in self.results and metas.d_summed is None else []
+        if not (frozen or unused or only_sums):
+            return None
+        call = _recorded_call(self, operands, ["x"] if metas.x is not None and is_transposed(metas.x) else [])
+        return call | {"frozen": [self.labels[name] for name in frozen], "unused": unused}
 
     def saved(self, operands: Operands[Tensor], results: Tensors, wanted: Collection[str]) -> BackwardInputs[Tensor]:
         """Keeps only what the wanted gradients need."""
@@ -142,11 +127,12 @@ class _WithTransposedResult(Modulation):
         order = transposed_order(len(output.shape))
         return torch.empty_permuted(output.shape, order, dtype=output.dtype, device=lead.device)
 
-    def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> Launches:
+    def plan_forward(self, metas: Operands[Meta], settings: Settings, context: LaunchContext) -> RowPlan:
         return plans.transposed_forward(self, metas, context)
 
     def recorded(self, metas: Operands[Meta], settings: Settings) -> dict[str, object]:
-        return _call_with_transposed_result(self.contiguous, metas)
+        transposed = [name for name, meta in metas.given().items() if name in STREAMS and is_transposed(meta)]
+        return _recorded_call(self.contiguous, metas, transposed) | {"options": [TRANSPOSED_RESULT]}
 
     def gradients(self, inputs: BackwardInputs[Tensor], wanted: Outputs, compute: ComputeGradients) -> Tensors:
         return self.contiguous.gradients(inputs, wanted, compute)
@@ -158,8 +144,7 @@ OPERATORS: dict[str, Modulation] = {}  # by name
 def _declare(
     name: str, *, norm: str | None, required: tuple[str, ...], optional: tuple[str, ...], results: tuple[str, ...]
 ) -> Modulation:
-    is_norm = norm is not None
-    forward_functions = plans.FORWARD if is_norm else plans.FORWARD_WITH_NO_NORM
+    forward_kernel, backward_kernel = plans.kernels(name, norm)
     OPERATORS[name] = Modulation(
         name=name,
         norm=norm,
@@ -168,11 +153,11 @@ def _declare(
         arguments=required + optional,
         required=required,
         labels={"x": "residual", "branch": "x"} if "branch" in required else {},
-        settings=("float eps",) if is_norm else (),
+        settings=("float eps",) if norm else (),
         results=results,
         statistics=tuple(result for result in results if result in STATISTICS),
-        forward_kernel=row_kernel(f"{name}_forward", plans.REVISION, forward_functions, is_norm),
-        backward_kernel=row_kernel(f"{name}_backward", plans.REVISION, plans.BACKWARD, is_norm),
+        forward_kernel=forward_kernel,
+        backward_kernel=backward_kernel,
     )
     return register_operator(OPERATORS[name])
 

@@ -1,17 +1,19 @@
-"""The block config of `norm_rope`, its heuristics and search spaces, and the specs of its two kernels."""
+"""Tiles of a token's heads, with their config, heuristics and search spaces, and the specs of the two kernels."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Target, Tile, Traffic
+from fused_ops.backends.base import Backend, Target, Tile
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config, Range, parameter
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
-from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid, register_kernel
+from fused_ops.rows.plans import row_kernel
+from fused_ops.runtime.specs import AnyKernel, ChangeGroup, Problem, Tiling, around, grid
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
+_REVISION = 1
 _GPU_TILE = 8192  # elements
 _SCRATCH_BYTES = 8192  # of a GPU's shared memory, for a program's sums
 _TABLE_BYTES = 16  # at most, for each lane of a head: a float32 cosine and sine, each with a gap after it
@@ -76,103 +78,80 @@ class HeadsProblem(Problem):
         return list(tuned_shape[2:]) == [self.heads, self.width]
 
 
-def _gpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
-    """A program takes all the heads of a token, so that it reads the table's row once."""
-    lanes = problem.pieces * problem.lanes(any_width=False)
-    heads = min(power_of_two_above(problem.heads), _GPU_TILE // lanes)
-    threads = clamp(heads * lanes // 16, 64, 256 if problem.is_backward else 512)
-    warps = threads // warp_size(target)
-    config = HeadsConfig(block_heads=heads, head_lanes=lanes, rows_per_program=1, num_warps=warps)
-    if not problem.is_backward:
-        return dataclasses.replace(config, max_registers=registers_for(1024))
-    # Few programs, since each writes a row of partial sums. They load ahead instead.
-    # NVIDIA's code would spill from the 128 registers that a thread has when 512 are resident.
-    programs = (512 if config.tile_elements <= 16 * threads and is_amd(target) else 256) // threads
-    room = GPU.buffer_bytes(target) // programs - _SCRATCH_BYTES
-    token_bytes = config.tile_elements * problem.per_element.read + lanes * _TABLE_BYTES
-    tiles_ahead = min(4 if programs == 1 else 2, room // token_bytes)
-    if heads < problem.heads or is_amd(target):
-        tiles_ahead = 0
-    return dataclasses.replace(config, rows_per_program=4, programs_per_core=programs, num_stages=1 + tiles_ahead)
+class _HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
+    config_type = HeadsConfig
+    shape_rank = 4
+
+    def on_gpu(self, problem: HeadsProblem, target: Target) -> HeadsConfig:
+        """A program takes all the heads of a token, so that it reads the table's row once."""
+        lanes = problem.pieces * problem.lanes(any_width=False)
+        heads = min(power_of_two_above(problem.heads), _GPU_TILE // lanes)
+        threads = clamp(heads * lanes // 16, 64, 256 if problem.is_backward else 512)
+        warps = threads // warp_size(target)
+        config = self.config(target, block_heads=heads, head_lanes=lanes, rows_per_program=1, num_warps=warps)
+        if not problem.is_backward:
+            return dataclasses.replace(config, max_registers=registers_for(1024))
+        # Few programs, since each writes a row of partial sums. They load ahead instead.
+        # NVIDIA's code would spill from the 128 registers that a thread has when 512 are resident.
+        programs = (512 if config.tile_elements <= 16 * threads and is_amd(target) else 256) // threads
+        room = GPU.buffer_bytes(target) // programs - _SCRATCH_BYTES
+        token_bytes = config.tile_elements * problem.per_element.read + lanes * _TABLE_BYTES
+        tiles_ahead = min(4 if programs == 1 else 2, room // token_bytes)
+        if heads < problem.heads or is_amd(target):
+            tiles_ahead = 0
+        return dataclasses.replace(config, rows_per_program=4, programs_per_core=programs, num_stages=1 + tiles_ahead)
+
+    def on_ascend(self, problem: HeadsProblem, target: Target) -> HeadsConfig:
+        lanes = problem.pieces * problem.lanes(any_width=True)
+        room = ASCEND.room(problem.per_element, problem.sums + problem.across, target)
+        tiles = ceil_div(problem.heads, max(1, room // lanes))
+        config = self.config(target, block_heads=ceil_div(problem.heads, tiles), head_lanes=lanes, rows_per_program=1)
+        if problem.across and tiles > 1:  # A norm across several tiles needs the room for its sums.
+            return dataclasses.replace(config, multibuffer=False)
+        return config
+
+    def on_cpu(self, problem: HeadsProblem, target: Target) -> HeadsConfig:
+        lanes = problem.pieces * problem.lanes(any_width=False)
+        heads = power_of_two_below(min(problem.heads, _CPU_TILE // lanes))
+        while -problem.heads % heads > problem.heads / 8:  # absent heads are computed too
+            heads //= 2
+        tokens = clamp(math.isqrt(problem.batch * problem.tokens), 32, 2**12)
+        return self.config(target, block_heads=heads, head_lanes=lanes, rows_per_program=tokens)
+
+    def on_interpreter(self, problem: HeadsProblem, target: Target) -> HeadsConfig:
+        lanes = problem.pieces * problem.lanes(any_width=False)
+        return self.config(
+            target, block_heads=min(power_of_two_above(problem.heads), 128), head_lanes=lanes, rows_per_program=64
+        )
+
+    def gpu_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+        tiles = grid(block_heads=[default.block_heads, 8], num_warps=around(default.num_warps), max_registers=[0])
+        if problem.is_backward:
+            return [tiles, grid(programs_per_core=[1, 2, 4, 8]), grid(num_stages=[1, 2, 3, 4])]
+        return [tiles, grid(rows_per_program=[2, 4, 8], num_stages=[1, 3], max_registers=[0])]
+
+    def tiles_to_fit(self, problem: HeadsProblem, default: HeadsConfig) -> ChangeGroup:
+        """All the heads come first, since a norm across them then reads its input once."""
+        whole = grid(block_heads=[problem.heads], multibuffer=dict.fromkeys([default.multibuffer, False]))
+        return whole + grid(block_heads=[ceil_div(problem.heads, tiles) for tiles in (2, 3)])
+
+    def ascend_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+        return [self.tiles_to_fit(problem, default), grid(programs_per_core=[1, 2, 4])]
+
+    def cpu_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+        shares = grid(rows_per_program=around(default.rows_per_program))
+        return [grid(block_heads=around(default.block_heads)), shares, grid(prefetch=[False, True])]
+
+    def interpreter_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
+        return [grid(block_heads=around(default.block_heads))]
+
+    def bytes_reread(self, problem: HeadsProblem, config: HeadsConfig) -> int:
+        return problem.elements * problem.per_element.read if problem.across and problem.tiles(config) > 1 else 0
 
 
-def _ascend(problem: HeadsProblem, target: Target) -> HeadsConfig:
-    lanes = problem.pieces * problem.lanes(any_width=True)
-    room = ASCEND.room(problem.per_element, problem.sums + problem.across, target)
-    tiles = ceil_div(problem.heads, max(1, room // lanes))
-    return HeadsConfig(
-        block_heads=ceil_div(problem.heads, tiles),
-        head_lanes=lanes,
-        rows_per_program=1,
-        programs_per_core=1,
-        # A norm across several tiles needs the room for its sums.
-        multibuffer=ASCEND.buffers_twice(target) and not (problem.across and tiles > 1),
-    )
-
-
-def _cpu(problem: HeadsProblem, target: Target) -> HeadsConfig:
-    lanes = problem.pieces * problem.lanes(any_width=False)
-    heads = power_of_two_below(min(problem.heads, _CPU_TILE // lanes))
-    while -problem.heads % heads > problem.heads / 8:  # absent heads are computed too
-        heads //= 2
-    tokens = clamp(math.isqrt(problem.batch * problem.tokens), 32, 2**12)
-    return HeadsConfig(block_heads=heads, head_lanes=lanes, rows_per_program=tokens)
-
-
-def _interpreter(problem: HeadsProblem, target: Target) -> HeadsConfig:
-    lanes = problem.pieces * problem.lanes(any_width=False)
-    return HeadsConfig(block_heads=min(power_of_two_above(problem.heads), 128), head_lanes=lanes, rows_per_program=64)
-
-
-def _gpu_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
-    tiles = grid(block_heads=[default.block_heads, 8], num_warps=around(default.num_warps), max_registers=[0])
-    if problem.is_backward:
-        return [tiles, grid(programs_per_core=[1, 2, 4, 8]), grid(num_stages=[1, 2, 3, 4])]
-    return [tiles, grid(rows_per_program=[2, 4, 8], num_stages=[1, 3], max_registers=[0])]
-
-
-def _tiles_to_fit(problem: HeadsProblem, default: HeadsConfig) -> ChangeGroup:
-    """All the heads come first, since a norm across them then reads its input once."""
-    whole = grid(block_heads=[problem.heads], multibuffer=dict.fromkeys([default.multibuffer, False]))
-    return whole + grid(block_heads=[ceil_div(problem.heads, tiles) for tiles in (2, 3)])
-
-
-def _ascend_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
-    return [_tiles_to_fit(problem, default), grid(programs_per_core=[1, 2, 4])]
-
-
-def _cpu_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
-    shares = grid(rows_per_program=around(default.rows_per_program))
-    return [grid(block_heads=around(default.block_heads)), shares, grid(prefetch=[False, True])]
-
-
-def _interpreter_space(problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
-    return [grid(block_heads=around(default.block_heads))]
-
-
-def _bytes_moved(problem: HeadsProblem, config: HeadsConfig) -> Traffic:
-    return problem.per_element.times(config.tile_elements)
-
-
-def _bytes_reread(problem: HeadsProblem, config: HeadsConfig) -> int:
-    return problem.elements * problem.per_element.read if problem.across and problem.tiles(config) > 1 else 0
-
-
-def _kernel(direction: str) -> KernelSpec[HeadsProblem, HeadsConfig]:
-    spec: KernelSpec[HeadsProblem, HeadsConfig] = KernelSpec(
-        name=f"norm_rope_{direction}",
-        revision=1,
-        functions=(JitFunction("fused_ops.ops.norm_rope.kernels", f"norm_rope_{direction}"),),
-        config_type=HeadsConfig,
-        shape_rank=4,
-        heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
-        search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
-        bytes_moved=_bytes_moved,
-        bytes_reread=_bytes_reread,
-        may_contract=True,
-        tiles_to_fit=_tiles_to_fit,
-    )
-    return register_kernel(spec)
+def _kernel(direction: str) -> AnyKernel:
+    function = JitFunction("fused_ops.ops.norm_rope.kernels", f"norm_rope_{direction}")
+    return row_kernel(f"norm_rope_{direction}", _REVISION, _HeadsTiling(), function)
 
 
 FORWARD, BACKWARD = _kernel("forward"), _kernel("backward")

@@ -57,7 +57,7 @@ class Options(NamedTuple):
 
 
 def is_across_heads(operands: Operands | BackwardInputs) -> bool:
-    """Works on tensors, and on their `Meta`."""
+    """Returns whether one norm spans all the heads. It takes tensors, or their `Meta`."""
     first = operands.bias if operands.weight is None else operands.weight
     return first is not None and bool(first.shape[0] != operands.x.shape[-1])
 

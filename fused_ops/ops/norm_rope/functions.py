@@ -23,7 +23,8 @@ from fused_ops.ops.norm_rope.formula import (
 )
 from fused_ops.rows.dispatch import call, register_operator
 from fused_ops.rows.operands import Output, Outputs, Settings
-from fused_ops.rows.operator import Launches, RowOperator, Tensors
+from fused_ops.rows.operator import RowOperator, Tensors
+from fused_ops.rows.plans import RowPlan
 from fused_ops.runtime.plans import LaunchContext
 
 
@@ -48,12 +49,12 @@ class _NormRope(RowOperator):
             "statistics": Output((options.statistics, *rows), torch.float32),
         }
 
-    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> Launches:
+    def plan_forward(self, metas: Operands, settings: Settings, context: LaunchContext) -> RowPlan:
         return plans.plan(metas, {}, Options(*settings), context)
 
     def plan_backward(
         self, metas: BackwardInputs, wanted: Outputs, settings: Settings, context: LaunchContext
-    ) -> Launches:
+    ) -> RowPlan:
         return plans.plan(metas, wanted, Options(*settings), context)
 
     def forward_pointers(self, operands: Operands, results: Tensors, settings: Settings) -> Pointers:

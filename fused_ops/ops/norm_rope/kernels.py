@@ -8,7 +8,7 @@ from fused_ops.kernels.statistics import average
 from fused_ops.kernels.tiles import LAYER, load_statistic, locate, store_statistic
 
 # Tiles of one token's heads.
-# A tile is HEADS heads from `head` on, as two pieces of LANES columns each. The first has the columns below SPLIT, and
+# A tile is HEADS heads from `head` on, as two pieces of LANES columns each. The first has the columns below SPLIT,
 # and the second the rest, so that partners lie in the same lanes when they are in two halves. Otherwise SPLIT is D, the
 # first piece is the whole head, and the second is a scalar zero that compiles away.
 

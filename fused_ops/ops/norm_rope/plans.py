@@ -21,9 +21,8 @@ from fused_ops.ops.norm_rope.formula import (
     is_across_heads,
     tokens_of,
 )
-from fused_ops.rows.operands import Copy, Meta, Outputs, given
-from fused_ops.rows.operator import Launches
-from fused_ops.rows.partition import balanced_chunks, rows_within_int32
+from fused_ops.rows.operands import Copy, Meta, Outputs, given, rows_within_int32
+from fused_ops.rows.plans import RowPlan, row_plan, rows_in_a_chunk
 from fused_ops.rows.reductions import Partials, Reduction
 from fused_ops.runtime.addresses import contiguous_strides
 from fused_ops.runtime.lookup import look_up
@@ -60,7 +59,10 @@ def _is_readable(meta: Meta, steps: tuple[int, ...], backend: Backend) -> bool:
 
 
 def copies_for(read: dict[str, Meta], backend: Backend) -> dict[str, Copy]:
-    """The two tables share their strides. Their entries may be every second element, as a complex table's are."""
+    """Returns the copies of the operands that the kernels cannot read as they are.
+
+    The two tables must share their strides. Their entries may be every second element, as a complex table's are.
+    """
     awkward = [name for name in (*WEIGHTS, *BIASES) if name in read and read[name].strides != (1,)]
     awkward += [name for name in ("d_out", *STREAMS) if name in read and not _is_readable(read[name], (1,), backend)]
     if "cos" in read:
@@ -106,15 +108,8 @@ def recorded(metas: Operands, options: Options) -> dict[str, object]:
 _Configured = Configured[HeadsProblem, HeadsConfig]
 
 
-class _Chunks(NamedTuple):
-    """Describes the chunks of one sample of a stream."""
-
-    number: int
-    tokens: int  # in each
-
-
 def turns(metas: Operands | BackwardInputs) -> bool:
-    """Works on tensors too. A table of no tokens is as good as none."""
+    """Returns whether there is a table with at least one token. It takes tensors too."""
     return metas.cos is not None and 0 not in metas.cos.shape
 
 
@@ -144,15 +139,6 @@ def _problem(
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
         is_backward=bool(wanted),
     )
-
-
-def _chunks(configured: _Configured, seq: int) -> _Chunks:
-    """Each stream is shared out among all the programs."""
-    config, tokens = configured.config, configured.config.rows_per_program
-    if programs := config.programs_per_core * configured.context.target.cores:
-        even_share = ceil_div(seq, balanced_chunks(configured.problem.batch, programs))
-        tokens = max(tokens, min(even_share, 2**20))
-    return _Chunks(ceil_div(seq, tokens), tokens)
 
 
 def _heads_of_a_tile(configured: _Configured, head_stride: int) -> int:
@@ -187,7 +173,7 @@ def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, wi
     }
 
 
-def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> Launches:
+def _plan_tiles(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> RowPlan:
     problem, context = configured.problem, configured.context
     only_sizes = STREAMS if wanted and options.norm is None else ()
     copies = copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, context.backend)
@@ -199,11 +185,14 @@ def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs
     tasks, partial_rows = 0, {}
     for prefix, name, weight, bias in zip(("lead", "last"), STREAMS, WEIGHTS, BIASES, strict=True):
         seq, own = (read[name].shape[1], strides[name]) if name in read else (0, Strides(0, 0, 0, 0))
-        chunks = _chunks(configured, seq if not wanted or not wanted.keys().isdisjoint((name, weight, bias)) else 0)
+        is_visited = not wanted or not wanted.keys().isdisjoint((name, weight, bias))
+        tokens = seq if is_visited else 0
+        chunk_rows = rows_in_a_chunk(configured, tokens, lanes=problem.batch)  # all the programs share each stream
+        chunks = ceil_div(tokens, chunk_rows)
         arguments |= _stride_arguments(f"{prefix}_x", own, problem.width)
-        arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks.number, f"{prefix}_chunk_rows": chunks.tokens}
-        partial_rows[weight] = partial_rows[bias] = problem.batch * chunks.number
-        tasks += problem.batch * chunks.number
+        arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks, f"{prefix}_chunk_rows": chunk_rows}
+        partial_rows[weight] = partial_rows[bias] = problem.batch * chunks
+        tasks += problem.batch * chunks
     arguments |= {
         "batch": problem.batch,
         "origin": 0 if context.backend.needs_run_time_origin(context.target) else None,
@@ -218,23 +207,21 @@ def _launches(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs
         "STAGES": configured.config.num_stages,
     }
     if not wanted:
-        config = configured.config
-        has_all_programs = not config.programs_per_core and tasks <= context.backend.max_grid(context.target)
-        arguments |= {"eps": options.eps, "ONE_TOKEN": has_all_programs and config.rows_per_program == 1}
+        one_token = configured.has_a_program_for_each(tasks) and configured.config.rows_per_program == 1
+        arguments |= {"eps": options.eps, "ONE_TOKEN": one_token}
     reductions = {
         name: Reduction(Partials(groups=1, terms=partial_rows[name], width=gradient.shape[0]), gradient)
         for name, gradient in wanted.items()
         if name not in STREAMS
     }
-    workspace = sum(copy.bytes for copy in copies.values()) + sum(one.workspace_bytes for one in reductions.values())
-    return Launches(configured.plan(arguments, tasks, workspace), copies, reductions)
+    return row_plan(configured, arguments, tasks, copies, reductions)
 
 
-def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, context: LaunchContext) -> Launches:
-    """With no gradient wanted, it is the forward's plan."""
+def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, context: LaunchContext) -> RowPlan:
+    """Plans the backward for the wanted gradients, or the forward if none is wanted."""
     unread = ("statistics", *(BIASES if wanted else ()), *(() if turns(metas) else TABLES))
     read = {name: meta for name, meta in given(metas).items() if name not in unread}
     configured = look_up(
         configs.BACKWARD if wanted else configs.FORWARD, _problem(metas, options, wanted, context), context
     )
-    return _launches(configured, read, wanted, options)
+    return _plan_tiles(configured, read, wanted, options)
