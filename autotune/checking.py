@@ -24,7 +24,7 @@ class _Checked(NamedTuple):
 
 
 def all_cases() -> list[Case]:
-    return [case for family in FAMILIES for case in family.small_cases()]
+    return [case for family in FAMILIES for case in family.checked]
 
 
 def _check(case: Case, device: torch.device) -> _Checked:

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from fused_ops_autotune.benchmarking.memory import saved_bytes
-from fused_ops_autotune.cases import workloads
+from fused_ops_autotune.cases import sizing, workloads
 from fused_ops_autotune.cases.adam_cases import adam_case
-from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
+from fused_ops_autotune.cases.catalog import build, covered_by
 from fused_ops_autotune.cases.modulation import ROW_SHAPES, row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.jobs import jobs_of
@@ -87,7 +87,7 @@ def test_table_grows_in_proportion():
 )
 def test_a_new_number_of_tokens_needs_no_new_compilation(op, workload):
     for case in workloads.select(op, workload):
-        resized = [FAMILY_OF[op].resized(case, 2, tokens) for tokens in (64, 77, 1025, 4608, 30001)]
+        resized = [sizing.resized(case, 2, tokens) for tokens in (64, 77, 1025, 4608, 30001)]
         own = [job for one in resized for plan, job in jobs_of(one, H100) if plan.report.kernel.startswith(op)]
         assert len(set(own)) == len({job.function for job in own})
 

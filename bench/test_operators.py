@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.benchmarking.operators import peer_runs
+from fused_ops_autotune.benchmarking.operators import peer_runs, slow_peers
 from fused_ops_autotune.cases import sizing, workloads
-from fused_ops_autotune.cases.catalog import FAMILY_OF, build
+from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.timing import rotation
 
 ON_CPU = machine.device().type == "cpu"
@@ -23,7 +23,7 @@ if ON_CPU:
 def contenders():
     for case in CASES:
         for name in ["fused_ops", *build(sizing.scaled_down(case), machine.device()).peers()]:
-            if not (ON_CPU and name in FAMILY_OF[case.op].slow_peers(case.op)):
+            if not (ON_CPU and name in slow_peers(case.op)):
                 yield pytest.param(case, name, id=f"{case}: {name}")
 
 

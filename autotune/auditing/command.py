@@ -41,7 +41,7 @@ class Item:
 
 def items_for(target: Target, op: str | None = None, workload: str | None = None) -> list[Item]:
     real = workloads.select(op if workload else None, workload, whole_flux=True)
-    others = [] if workload else [case for family in FAMILIES for case in family.audit_cases()]
+    others = [] if workload else [case for family in FAMILIES for case in family.audited]
     items: dict[Job, Item] = {}
     for case in workloads.only_op([*real, *others], op):
         for plan, job in jobs_of(case, target):

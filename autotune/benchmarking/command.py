@@ -30,7 +30,7 @@ def bench(
     document = results.new_document(clock.device, copy_bandwidth=clock.copy_bandwidth)
     report.warn_if_no_table(clock.device)
     if quick:
-        cases = operators.quick_subset(cases)
+        cases = workloads.quick_subset(cases)
     if math.isfinite(budget):
         cases = workloads.most_valuable_first(cases)
     if not keep_sizes or machine.cpu_work() is machine.CpuWork.TINY:

@@ -51,18 +51,22 @@ def cache_bytes() -> int | None:
     return None
 
 
-def quick_subset(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if FAMILY_OF[case.op].is_quick(case)] or list(cases)
+def slow_peers(op: str) -> set[str]:
+    """Returns those that `bench --quick` leaves out."""
+    family = FAMILY_OF[op]
+    if family.kind == "lists":
+        return {"eager", "compile"}
+    return set() if op in family.headlines else {"compile"}
 
 
 def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], object]]:
     """Compiling a list of hundreds of tensors takes minutes, so that is done for one trial only."""
-    only_one = name == "compile" and not FAMILY_OF[trials[0].case.op].compiles_quickly
+    only_one = name == "compile" and FAMILY_OF[trials[0].case.op].kind == "lists"
     return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
 
 
 def _left_out(case: Case, quick: bool, with_compile: bool) -> set[str]:
-    peers = FAMILY_OF[case.op].slow_peers(case.op) if quick else set()
+    peers = slow_peers(case.op) if quick else set()
     if with_compile and "compile" not in peers:
         return peers
     return peers | {"compile", "compile-contiguous"}
@@ -99,7 +103,7 @@ def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -
         "name": case.name,
         "workload": case.workload,
         "dtype": case.dtype,
-        "shape": FAMILY_OF[case.op].reported_shape(case),
+        "shape": sizing.reported_shape(case),
         "accurate": accurate,
         "launches": len(launches),
         "configs": timed_configs(launches),

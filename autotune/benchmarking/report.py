@@ -16,6 +16,7 @@ from fused_ops_autotune.benchmarking.results import (
     speedup_together,
     tuned_entries,
 )
+from fused_ops_autotune.cases.base import label_of
 from fused_ops_autotune.cases.catalog import FAMILY_OF
 from fused_ops_autotune.terminal import print_table, say
 
@@ -29,8 +30,9 @@ def _op(result: Result) -> str:
 def _key(result: Result) -> tuple[str, str]:
     """Returns its name, and the title of its table."""
     family, shape = FAMILY_OF.get(_op(result)), str(result["shape"])
-    if family is not None and len(result["shape"]) == family.recorded_rank:  # a file may be from another release
-        shape = family.describe_shape(result["shape"])
+    if family is not None and len(result["shape"]) == family.rank:  # a file may be from another release
+        is_a_list = family.kind == "lists"
+        shape = "{:,} tensors, {:,} elements".format(*result["shape"]) if is_a_list else label_of(result["shape"])
     return result["name"], ", ".join(dict.fromkeys([result["workload"], result["dtype"], shape]))
 
 
@@ -61,7 +63,7 @@ def _training_ratios(results: Sequence[Result], peer: str) -> list[float]:
 def _summary_rows(results: Sequence[Result], peer: str) -> list[tuple[object, ...]]:
     by_headline = collections.defaultdict(list)
     for result in results:
-        if headline := FAMILY_OF[_op(result)].headline(_op(result)):
+        if headline := FAMILY_OF[_op(result)].headlines.get(_op(result)):
             by_headline[headline].append(result)
     ratios_of = {}
     for headline, own in by_headline.items():

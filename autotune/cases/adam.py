@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.base import Case, ListTrial, Peers
 from fused_ops_autotune.cases.sampling import Sample
 from torch import Tensor
 from torch.optim import Optimizer
@@ -45,7 +45,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-class AdamTrial(Trial):
+class AdamTrial(ListTrial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         dtypes = dict(case.operands)

@@ -1,15 +1,13 @@
 """Makes the cases of the Adam kernel."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from fused_ops_autotune.cases.base import FLOATS, Case
+from fused_ops_autotune.cases.base import FLOATS, Case, Shapes
 
 from fused_ops.checks import dtype_name
 from fused_ops.ops.adam.moment_codes import SCALE_LISTS
 from fused_ops.ops.adam.rule import ADAM
 
-Shapes = Sequence[Sequence[int]]
 SWITCHES = ("stochastic", "l2", "eps_in_root", "nearest")  # that a shapes file may have
 
 

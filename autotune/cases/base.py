@@ -16,6 +16,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat1
 
 FLOATS = ("float32", "float16", "bfloat16")
 
+Shapes = Sequence[Sequence[int]]
 Peers = dict[str, Callable[[], Callable[[], object]]]
 
 MAX_ELEMENTS = 2**40  # of a case
@@ -57,6 +58,10 @@ def with_backward(cases: Sequence[Case]) -> list[Case]:
     return [variant for case in cases for variant in (case, case.having("backward"))]
 
 
+def label_of(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
 class Trial(abc.ABC):
     """Runs a case on scratch tensors of its own."""
 
@@ -84,11 +89,6 @@ class Trial(abc.ABC):
         wide = torch.float64 if tensor.is_floating_point() else torch.int64
         return tensor.detach().to(self.oracle_device).to(wide, copy=True)
 
-    @staticmethod
-    @abc.abstractmethod
-    def covers(case: Case) -> list[AnyKernel]:
-        """Returns the kernels that the case is there to check and tune. Setting it up may launch others."""
-
     @abc.abstractmethod
     def run(self) -> object:
         """Runs our operator once."""
@@ -103,3 +103,12 @@ class Trial(abc.ABC):
 
         The oracle is computed on the first call only, so judging many configs costs little.
         """
+
+
+class ListTrial(Trial):
+    """Runs a case of a list operator or an optimizer."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def covers(case: Case) -> list[AnyKernel]:
+        """Returns the kernels that the case is there to check and tune. Setting it up may launch others."""

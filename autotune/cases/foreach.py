@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.base import Case, ListTrial, Peers
 from fused_ops_autotune.cases.sampling import Sample, sample_of
 from torch import Tensor
 
@@ -24,12 +24,29 @@ _TORCH_NAMES = {"accumulate": "add_"}
 _SCALAR_KEYWORDS = {"foreach_add": "alpha", "foreach_addcmul": "value", "foreach_addcdiv": "value"}  # by formula
 
 
-class ElementwiseTrial(Trial):
+def _torch_name(op: str) -> str:
+    return _TORCH_NAMES.get(op, op.removeprefix("foreach_"))
+
+
+def oracle_of(op: str) -> Callable[[Sequence[Tensor], float], Tensor]:
+    """Returns torch's method, as a function of one entry's tensors and its scalar. It works in place if `op` does."""
+    operator, method = ELEMENTWISE[op], getattr(Tensor, _torch_name(op))
+    keyword = _SCALAR_KEYWORDS.get(operator.formula.name)
+
+    def oracle(tensors: Sequence[Tensor], scalar: float) -> Tensor:
+        if keyword:
+            return method(*tensors, **{keyword: scalar})
+        return method(*tensors, scalar) if operator.scalars else method(*tensors)
+
+    return oracle
+
+
+class ElementwiseTrial(ListTrial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.operator = operator = ELEMENTWISE[case.op]
-        self.torch_name = _TORCH_NAMES.get(case.op, case.op.removeprefix("foreach_"))
         self.scalar_keyword = _SCALAR_KEYWORDS.get(operator.formula.name)
+        self._one_by_torch = oracle_of(case.op)
         self.lists = []
         for role in operator.arguments:
             dtype = dict(case.operands).get(role.name, case.dtype if role.same_dtype else dtype_name(role.dtypes[0]))
@@ -61,17 +78,11 @@ class ElementwiseTrial(Trial):
         results = getattr(fused_ops, self.case.op)(*self.lists, *scalars)
         return results if self.operator.returns_results else self.lists[0]
 
-    def _one_by_torch(self, tensors: Sequence[Tensor], scalar: float) -> Tensor:
-        method = getattr(Tensor, self.torch_name)
-        if self.scalar_keyword:
-            return method(*tensors, **{self.scalar_keyword: scalar})
-        return method(*tensors, scalar) if self.operator.scalars else method(*tensors)
-
     def _eager(self) -> list[Tensor]:
         return [self._one_by_torch(tensors, scalar) for *tensors, scalar in zip(*self.lists, self.scalars, strict=True)]
 
     def _native(self) -> Callable[[], object]:
-        function = functools.partial(getattr(torch, f"_foreach_{self.torch_name}"), *self.lists)
+        function = functools.partial(getattr(torch, f"_foreach_{_torch_name(self.case.op)}"), *self.lists)
         if not self.operator.scalars:
             return function
         if self.scalar_keyword == "alpha":  # torch has one for the whole list, which is the same work

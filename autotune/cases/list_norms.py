@@ -4,7 +4,7 @@ import functools
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.base import Case, ListTrial, Peers
 from fused_ops_autotune.cases.sampling import Sample
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TENSOR_NORMS, TOTAL_SQ
 from fused_ops.runtime.specs import AnyKernel
 
 
-class NormTrial(Trial):
+class NormTrial(ListTrial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.tensors = [self.random(shape, case.dtype) for shape in case.shapes]
@@ -49,7 +49,7 @@ class NormTrial(Trial):
         return [verdict]
 
 
-class ClipTrial(Trial):
+class ClipTrial(ListTrial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.grads = [self.random(shape, case.dtype) for shape in case.shapes]

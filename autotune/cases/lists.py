@@ -3,26 +3,25 @@
 import dataclasses
 import json
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from fused_ops_autotune.cases import adam_cases, rules
 from fused_ops_autotune.cases.adam import AdamTrial
 from fused_ops_autotune.cases.adam8 import Adam8Trial
-from fused_ops_autotune.cases.adam_cases import Shapes, adam_case, adam_variants, default_adam_case
-from fused_ops_autotune.cases.base import DTYPES, MAX_TENSORS, Case, Trial
+from fused_ops_autotune.cases.adam_cases import adam_case, adam_variants, default_adam_case
+from fused_ops_autotune.cases.base import MAX_TENSORS, Case, ListTrial, Shapes
 from fused_ops_autotune.cases.family import Call, Family, form_in, names_in
 from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
 from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
 from fused_ops_autotune.cases.rules import RULE_OPS, RuleTrial, rule_case, rule_variants
 
-from fused_ops import ArgumentError
 from fused_ops.abi.roles import Role
 from fused_ops.checks import dtype_name
 from fused_ops.ops.list_norms import clipping, norms
 
-_TRIALS: dict[str, type[Trial]] = {
+_TRIALS: dict[str, type[ListTrial]] = {
     **dict.fromkeys(ELEMENTWISE, ElementwiseTrial),
     "foreach_norm": NormTrial,
     "clip_grad_norm_": ClipTrial,
@@ -33,14 +32,29 @@ _TRIALS: dict[str, type[Trial]] = {
 # Name -> [count, shape] of each kind of parameter
 _PARAMETERS = json.loads(Path(__file__).with_name("parameter_shapes.json").read_text())
 PARAMETER_SHAPES = {name: [tuple(s) for count, s in kinds for _ in range(count)] for name, kinds in _PARAMETERS.items()}
-_COMMON_CASES = (
+# The names of the cases that come first in a short run, and of those that `bench --quick` times
+COMMON_CASES = (
     *("adam", "adam stochastic", "adam clip ema", "adam8 stochastic", "foreach_addcmul"),
     *(f"{op} stochastic" for op in RULE_OPS),
 )
-_QUICK_CASES = ("foreach_addcmul_", "adam", "adam stochastic", "adam clip ema")
-_CPU_BYTES = 200e6
+QUICK_CASES = ("foreach_addcmul_", "adam", "adam stochastic", "adam clip ema")
 # Aligned and odd matrices, a stack of them, kernels of convolutions, vectors and nothing
 RULE_SHAPES = [(70, 1160), (33, 130), (3, 24, 40), (40, 9, 3, 3), (24, 30, 1, 1), (1031,), (), (0,)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListFamily(Family):
+    kind: ClassVar[str] = "lists"
+    rank: ClassVar[int] = 2  # a file has the number of tensors, and that of all their elements
+
+    trials: Mapping[str, type[ListTrial]]  # by operator
+    workloads: Mapping[str, Shapes]
+    # Takes a label, the shapes, perhaps a dtype, and whether to include the rarer operators.
+    cases_at: Callable[[str, Shapes, str | None, bool], list[Case]]
+
+    @property
+    def ops(self) -> Collection[str]:
+        return self.trials.keys()
 
 
 def _free_dtypes(roles: Sequence[Role]) -> dict[str, tuple[str, ...]]:
@@ -68,15 +82,15 @@ def list_case(op: str, workload: str, shapes: Shapes, dtype: str, others: str = 
     return Case(op, workload, tuple(map(tuple, shapes)), operands, (f"from-{others}",) if others else ())
 
 
-def _list_cases(workload: str, shapes: Shapes, dtype: str | None, all_ops: bool) -> list[Case]:
-    """Unless `all_ops`, one list is enough for the rarer operators and variants."""
+def _cases_at(workload: str, shapes: Shapes, dtype: str | None, with_rarer: bool) -> list[Case]:
+    """Unless `with_rarer`, one list is enough for the rarer operators and variants."""
     cases = [list_case("foreach_addcmul", workload, shapes, dtype or "bfloat16")]
     if dtype != "int32":
         cases += [default_adam_case(workload, shapes, kind) for kind in ([dtype] if dtype else ["float32", "bfloat16"])]
         cases.append(default_adam_case(workload, shapes, dtype or "float32", "clip", "ema"))
         rounding = ["stochastic"] if dtype in (None, "bfloat16") else []
         cases.append(adam_case(workload, shapes, dtype or "bfloat16", *rounding, moments="int8"))
-    if all_ops or workload == "dit-xl":
+    if with_rarer or workload == "dit-xl":
         rarer = [op for op in LIST_OPS if op != "foreach_addcmul" and dtype in (None, *dtypes_of(op))]
         cases += [list_case(op, workload, shapes, dtype or "float32") for op in rarer]
         cases += [rule_case(op, workload, shapes, dtype or "bfloat16") for op in RULE_OPS if dtype != "int32"]
@@ -113,85 +127,50 @@ def _edge_cases() -> list[Case]:
     return lists
 
 
-class ListFamily(Family):
-    kind = "lists"
-    ops = tuple(_TRIALS)
-    workloads = PARAMETER_SHAPES
-    first_workloads = ("dit-xl", "flux1-lora16", "wan-1.3b")
-    recorded_rank = 2  # the tensors, and all their elements
-    compiles_quickly = False
+def _audited_cases() -> list[Case]:
+    sizes = [(1152, 4), (77,), (0,)]
+    heaviest = adam_case("heaviest", sizes, "float32", "ema", "clip", "l2", moments="int8")
+    return [*_in_every_dtype("dtypes", sizes), heaviest, *_edge_cases()]
 
-    def trial_type(self, op: str) -> type[Trial]:
-        return _TRIALS[op]
 
-    def workload_cases(self, workload: str, dtype: str | None, all_ops: bool, whole: bool) -> list[Case]:
-        shapes = PARAMETER_SHAPES[workload]
-        return _list_cases(workload, shapes[::10] if workload == "flux1" and not whole else shapes, dtype, all_ops)
+def _emulated_cases() -> list[Case]:
+    sizes = [(20000,), (0,), (24,), (1031,)]  # several chunks, whole and partial blocks, and nothing
+    return [
+        *[list_case(op, "small", sizes, "bfloat16") for op in LIST_OPS],
+        *[list_case("foreach_addcmul_", "small", sizes, dtype) for dtype in dtypes_of("foreach_addcmul_")],
+        list_case("foreach_addcmul", "misaligned", sizes, "bfloat16").having("misaligned"),
+        *adam_variants("small", sizes),
+        *rule_variants("small", RULE_SHAPES),
+        adam_case("misaligned", sizes, "bfloat16", "stochastic", "misaligned"),
+    ]
 
-    def shape_cases(self, sizes: tuple[int, ...], op: str | None, dtype: str | None) -> list[Case]:
-        if op not in self.ops or len(sizes) != 3:
-            return []
-        label = "x".join(map(str, sizes))
-        if sizes[0] > MAX_TENSORS:
-            raise ArgumentError(f"shape is {label!r}, which is too large; expected at most {MAX_TENSORS:,} tensors")
-        return _list_cases(label, [sizes[1:]] * sizes[0], dtype, all_ops=True)
 
-    def small_cases(self) -> list[Case]:
-        return _in_every_dtype("small", [(96, 130), (0,), (1031,), (7,), (3, 5, 2, 2)])
+def _recorded(call: Call) -> list[Case]:
+    op, (tensors, elements), operands = call["op"], call["shape"], call["operands"]
+    if tensors > MAX_TENSORS:
+        raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
+    options: tuple[str, ...] = ()
+    shape: tuple[int, ...] = (math.ceil(elements / tensors),)
+    if op in RULE_OPS:
+        options, shape = names_in(call, "options", rules.SWITCHES), (math.ceil(shape[0] / 1024), 1024)
+        allowed = rules.recorded_dtypes(op, operands)
+    elif op in LIST_OPS:
+        allowed = LIST_OPS[op]
+    else:
+        options = names_in(call, "options", adam_cases.SWITCHES)
+        operands = {"steps": "float32"} | operands
+        allowed = adam_cases.recorded_dtypes(operands, is_coded=op == "adam8")
+    forms = tuple((name, form_in(operands, name, dtypes)) for name, dtypes in allowed.items())
+    return [Case(op, "recorded", (shape,) * tensors, forms, options)]
 
-    def audit_cases(self) -> list[Case]:
-        sizes = [(1152, 4), (77,), (0,)]
-        heaviest = adam_case("heaviest", sizes, "float32", "ema", "clip", "l2", moments="int8")
-        return [*_in_every_dtype("dtypes", sizes), heaviest, *_edge_cases()]
 
-    def recorded_cases(self, call: Call) -> list[Case]:
-        op, (tensors, elements), operands = call["op"], call["shape"], call["operands"]
-        if tensors > MAX_TENSORS:
-            raise ValueError(f"it has {tensors:,} tensors, more than the limit of {MAX_TENSORS:,}")
-        options: tuple[str, ...] = ()
-        shape: tuple[int, ...] = (math.ceil(elements / tensors),)
-        if op in RULE_OPS:
-            options, shape = names_in(call, "options", rules.SWITCHES), (math.ceil(shape[0] / 1024), 1024)
-            allowed = rules.recorded_dtypes(op, operands)
-        elif op in LIST_OPS:
-            allowed = LIST_OPS[op]
-        else:
-            options = names_in(call, "options", adam_cases.SWITCHES)
-            operands = {"steps": "float32"} | operands
-            allowed = adam_cases.recorded_dtypes(operands, is_coded=op == "adam8")
-        forms = tuple((name, form_in(operands, name, dtypes)) for name, dtypes in allowed.items())
-        return [Case(op, "recorded", (shape,) * tensors, forms, options)]
-
-    def cut_for_cpu(self, case: Case) -> Case:
-        # Tensors are listed kind by kind, so a shuffle keeps the mix.
-        shuffled = random.Random(0).sample(case.shapes, len(case.shapes))
-        kept, wanted = [], _CPU_BYTES / DTYPES[case.dtype].itemsize
-        while shuffled and wanted > 0:
-            kept.append(shuffled.pop())
-            wanted -= math.prod(kept[-1])
-        return dataclasses.replace(case, shapes=tuple(kept))
-
-    def scaled_down(self, case: Case) -> Case:
-        kept = case.shapes[:: math.ceil(len(case.shapes) / 6)]
-        if case.op in RULE_OPS:  # which may treat matrices in their own way
-            return dataclasses.replace(case, shapes=tuple(tuple(min(size, 64) for size in shape) for shape in kept))
-        return dataclasses.replace(case, shapes=tuple((min(math.prod(shape), 4096),) for shape in kept))
-
-    def reported_shape(self, case: Case) -> list[int]:
-        return [len(case.shapes), case.elements]
-
-    def describe_shape(self, shape: Sequence[int]) -> str:
-        return "{:,} tensors, {:,} elements".format(*shape)
-
-    def elements_of(self, shape: Sequence[int]) -> int:
-        return shape[1]
-
-    def is_quick(self, case: Case) -> bool:
-        return case.workload == "dit-xl" and case.name in _QUICK_CASES
-
-    def slow_peers(self, op: str) -> set[str]:
-        return {"eager", "compile"}
-
-    def priority(self, case: Case) -> int:
-        is_rare = case.name not in _COMMON_CASES
-        return super().priority(case) + (len(self.workloads) if is_rare else 0)
+FAMILY = ListFamily(
+    trials=_TRIALS,
+    workloads=PARAMETER_SHAPES | {"flux1": PARAMETER_SHAPES["flux1"][::10]},  # to fit one device
+    first_workloads=("dit-xl", "flux1-lora16", "wan-1.3b"),
+    cases_at=_cases_at,
+    checked=_in_every_dtype("small", [(96, 130), (0,), (1031,), (7,), (3, 5, 2, 2)]),
+    audited=_audited_cases(),
+    emulated=_emulated_cases(),
+    recorded=_recorded,
+)

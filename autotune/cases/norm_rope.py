@@ -5,23 +5,32 @@ A table may be "half" as wide as what turns, "stepped" as a complex one is, "per
 "layer", "no-norm" and "halves". The settings are `rotary_dim`, and `start`, before which no token turns.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune.cases.base import FLOATS, Case, Trial, with_backward
+from fused_ops_autotune.cases.base import FLOATS, Case, label_of, with_backward
 from fused_ops_autotune.cases.family import Call, form_in, names_in
-from fused_ops_autotune.cases.rows import RowFamily, RowTrial, Tensors
+from fused_ops_autotune.cases.rows import (
+    Arguments,
+    Oracle,
+    Random,
+    RowFamily,
+    RowTrial,
+    Shape,
+    Tensors,
+    as_recorded,
+    joined_shape,
+    own_kernel,
+)
 from torch import Tensor
 
 import fused_ops
-from fused_ops.ops.norm_rope import configs
 from fused_ops.ops.norm_rope.formula import BIASES, STREAMS, TABLES, WEIGHTS, WIDEST_HEAD, Operands
-from fused_ops.rows.reductions import COLUMN_SUMS
-from fused_ops.runtime.specs import AnyKernel
 
+_COMPLEX_TABLE = "float32 half stepped"
+_PerStream = Tensor | tuple[Tensor, Tensor]
 _OPTIONS = ("layer", "no-norm", "halves")
 _TABLE_LAYOUTS = (
     "half",
@@ -34,14 +43,14 @@ _TABLE_LAYOUTS = (
 )
 
 
-def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: str | None) -> Tensor:
+def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, norm: str | None) -> Tensor:
     is_across = any(one is not None and len(one) != x.shape[-1] for one in (weight, bias))
     rows = x.flatten(2) if is_across else x
     weight, bias = (None if one is None else one.to(x.dtype) for one in (weight, bias))
     if norm == "rms":
-        rows = F.rms_norm(rows, rows.shape[-1:], weight, 1e-6)
+        rows = F.rms_norm(rows, rows.shape[-1:], weight, eps)
     elif norm == "layer":
-        rows = F.layer_norm(rows, rows.shape[-1:], weight, bias, 1e-6)
+        rows = F.layer_norm(rows, rows.shape[-1:], weight, bias, eps)
     return rows.reshape(x.shape)
 
 
@@ -58,97 +67,102 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return (x * cos + partners * sin).to(x.dtype)
 
 
-def eager(*, norm: str | None, interleaved: bool, rotary_dim: int, start: int, **given: Tensor) -> Tensors:
-    streams = [
-        _normalised(given[x], given.get(weight), given.get(bias), norm)
-        for x, weight, bias in zip(STREAMS, WEIGHTS, BIASES, strict=True)
-        if x in given
-    ]
-    out = torch.cat(streams, 1) if len(streams) > 1 else streams[0]
-    if "cos" not in given:
-        return {"out": out}
-    turned = _rotated(out[:, start:, :, :rotary_dim], given["cos"], given["sin"], interleaved)
+def _norm_rope(
+    x: _PerStream,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    weight: _PerStream | None = None,
+    bias: _PerStream | None = None,
+    eps: float = 1e-6,
+    norm: str | None = "rms",
+    interleaved: bool = True,
+    rotary_dim: int | None = None,
+    start: int = 0,
+) -> Tensor:
+    streams = x if isinstance(x, tuple) else (x,)
+    weights, biases = (one if isinstance(one, tuple) else (one,) * len(streams) for one in (weight, bias))
+    normalised = [_normalised(*one, eps, norm) for one in zip(streams, weights, biases, strict=True)]
+    out = torch.cat(normalised, 1) if len(streams) > 1 else normalised[0]
+    if cos is None or sin is None:
+        return out
+    cos, sin = (table if table.dim() == 4 else table[None, :, None] for table in (cos, sin))
+    stop, rotary_dim = start + cos.shape[1], rotary_dim or out.shape[-1]
+    turned = _rotated(out[:, start:stop, :, :rotary_dim], cos, sin, interleaved)
     if rotary_dim < out.shape[-1]:
-        turned = torch.cat([turned, out[:, start:, :, rotary_dim:]], -1)
-    return {"out": torch.cat([out[:, :start], turned], 1) if start else turned}
+        turned = torch.cat([turned, out[:, start:stop, :, rotary_dim:]], -1)
+    if start:
+        turned = torch.cat([out[:, :start], turned], 1)
+    return torch.cat([turned, out[:, stop:]], 1) if stop < out.shape[1] else turned
 
 
-def ours(*, norm: str | None, interleaved: bool, rotary_dim: int, start: int, **given: Tensor) -> Tensors:
-    x, weight, bias = (
-        (given[first], given[last]) if last in given else given.get(first) for first, last in (STREAMS, WEIGHTS, BIASES)
-    )
-    options: dict[str, Any] = {"norm": norm, "interleaved": interleaved, "rotary_dim": rotary_dim, "start": start}
-    assert x is not None
-    return {"out": fused_ops.norm_rope(x, given.get("cos"), given.get("sin"), weight, bias, **options)}
-
-
-def _copied(x: Tensor, last_x: Tensor | None = None, **_: Any) -> Tensors:
+def _copied(x: _PerStream, **_: Any) -> Tensor:
     """Only moves x to a new tensor, which is the least that any implementation does."""
-    return {"out": x.clone() if last_x is None else torch.cat([x, last_x], 1)}
+    return torch.cat(x, 1) if isinstance(x, tuple) else x.clone()
 
 
-class RopeTrial(RowTrial):
-    eager, ours = staticmethod(eager), staticmethod(ours)
-    streams, constants = STREAMS, TABLES
+def _start(case: Case) -> int:
+    return dict(case.settings).get("start", 0)
 
-    def __init__(self, case: Case, device: torch.device) -> None:
-        batch, _, heads, width = case.shapes[0]
-        settings = dict(case.settings)
-        self._start, self._rotary_dim = settings.get("start", 0), settings.get("rotary_dim", width)
-        super().__init__(case, device, {"out": (batch, sum(shape[1] for shape in case.shapes), heads, width)})
-        if self.backward and "no-norm" in case.options:
-            self.bytes_moved -= sum(self.given[name].nbytes for name in STREAMS if name in self.given)
 
-    @staticmethod
-    def covers(case: Case) -> list[AnyKernel]:
-        if "backward" not in case.options:
-            return [configs.FORWARD]
-        summed = [name for name, _ in case.operands if name in (*WEIGHTS, *BIASES) and name not in case.frozen]
-        return [configs.BACKWARD, COLUMN_SUMS] if summed and "frozen" not in case.options else [configs.BACKWARD]
+def _rotary_dim(case: Case) -> int:
+    return dict(case.settings).get("rotary_dim", case.shapes[0][-1])
 
-    def _stream(self, shape: Sequence[int], dtype: str, layout: str = "") -> Tensor:
-        batch, seq, heads, width = shape
-        if layout == "packed":
-            return self.random((batch, seq, 9, heads, width), dtype)[:, :, 1]
-        if layout == "heads-first":
-            return self.random((batch, heads, seq, width), dtype).transpose(1, 2)
-        return self.random(shape, dtype)
 
-    def _tables(self, dtype: str, *words: str) -> Tensors:
-        """Any numbers will do, and unrelated ones show a wrong entry."""
-        batch, _, heads, _ = self.case.shapes[0]
-        rows = batch if "per-sample" in words else 1, self.tokens - self._start, heads if "per-head" in words else 1
-        entries = self._rotary_dim // 2 if "half" in words else self._rotary_dim
-        if "stepped" in words:
-            return dict(zip(TABLES, self.random((*rows, entries, 2), dtype).unbind(-1), strict=True))
-        return {name: self.random((*rows, entries), dtype) for name in TABLES}
+def _stream(random: Random, shape: Shape, dtype: str, layout: str = "") -> Tensor:
+    batch, seq, heads, width = shape
+    if layout == "packed":
+        return random((batch, seq, 9, heads, width), dtype)[:, :, 1]
+    if layout == "heads-first":
+        return random((batch, heads, seq, width), dtype).transpose(1, 2)
+    return random(shape, dtype)
 
-    def operands(self) -> Tensors:
-        _, _, heads, width = self.case.shapes[0]
-        forms = {name: form.split() for name, form in self.case.operands}
-        is_across = any("across" in words for words in forms.values())
-        given = {
-            name: self._stream(shape, *forms[name]) for name, shape in zip(STREAMS, self.case.shapes, strict=False)
-        }
-        for name in (*WEIGHTS, *BIASES):
-            if name in forms:
-                given[name] = self.random((heads * width if is_across else width,), forms[name][0])
-        return given | (self._tables(*forms["cos"]) if "cos" in forms else {})
 
-    def other_peers(self) -> dict[str, Callable[..., Tensors]]:
-        return {} if self.backward else {"copy": _copied}
+def _tables(case: Case, random: Random, dtype: str, *words: str) -> Tensors:
+    """Any numbers will do, and unrelated ones show a wrong entry."""
+    batch, tokens, heads, _ = joined_shape(case)
+    rows = batch if "per-sample" in words else 1, tokens - _start(case), heads if "per-head" in words else 1
+    entries = _rotary_dim(case) // 2 if "half" in words else _rotary_dim(case)
+    if "stepped" in words:
+        return dict(zip(TABLES, random((*rows, entries, 2), dtype).unbind(-1), strict=True))
+    return {name: random((*rows, entries), dtype) for name in TABLES}
 
-    def first_token(self, name: str) -> int:
-        return {"last_x": self.case.shapes[0][1], "cos": self._start, "sin": self._start}.get(name, 0)
 
-    def keywords(self, rows: slice) -> dict[str, Any]:
-        options = self.case.options
-        return {
-            "norm": "layer" if "layer" in options else None if "no-norm" in options else "rms",
-            "interleaved": "halves" not in options,
-            "rotary_dim": self._rotary_dim,
-            "start": max(0, min(self._start, rows.stop) - rows.start),
-        }
+def _operands(case: Case, random: Random) -> Tensors:
+    _, _, heads, width = case.shapes[0]
+    forms = {name: form.split() for name, form in case.operands}
+    is_across = any("across" in words for words in forms.values())
+    given = {name: _stream(random, shape, *forms[name]) for name, shape in zip(STREAMS, case.shapes, strict=False)}
+    for name in (*WEIGHTS, *BIASES):
+        if name in forms:
+            given[name] = random((heads * width if is_across else width,), forms[name][0])
+    return given | (_tables(case, random, *forms["cos"]) if "cos" in forms else {})
+
+
+def _arguments(case: Case, operands: Tensors, tokens: slice) -> Arguments:
+    per_stream = {
+        first: (operands[first], operands[last]) if last in operands else operands.get(first)
+        for first, last in (STREAMS, WEIGHTS, BIASES)
+    }
+    return {
+        **per_stream,
+        **{name: operands.get(name) for name in TABLES},
+        "norm": "layer" if "layer" in case.options else None if "no-norm" in case.options else "rms",
+        "interleaved": "halves" not in case.options,
+        "rotary_dim": _rotary_dim(case),
+        "start": max(0, min(_start(case), tokens.stop) - tokens.start),
+    }
+
+
+def _kernels(case: Case) -> list[str]:
+    summed = [name for name, _ in case.operands if name in (*WEIGHTS, *BIASES) and name not in case.frozen]
+    if summed and "backward" in case.options and "frozen" not in case.options:
+        return [*own_kernel(case), "column_sums"]
+    return own_kernel(case)
+
+
+def _bytes_spared(case: Case, operands: Tensors) -> int:
+    """The backward of a rotation alone does not read x."""
+    return sum(operands[name].nbytes for name in STREAMS if name in operands) if "no-norm" in case.options else 0
 
 
 def rope_case(
@@ -175,23 +189,34 @@ def rope_case(
     return Case("norm_rope", workload, shapes, tuple(forms.items()), options, settings=tuple(settings.items()))
 
 
-def _workloads(dtype: str) -> dict[str, Case]:
-    complex_table = "float32 half stepped"
-    cases = [
-        rope_case("flux1", (1, 4608, 24, 128), dtype, lead=512),
-        rope_case("flux2", (1, 4608, 48, 128), dtype, x="packed"),
-        rope_case("qwen-image", (1, 4608, 24, 128), dtype, lead=512, table=complex_table),
-        rope_case("z-image", (1, 4608, 30, 128), dtype, table=f"{complex_table} per-sample"),
-        rope_case("wan-14b", (1, 75600, 40, 128), dtype, weight="across", table=complex_table),
-        rope_case("cogvideox", (2, 17776, 48, 64), dtype, "layer", start=226),
-        rope_case("cosmos", (1, 56320, 32, 128), dtype, "halves"),
-    ]
-    return {case.workload: case for case in cases}
+_SHAPES: dict[str, Shape] = {
+    "flux1": (1, 4608, 24, 128),
+    "flux2": (1, 4608, 48, 128),
+    "qwen-image": (1, 4608, 24, 128),
+    "z-image": (1, 4608, 30, 128),
+    "wan-14b": (1, 75600, 40, 128),
+    "cogvideox": (2, 17776, 48, 64),
+    "cosmos": (1, 56320, 32, 128),
+}
+# Workload -> its keywords for `rope_case`
+_FORMS: dict[str, dict[str, Any]] = {
+    "flux1": {"lead": 512},
+    "flux2": {"x": "packed"},
+    "qwen-image": {"lead": 512, "table": _COMPLEX_TABLE},
+    "z-image": {"table": f"{_COMPLEX_TABLE} per-sample"},
+    "wan-14b": {"weight": "across", "table": _COMPLEX_TABLE},
+    "cogvideox": {"start": 226},
+}
+_OPTIONS_OF = {"cogvideox": ["layer"], "cosmos": ["halves"]}
 
 
-def variants(workload: str, batch: int = 2, tokens: int = 19) -> list[Case]:
+def _workload_case(workload: str, shape: Shape, dtype: str) -> Case:
+    return rope_case(workload, shape, dtype, *_OPTIONS_OF.get(workload, []), **_FORMS.get(workload, {}))
+
+
+def _variants(workload: str, tokens: int) -> list[Case]:
     """Returns cases that have every dtype, layout and option at least once."""
-    rows = batch, tokens
+    rows = 2, tokens
     cases = [
         *[rope_case(workload, (*rows, 6, 128), dtype, lead=5) for dtype in FLOATS],
         rope_case(workload, (*rows, 3, 80), "float32", "layer", "halves", x="heads-first", rotary_dim=20, start=4),
@@ -204,64 +229,60 @@ def variants(workload: str, batch: int = 2, tokens: int = 19) -> list[Case]:
     return with_backward(cases)
 
 
-class RopeFamily(RowFamily):
-    ops = ("norm_rope",)
-    workloads = first_workloads = tuple(_workloads("bfloat16"))
-    recorded_rank = 4
+def _edge_cases() -> list[Case]:
+    edges = [
+        rope_case("ones", (1, 1, 1, 2), "bfloat16"),
+        rope_case("widest-head", (1, 9, 3, WIDEST_HEAD), "float32", "layer"),
+        rope_case("past-2^31", (6, 75600, 40, 128), "bfloat16", x="heads-first"),
+        rope_case("misaligned", (2, 100, 24, 128), "bfloat16").having("misaligned"),
+    ]
+    frozen = [_workload_case(name, shape, "bfloat16").having("backward", "frozen") for name, shape in _SHAPES.items()]
+    return [*with_backward(edges), *frozen]
 
-    def trial_type(self, op: str) -> type[Trial]:
-        return RopeTrial
 
-    def resized(self, case: Case, batch: int, tokens: int) -> Case:
-        settings = {name: min(value, tokens // 4) if name == "start" else value for name, value in case.settings}
-        return dataclasses.replace(super().resized(case, batch, tokens), settings=tuple(settings.items()))
+def _recorded(call: Call) -> list[Case]:
+    (batch, tokens, heads, width), operands = call["shape"], call["operands"]
+    if "x" not in operands or not operands.keys() <= set(Operands._fields):
+        raise ValueError(f"the operands are {', '.join(operands)}; expected some of {', '.join(Operands._fields)}")
+    forms = {}
+    for name in Operands._fields:
+        if name == "cos" and name in operands:
+            forms[name] = form_in(operands, name, (*FLOATS, "float64"), _TABLE_LAYOUTS).replace("64", "32")
+        elif name in operands and name != "sin":
+            forms[name] = form_in(operands, name, FLOATS, () if name in STREAMS else ("across",))
+    rotary_dim = call.get("rotary_dim", width)
+    if type(rotary_dim) is not int or rotary_dim < 1:
+        raise ValueError(f"rotary_dim is {rotary_dim!r}; expected a positive integer")
+    lengths = [tokens // 8 + 1, tokens] if "last_x" in operands else [tokens]
+    case = Case(
+        op="norm_rope",
+        workload=label_of(call["shape"]),
+        shapes=tuple((batch, length, heads, width) for length in lengths),
+        operands=tuple(forms.items()),
+        options=names_in(call, "options", _OPTIONS),
+        settings=(("rotary_dim", rotary_dim),),
+    )
+    with fused_ops.use_backend("torch"):  # the operator's own checks refuse what does not go together
+        RowTrial(FAMILY, case, torch.device("meta")).run()
+    return as_recorded(case, call, TABLES)
 
-    def workload_cases(self, workload: str, dtype: str | None, all_ops: bool, whole: bool) -> list[Case]:
-        return with_backward([_workloads(dtype or "bfloat16")[workload]])
 
-    def shape_cases(self, sizes: tuple[int, ...], op: str | None, dtype: str | None) -> list[Case]:
-        if len(sizes) != 4:
-            return []
-        return with_backward([rope_case(self.describe_shape(sizes), sizes, dtype or "bfloat16")])
-
-    def small_cases(self) -> list[Case]:
-        return variants("small")
-
-    def audit_cases(self) -> list[Case]:
-        edges = [
-            rope_case("ones", (1, 1, 1, 2), "bfloat16"),
-            rope_case("widest-head", (1, 9, 3, WIDEST_HEAD), "float32", "layer"),
-            rope_case("past-2^31", (6, 75600, 40, 128), "bfloat16", x="heads-first"),
-            rope_case("misaligned", (2, 100, 24, 128), "bfloat16").having("misaligned"),
-        ]
-        frozen = [case.having("backward", "frozen") for case in _workloads("bfloat16").values()]
-        return [*variants("options", tokens=100), *with_backward(edges), *frozen]
-
-    def headline(self, op: str) -> str | None:
-        return op
-
-    def recorded_cases(self, call: Call) -> list[Case]:
-        (batch, tokens, heads, width), operands = call["shape"], call["operands"]
-        if "x" not in operands or not operands.keys() <= set(Operands._fields):
-            raise ValueError(f"the operands are {', '.join(operands)}; expected some of {', '.join(Operands._fields)}")
-        forms = {}
-        for name in Operands._fields:
-            if name == "cos" and name in operands:
-                forms[name] = form_in(operands, name, (*FLOATS, "float64"), _TABLE_LAYOUTS).replace("64", "32")
-            elif name in operands and name != "sin":
-                forms[name] = form_in(operands, name, FLOATS, () if name in STREAMS else ("across",))
-        rotary_dim = call.get("rotary_dim", width)
-        if type(rotary_dim) is not int or rotary_dim < 1:
-            raise ValueError(f"rotary_dim is {rotary_dim!r}; expected a positive integer")
-        lengths = [tokens // 8 + 1, tokens] if "last_x" in operands else [tokens]
-        case = Case(
-            op="norm_rope",
-            workload=self.describe_shape(call["shape"]),
-            shapes=tuple((batch, length, heads, width) for length in lengths),
-            operands=tuple(forms.items()),
-            options=names_in(call, "options", _OPTIONS),
-            settings=(("rotary_dim", rotary_dim),),
-        )
-        with fused_ops.use_backend("torch"):  # the operator's own checks refuse what does not go together
-            RopeTrial(case, torch.device("meta")).run()
-        return self.as_recorded(case, call)
+FAMILY = RowFamily(
+    oracles={"norm_rope": Oracle(_norm_rope)},
+    rank=4,
+    operands=_operands,
+    arguments=_arguments,
+    streams=STREAMS,
+    constants=TABLES,
+    first_tokens=lambda case: {"last_x": case.shapes[0][1], "cos": _start(case), "sin": _start(case)},
+    kernels=_kernels,
+    bytes_spared=_bytes_spared,
+    other_peers=lambda case, device: {} if "backward" in case.options else {"copy": _copied},
+    workloads=_SHAPES,
+    first_workloads=tuple(_SHAPES),
+    cases_at=lambda workload, shape, dtype, with_unused: with_backward([_workload_case(workload, shape, dtype)]),
+    checked=_variants("small", tokens=19),
+    audited=[*_variants("options", tokens=100), *_edge_cases()],
+    recorded=_recorded,
+    headlines={"norm_rope": "norm_rope"},
+)

@@ -1,23 +1,88 @@
-"""What the families of row operators share: trials that go through autograd, and shapes that start with B and S."""
+"""The entry of a family of row operators, and the one trial that runs all such families.
 
-import abc
+A shape starts with B and S. An operand that has tokens has them along its second dimension.
+"""
+
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.base import Case, Peers, Trial, with_backward
+from fused_ops_autotune.cases.base import DTYPES, Case, Peers, Trial, with_backward
 from fused_ops_autotune.cases.family import Call, Family, names_in
 from torch import Tensor
 
+import fused_ops
 from fused_ops import torch_internals
 
-_CPU_ELEMENTS = 2**25  # 64 MiB in 16 bits
-
+Shape = tuple[int, ...]
 Tensors = dict[str, Tensor]
+Arguments = dict[str, Any]  # of a public function, by keyword
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+Random = Callable[[Sequence[int], str], Tensor]  # makes a tensor of that shape and dtype
+
+
+class Oracle(NamedTuple):
+    """Holds the expression that a model would have. Given float64 it is the oracle, and otherwise the peer `eager`."""
+
+    function: Function  # with the arguments and the results of the public function
+    results: tuple[str, ...] = ("out",)
+    stored: str | None = None  # a result whose rounded value the others depend on. `function` then takes it as `stored`
+
+
+def joined_shape(case: Case) -> Shape:
+    """Returns the shape of the case's streams, joined along their tokens."""
+    batch, _, *widths = case.shapes[0]
+    return batch, sum(shape[1] for shape in case.shapes), *widths
+
+
+def own_kernel(case: Case) -> list[str]:
+    return [f"{case.op}_backward" if "backward" in case.options else f"{case.op}_forward"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowFamily(Family):
+    kind: ClassVar[str] = "rows"
+
+    oracles: Mapping[str, Oracle]  # by the name of the public function
+    workloads: Mapping[str, Shape]
+    # Takes a label, a shape, a dtype, and whether to include the operators and options that such a model does not use.
+    cases_at: Callable[[str, Shape, str, bool], list[Case]]
+    operands: Callable[[Case, Random], Tensors]
+    # Makes a call's arguments from the operands, which hold only those tokens of each sample.
+    arguments: Callable[[Case, Tensors, slice], Arguments] = lambda case, operands, tokens: dict(operands)
+    kernels: Callable[[Case], list[str]] = own_kernel  # that a case is there to check and tune
+    rank: int = 3  # of a shape
+    result_shape: Callable[[Case], Shape] = joined_shape
+    streams: tuple[str, ...] = ("x",)  # the operands that keep their gradients in a "frozen" case
+    constants: tuple[str, ...] = ()  # the operands that never have a gradient
+    first_tokens: Callable[[Case], Mapping[str, int]] = lambda case: {}  # of the operands that start after the result
+    # What backward need not move, of reading every operand and result once and writing every gradient.
+    bytes_spared: Callable[[Case, Tensors], int] = lambda case, operands: 0
+    other_peers: Callable[[Case, torch.device], Mapping[str, Function]] = lambda case, device: {}
+
+    @property
+    def ops(self) -> Collection[str]:
+        return self.oracles.keys()
+
+
+def as_recorded(case: Case, call: Call, constants: Collection[str] = ()) -> list[Case]:
+    """A forward's record stands for its whole backward too. A record with `frozen` is of a backward alone."""
+    if "frozen" not in call:
+        return with_backward([case])
+    names = [name for name, _ in case.operands if name not in constants]
+    frozen = names_in(call, "frozen", names)
+    if len(frozen) == len(names):
+        raise ValueError("it is a backward with nothing to compute")
+    return [dataclasses.replace(case.having("backward"), frozen=frozen)]
+
+
+def unrounded(arguments: Arguments) -> Arguments:
+    """Asks for float64 wherever an argument names a dtype, so that an oracle does not round its result."""
+    return {name: torch.float64 if isinstance(value, torch.dtype) else value for name, value in arguments.items()}
 
 
 def _is_per_token(tensor: Tensor) -> bool:
@@ -25,59 +90,47 @@ def _is_per_token(tensor: Tensor) -> bool:
 
 
 class RowTrial(Trial):
-    """An operand that has tokens has them along its second dimension."""
-
-    eager: Callable[..., Tensors]  # the expression that a model would have. Given float64, it is the oracle
-    ours: Callable[..., Tensors]
-    streams: tuple[str, ...]  # the operands that keep their gradients when the others are frozen
-    constants: tuple[str, ...] = ()  # those that never have one
-
-    def __init__(self, case: Case, device: torch.device, results: Mapping[str, Sequence[int]]) -> None:
-        """`results` has their shapes."""
+    def __init__(self, family: RowFamily, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
+        self.family, self.oracle = family, family.oracles[case.op]
         self.backward = "backward" in case.options
-        self.tokens = sum(shape[1] for shape in case.shapes)
-        self.given = self.operands()
+        self.tokens = joined_shape(case)[1]
+        self.given = family.operands(case, self.random)
+        frozen = {*case.frozen, *family.constants}
+        if "frozen" in case.options:
+            frozen |= self.given.keys() - family.streams
         for name, tensor in self.given.items():
-            frozen = name in (*case.frozen, *self.constants) or ("frozen" in case.options and name not in self.streams)
-            tensor.requires_grad_(self.backward and not frozen)
-        used = [name for name in results if self.backward and name not in case.unused]
-        self.incoming = {name: self.random(results[name], case.dtype) for name in used}
+            tensor.requires_grad_(self.backward and name not in frozen)
+        result_shape = family.result_shape(case)
+        used = [name for name in self.oracle.results if self.backward and name not in case.unused]
+        self.incoming = {name: self.random(result_shape, case.dtype) for name in used}
         self._expected: Tensors = {}
         self._expected_from: Tensor | None = None
 
         read = sum(tensor.nbytes for tensor in self.given.values())
-        elements = sum(map(math.prod, results.values()))
-        written = elements * next(iter(self.given.values())).element_size()
+        elements = len(self.oracle.results) * math.prod(result_shape)
+        written = elements * DTYPES[case.dtype].itemsize
         self.bytes_moved = read + written
         if self.backward:
-            self.bytes_moved += sum(tensor.nbytes for name, tensor in self.given.items() if name not in self.constants)
+            gradients = sum(tensor.nbytes for name, tensor in self.given.items() if name not in family.constants)
+            self.bytes_moved += gradients - family.bytes_spared(case, self.given)
         storages = sum(tensor.untyped_storage().nbytes() for tensor in self.given.values())
         self.bytes_held = storages + 2 * written + 4 * elements
 
-    @abc.abstractmethod
-    def operands(self) -> Tensors: ...
+    def arguments(self) -> Arguments:
+        return self.family.arguments(self.case, self.given, slice(0, self.tokens))
 
-    @abc.abstractmethod
-    def keywords(self, rows: slice) -> dict[str, Any]:
-        """Returns the other arguments of `eager` and `ours`, for those rows of each sample."""
-
-    def first_token(self, name: str) -> int:
-        """Returns the result's row at which an operand's tokens start."""
-        return 0
-
-    def stored(self, results: Tensors) -> Tensor | None:
-        """Returns a rounded result that the other results depend on, if any. The oracle gets it as `stored`."""
-        return None
-
-    def other_peers(self) -> dict[str, Callable[..., Tensors]]:
-        return {}
+    def _named(self, results: Tensor | tuple[Tensor, ...]) -> Tensors:
+        return dict(zip(self.oracle.results, results if isinstance(results, tuple) else [results], strict=True))
 
     def _runner(
-        self, function: Callable[..., Tensors], given: Tensors, incoming: Tensors, rows: slice | None = None
+        self, function: Function, arguments: Arguments, given: Tensors, incoming: Tensors
     ) -> Callable[[], Tensors]:
-        """For a backward, forward runs once, here."""
-        forward = functools.partial(function, **given, **self.keywords(rows or slice(0, self.tokens)))
+        """Returns a function that runs the case's pass. For a backward, forward runs once, here."""
+
+        def forward() -> Tensors:
+            return self._named(function(**arguments))
+
         if not self.backward:
             return forward
         results = forward()
@@ -92,28 +145,35 @@ class RowTrial(Trial):
 
         return backward
 
+    def _whole_runner(self, function: Function) -> Callable[[], Tensors]:
+        return self._runner(function, self.arguments(), self.given, self.incoming)
+
     @functools.cached_property
     def _run(self) -> Callable[[], Tensors]:
-        return self._runner(self.ours, self.given, self.incoming)
+        return self._whole_runner(getattr(fused_ops, self.case.op))
 
     def run(self) -> Tensors:
         return self._run()
 
-    def _peer(self, function: Callable[..., Tensors]) -> Callable[[], object]:
+    def _peer(self, function: Function) -> Callable[[], object]:
         with torch_internals.repeatable_backward():
-            run = self._runner(function, self.given, self.incoming)
+            run = self._whole_runner(function)
             run()
         return run
 
     def peers(self) -> Peers:
-        functions = {"eager": self.eager, "compile": torch.compile(self.eager, dynamic=False), **self.other_peers()}
+        functions = {
+            "eager": self.oracle.function,
+            "compile": torch.compile(self.oracle.function, dynamic=False),
+            **self.family.other_peers(self.case, self.device),
+        }
         return {name: functools.partial(self._peer, function) for name, function in functions.items()}
 
     def _part(self, name: str, tensor: Tensor, rows: slice) -> Tensor:
         """Returns a view of what an operand, a result or a gradient has of those rows."""
         if not _is_per_token(tensor) or rows == slice(0, self.tokens):
             return tensor
-        first = self.first_token(name.removeprefix("d_"))
+        first = self.family.first_tokens(self.case).get(name.removeprefix("d_"), 0)
         return tensor[:, max(0, rows.start - first) : max(0, rows.stop - first)]
 
     def _oracle(self, stored: Tensor | None, rows: slice) -> Tensors:
@@ -125,14 +185,27 @@ class RowTrial(Trial):
                 for name, tensor in tensors.items()
             }
 
-        given = exact_rows(self.given | ({} if stored is None else {"stored": stored}))
-        return self._runner(self.eager, given, exact_rows(self.incoming), rows)()
+        given = exact_rows(self.given)
+        arguments = unrounded(self.family.arguments(self.case, given, rows))
+        if stored is not None:
+            arguments |= exact_rows({"stored": stored})
+        return self._runner(self.oracle.function, arguments, given, exact_rows(self.incoming))()
+
+    def _stored(self, results: Tensors) -> Tensor | None:
+        if self.oracle.stored is None:
+            return None
+        if self.backward:
+            with torch.no_grad():
+                results = self._named(getattr(fused_ops, self.case.op)(**self.arguments()))
+        return results[self.oracle.stored]
 
     def _pieces(self) -> list[slice]:
         """Cuts up the rows, so that float64 needs little memory."""
         piece_elements = 2**18 if self.oracle_device.type == "cpu" else 2**25  # a CPU is quickest within its caches
         pieces = min(self.tokens, max(1, self.case.elements // piece_elements))
         if any(shape[1] == 1 for shape in self.case.shapes):  # such a stream cannot be told from a broadcast operand
+            pieces = 1
+        if not any(map(_is_per_token, self.given.values())):
             pieces = 1
         return [slice(piece * self.tokens // pieces, (piece + 1) * self.tokens // pieces) for piece in range(pieces)]
 
@@ -168,58 +241,11 @@ class RowTrial(Trial):
 
     def verdicts(self, with_eager: bool = False) -> list[accuracy.Verdict]:
         results = self.run()
-        stored = self.stored(results)
+        stored = self._stored(results)
         verdicts = self._judge(results, stored)
         if not with_eager:
             return verdicts
         oracle = self._oracle(stored, slice(0, self.tokens))
-        theirs = self._runner(self.eager, self.given, self.incoming)()
+        theirs = self._whole_runner(self.oracle.function)()
         errors = [accuracy.relative_error(theirs[name].to(self.oracle_device), oracle[name]) for name in results]
         return [verdict._replace(eager_error=error) for verdict, error in zip(verdicts, errors, strict=True)]
-
-
-class RowFamily(Family):
-    kind = "rows"
-    recorded_rank = 3
-    compiles_quickly = True
-
-    def resized(self, case: Case, batch: int, tokens: int) -> Case:
-        """Keeps the widths, and with them the tiles. The streams keep their shares of the tokens."""
-        before = self.reported_shape(case)[1]
-        shapes = tuple((batch, max(1, seq * tokens // before), *widths) for _, seq, *widths in case.shapes)
-        return dataclasses.replace(case, shapes=shapes)
-
-    def cut_for_cpu(self, case: Case) -> Case:
-        batch, tokens, *widths = self.reported_shape(case)
-        return self.resized(case, batch, min(tokens, _CPU_ELEMENTS // (batch * math.prod(widths))))
-
-    def scaled_down(self, case: Case) -> Case:
-        batch, tokens, *_ = self.reported_shape(case)
-        return self.resized(case, min(batch, 2), min(tokens, 16))
-
-    def reported_shape(self, case: Case) -> list[int]:
-        batch, _, *widths = case.shapes[0]
-        return [batch, sum(shape[1] for shape in case.shapes), *widths]
-
-    def describe_shape(self, shape: Sequence[int]) -> str:
-        return "x".join(map(str, shape))
-
-    def elements_of(self, shape: Sequence[int]) -> int:
-        return math.prod(shape)
-
-    def is_quick(self, case: Case) -> bool:
-        return case.workload == self.first_workloads[0]
-
-    def slow_peers(self, op: str) -> set[str]:
-        return set() if self.headline(op) else {"compile"}
-
-    def as_recorded(self, case: Case, call: Call) -> list[Case]:
-        """A forward's record stands for its whole backward too. A record with `frozen` is of a backward alone."""
-        if "frozen" not in call:
-            return with_backward([case])
-        constants = getattr(self.trial_type(case.op), "constants", ())
-        names = [name for name, _ in case.operands if name not in constants]
-        frozen = names_in(call, "frozen", names)
-        if len(frozen) == len(names):
-            raise ValueError("it is a backward with nothing to compute")
-        return [dataclasses.replace(case.having("backward"), frozen=frozen)]

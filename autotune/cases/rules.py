@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from fused_ops_autotune.cases import accuracy
-from fused_ops_autotune.cases.adam_cases import Shapes
-from fused_ops_autotune.cases.base import Case, Peers, Trial
+from fused_ops_autotune.cases.base import Case, ListTrial, Peers, Shapes
 from fused_ops_autotune.cases.rule_oracles import ORACLES
 from fused_ops_autotune.cases.sampling import sample_of
 from torch import Tensor
@@ -73,7 +72,7 @@ def _transformers_adafactor(params: list[Tensor]) -> torch.optim.Optimizer:
 _PACKAGE_PEERS = {"adafactor": {"transformers": _transformers_adafactor}}
 
 
-class RuleTrial(Trial):
+class RuleTrial(ListTrial):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.rule = RULES[case.op]

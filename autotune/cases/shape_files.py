@@ -1,5 +1,6 @@
 """Cases from a file that FUSED_OPS_RECORD wrote."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,18 @@ def _cases(call: Any) -> list[Case]:
     op, shape, operands = call["op"], call["shape"], call["operands"]
     if not isinstance(op, str) or op not in FAMILY_OF:
         raise ValueError(f"op is {op!r}; expected one of {', '.join(FAMILY_OF)}")
-    rank = FAMILY_OF[op].recorded_rank
+    family = FAMILY_OF[op]
+    if family.recorded is None:
+        raise ValueError(f"op is {op!r}, whose calls are never recorded")
+    rank = family.rank
     if not isinstance(shape, list) or len(shape) != rank or not all(type(size) is int and size > 0 for size in shape):
         raise ValueError(f"shape is {shape!r}; expected {rank} positive integers")
-    if FAMILY_OF[op].elements_of(shape) > MAX_ELEMENTS:
+    elements = math.prod(shape) if family.kind == "rows" else shape[1]
+    if elements > MAX_ELEMENTS:
         raise ValueError(f"it has more than the limit of {MAX_ELEMENTS:,} elements")
     if not isinstance(operands, dict):
         raise ValueError(f"operands is {operands!r}; expected an object")
-    return FAMILY_OF[op].recorded_cases(call)
+    return family.recorded(call)
 
 
 def read(path: Path) -> list[Case]:

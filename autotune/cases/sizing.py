@@ -1,22 +1,60 @@
 """Fits cases to a machine: cuts them down for a CPU or the interpreter, and finds those that are too large to run."""
 
 import contextlib
+import dataclasses
 import gc
+import math
 import os
+import random
 from collections.abc import Iterator, Sequence
 
 import torch
 from fused_ops_autotune import machine
-from fused_ops_autotune.cases.base import Case
+from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build
+from fused_ops_autotune.cases.rows import joined_shape
+from fused_ops_autotune.cases.rules import RULE_OPS
+
+_CPU_ROW_ELEMENTS = 2**25  # 64 MiB in 16 bits
+_CPU_LIST_BYTES = 200e6
+
+
+def reported_shape(case: Case) -> list[int]:
+    """Returns the shape as a results file has it."""
+    return list(joined_shape(case)) if FAMILY_OF[case.op].kind == "rows" else [len(case.shapes), case.elements]
+
+
+def resized(case: Case, batch: int, tokens: int) -> Case:
+    """Resizes a row operator's case. It keeps the widths, and with them the tiles, and each stream keeps its share."""
+    before = joined_shape(case)[1]
+    shapes = tuple((batch, max(1, seq * tokens // before), *widths) for _, seq, *widths in case.shapes)
+    settings = tuple((name, min(value, tokens // 4) if name == "start" else value) for name, value in case.settings)
+    return dataclasses.replace(case, shapes=shapes, settings=settings)
 
 
 def cut_for_cpu(case: Case) -> Case:
-    return FAMILY_OF[case.op].cut_for_cpu(case)
+    """Keeps it far larger than the caches, but such that its float64 oracle fits in memory and takes seconds."""
+    if FAMILY_OF[case.op].kind == "rows":
+        batch, tokens, *widths = joined_shape(case)
+        return resized(case, batch, min(tokens, _CPU_ROW_ELEMENTS // (batch * math.prod(widths))))
+    # Tensors are listed kind by kind, so a shuffle keeps the mix.
+    shuffled = random.Random(0).sample(case.shapes, len(case.shapes))
+    kept, wanted = [], _CPU_LIST_BYTES / DTYPES[case.dtype].itemsize
+    while shuffled and wanted > 0:
+        kept.append(shuffled.pop())
+        wanted -= math.prod(kept[-1])
+    return dataclasses.replace(case, shapes=tuple(kept))
 
 
 def scaled_down(case: Case) -> Case:
-    return FAMILY_OF[case.op].scaled_down(case)
+    """Makes it small enough for the interpreter."""
+    if FAMILY_OF[case.op].kind == "rows":
+        batch, tokens, *_ = joined_shape(case)
+        return resized(case, min(batch, 2), min(tokens, 16))
+    kept = case.shapes[:: math.ceil(len(case.shapes) / 6)]
+    if case.op in RULE_OPS:  # which may treat matrices in their own way
+        return dataclasses.replace(case, shapes=tuple(tuple(min(size, 64) for size in shape) for shape in kept))
+    return dataclasses.replace(case, shapes=tuple((min(math.prod(shape), 4096),) for shape in kept))
 
 
 def sized_for_machine(cases: Sequence[Case]) -> list[Case]:

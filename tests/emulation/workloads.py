@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build
+from fused_ops_autotune.cases.sizing import resized
 from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed
 
@@ -63,12 +64,11 @@ def configs_of(launches):
 
 def shrunk(case, chip, full_size):
     """Returns the case with the fewest rows, and the chip with the fewest cores, that repeat all of the full size."""
-    family = FAMILY_OF[case.op]
-    if family.kind == "lists":
+    if FAMILY_OF[case.op].kind == "lists":
         return dataclasses.replace(case, shapes=_LIST), dataclasses.replace(chip, cores=2)
     wanted = [Repeats.of(plan) for plan in row_plans(full_size)]
     for rows, cores in itertools.product(_ROWS, _CORES):
-        small = family.resized(case, min(case.shapes[0][0], 2), rows)
+        small = resized(case, min(case.shapes[0][0], 2), rows)
         target = dataclasses.replace(chip, cores=cores)
         repeats = [Repeats.of(plan) for plan in row_plans(jobs_of(small, target))]
         if all(got.cover(least) for got, least in zip(repeats, wanted, strict=True)):

@@ -1,10 +1,10 @@
 import ast
 
 import torch
+from fused_ops_autotune.cases.activations import gated_case
 from fused_ops_autotune.cases.adam_cases import adam_case
 from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.catalog import build
-from fused_ops_autotune.cases.gated_activation import gated_case
 from fused_ops_autotune.cases.lists import LIST_OPS, list_case
 from fused_ops_autotune.cases.modulation import row_case, transposed_result_cases
 from fused_ops_autotune.cases.norm_rope import rope_case
