@@ -6,7 +6,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Target:
     """Holds what planning needs to know about a chip, whether or not it is present."""
 

@@ -1,1 +1,1 @@
-"""Device code. Importing a module here needs Triton, so only `runtime.launch` does it, on first use."""
+"""The device code that operators share. Importing a module here needs Triton, so that waits for the first launch."""
