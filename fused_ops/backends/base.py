@@ -1,12 +1,12 @@
 """What every backend answers for: whether it is available, its limits and formats, and how a call runs."""
 
+import dataclasses
 import importlib.util
 import os
 import shutil
 import sys
 import threading
 from collections.abc import Sequence
-import dataclasses
 from typing import NamedTuple
 
 import torch

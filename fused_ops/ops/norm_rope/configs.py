@@ -1,4 +1,4 @@
-"""Tiles of a token's heads, with their config, heuristics and search spaces, and the specs of the two kernels."""
+"""Tiles of a token's heads: their config, heuristics and search spaces."""
 
 import dataclasses
 import math
@@ -6,14 +6,11 @@ from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Backend, Target, Tile
-from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config, Range, parameter
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
-from fused_ops.rows.plans import row_kernel
-from fused_ops.runtime.specs import AnyKernel, ChangeGroup, Problem, Tiling, around, grid
+from fused_ops.runtime.specs import ChangeGroup, Problem, Tiling, around, grid
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
-_REVISION = 1
 _GPU_TILE = 8192  # elements
 _SCRATCH_BYTES = 8192  # of a GPU's shared memory, for a program's sums
 _TABLE_BYTES = 16  # at most, for each lane of a head: a float32 cosine and sine, each with a gap after it
@@ -78,7 +75,7 @@ class HeadsProblem(Problem):
         return list(tuned_shape[2:]) == [self.heads, self.width]
 
 
-class _HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
+class HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
     config_type = HeadsConfig
     shape_rank = 4
 
@@ -120,9 +117,8 @@ class _HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
 
     def on_interpreter(self, problem: HeadsProblem, target: Target) -> HeadsConfig:
         lanes = problem.pieces * problem.lanes(any_width=False)
-        return self.config(
-            target, block_heads=min(power_of_two_above(problem.heads), 128), head_lanes=lanes, rows_per_program=64
-        )
+        heads = min(power_of_two_above(problem.heads), 128)
+        return self.config(target, block_heads=heads, head_lanes=lanes, rows_per_program=64)
 
     def gpu_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
         tiles = grid(block_heads=[default.block_heads, 8], num_warps=around(default.num_warps), max_registers=[0])
@@ -147,11 +143,3 @@ class _HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
 
     def bytes_reread(self, problem: HeadsProblem, config: HeadsConfig) -> int:
         return problem.elements * problem.per_element.read if problem.across and problem.tiles(config) > 1 else 0
-
-
-def _kernel(direction: str) -> AnyKernel:
-    function = JitFunction("fused_ops.ops.norm_rope.kernels", f"norm_rope_{direction}")
-    return row_kernel(f"norm_rope_{direction}", _REVISION, _HeadsTiling(), function)
-
-
-FORWARD, BACKWARD = _kernel("forward"), _kernel("backward")

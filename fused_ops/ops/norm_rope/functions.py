@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_ops.backends.calls import Pointers
 from fused_ops.checks import check_number
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.norm_rope import configs, formula, plans
+from fused_ops.ops.norm_rope import formula, plans
 from fused_ops.ops.norm_rope.formula import (
     BIASES,
     STREAMS,
@@ -95,8 +95,8 @@ NORM_ROPE = register_operator(
         settings=("float eps", "str? norm", "bool interleaved", "int? rotary_dim", "SymInt start"),
         results=("out", "statistics"),
         statistics=("statistics",),
-        forward_kernel=configs.FORWARD,
-        backward_kernel=configs.BACKWARD,
+        forward_kernel=plans.FORWARD,
+        backward_kernel=plans.BACKWARD,
     )
 )
 

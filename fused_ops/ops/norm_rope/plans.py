@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 
 from fused_ops.backends.base import SMALLEST_TILE, Backend, Traffic
-from fused_ops.backends.calls import Argument
+from fused_ops.backends.calls import Argument, JitFunction
 from fused_ops.checks import dtype_name
-from fused_ops.ops.norm_rope import configs
-from fused_ops.ops.norm_rope.configs import HeadsConfig, HeadsProblem
+from fused_ops.ops.norm_rope.configs import HeadsConfig, HeadsProblem, HeadsTiling
 from fused_ops.ops.norm_rope.formula import (
     BIASES,
     STREAMS,
@@ -22,12 +21,24 @@ from fused_ops.ops.norm_rope.formula import (
     tokens_of,
 )
 from fused_ops.rows.operands import Copy, Meta, Outputs, given, rows_within_int32
-from fused_ops.rows.plans import RowPlan, row_plan, rows_in_a_chunk
+from fused_ops.rows.plans import RowPlan, row_kernel, row_plan, rows_in_a_chunk
 from fused_ops.rows.reductions import Partials, Reduction
 from fused_ops.runtime.addresses import contiguous_strides
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Configured, LaunchContext
+from fused_ops.runtime.specs import AnyKernel
 from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
+
+_REVISION = 1
+_Configured = Configured[HeadsProblem, HeadsConfig]
+
+
+def _kernel(direction: str) -> AnyKernel:
+    function = JitFunction("fused_ops.ops.norm_rope.kernels", f"norm_rope_{direction}")
+    return row_kernel(f"norm_rope_{direction}", _REVISION, HeadsTiling(), function)
+
+
+FORWARD, BACKWARD = _kernel("forward"), _kernel("backward")
 
 
 class Strides(NamedTuple):
@@ -103,9 +114,6 @@ def recorded(metas: Operands, options: Options) -> dict[str, object]:
     call: dict[str, object] = {"op": "norm_rope", "shape": [batch, tokens_of(metas), heads, width]}
     call |= {"operands": forms(metas, options), "options": words_for(metas, options)}
     return call | ({"rotary_dim": options.rotary_dim} if options.rotary_dim and metas.cos is not None else {})
-
-
-_Configured = Configured[HeadsProblem, HeadsConfig]
 
 
 def turns(metas: Operands | BackwardInputs) -> bool:
@@ -221,7 +229,5 @@ def plan(metas: Operands | BackwardInputs, wanted: Outputs, options: Options, co
     """Plans the backward for the wanted gradients, or the forward if none is wanted."""
     unread = ("statistics", *(BIASES if wanted else ()), *(() if turns(metas) else TABLES))
     read = {name: meta for name, meta in given(metas).items() if name not in unread}
-    configured = look_up(
-        configs.BACKWARD if wanted else configs.FORWARD, _problem(metas, options, wanted, context), context
-    )
+    configured = look_up(BACKWARD if wanted else FORWARD, _problem(metas, options, wanted, context), context)
     return _plan_tiles(configured, read, wanted, options)
