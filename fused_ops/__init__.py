@@ -4,7 +4,6 @@ from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.activations.gated_activation import gated_activation
 from fused_ops.ops.activations.gelu_tanh import gelu_tanh
-from fused_ops.ops.adam.functions import adamw_step_
 from fused_ops.ops.foreach.functions import (
     foreach_add,
     foreach_add_,
@@ -18,8 +17,7 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul,
     foreach_mul_,
 )
-from fused_ops.ops.list_norms.clipping import clip_grad_norm_
-from fused_ops.ops.list_norms.norms import foreach_norm
+from fused_ops.ops.list_norms.functions import clip_grad_norm_, foreach_norm
 from fused_ops.ops.modulation.functions import (
     ada_layer_norm,
     ada_rms_norm,
@@ -29,6 +27,7 @@ from fused_ops.ops.modulation.functions import (
     modulate,
 )
 from fused_ops.ops.norm_rope.functions import norm_rope
+from fused_ops.optim.adam.functions import adamw_step_
 from fused_ops.patching.functions import patch, unpatch
 from fused_ops.rewrite.registration import register_backends
 from fused_ops.rewrite.report import record_fusions

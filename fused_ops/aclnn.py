@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops.abi.steps import STEP_DTYPES
 from fused_ops.checks import (
     FLOATS,
     check_device,
@@ -19,11 +18,12 @@ from fused_ops.checks import (
 )
 from fused_ops.errors import INVALID_PARAMETER, TILING_ERROR, ArgumentError
 from fused_ops.ops import outputs
-from fused_ops.ops.adam.functions import Lists, step_one_group
 from fused_ops.ops.foreach import functions as foreach
 from fused_ops.ops.modulation import operators
 from fused_ops.ops.modulation.formula import Operands
-from fused_ops.ops.steps.groups import group_of
+from fused_ops.optim.adam.functions import name_lists, step_one_group
+from fused_ops.optim.groups import group_of
+from fused_ops.optim.rule import STEP_DTYPES
 
 __all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]
 
@@ -107,7 +107,7 @@ def apply_adam_w_v2(
         raise ArgumentError(f"step has shape {list(step.shape)}; expected one element")
     _check_numbers(lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay, eps=eps)
     maxima = [given["max_grad_norm"]] if amsgrad else []
-    lists = Lists(params=[var], grads=[grad], exp_avgs=[m], exp_avg_sqs=[v], steps=[step], max_exp_avg_sqs=maxima)
+    lists = name_lists([var], [grad], [m], [v], [step], maxima)
     group = group_of(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, sign=-1 if maximize else 1)
     with torch.no_grad():
         step_one_group(lists, group, bool(amsgrad))

@@ -19,13 +19,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import fused_ops
-from fused_ops.ops.adam.rule import ADAM, ONERT_ADAM
-from fused_ops.ops.adam.specs import UPDATE
-from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
-from fused_ops.ops.steps.dispatch import step_
-from fused_ops.ops.steps.groups import group_of
-from fused_ops.ops.steps.records import Control, Entries, Report
-from fused_ops.ops.steps.specs import COUNT_STEPS
+from fused_ops.ops.list_norms.configs import CHUNK_SQUARES, TOTAL_SQUARES
+from fused_ops.optim.adam.configs import UPDATE
+from fused_ops.optim.adam.rule import ADAM, ONERT_ADAM
+from fused_ops.optim.configs import COUNT_STEPS
+from fused_ops.optim.groups import group_of
+from fused_ops.optim.rule import Step
+from fused_ops.optim.step import take_step
 from fused_ops.runtime.specs import AnyKernel
 
 _LR = 1e-2
@@ -117,14 +117,15 @@ class AdamTrial(ListTrial):
         decay = {"l2" if "l2" in options else "weight_decay": 0.0 if "eps_in_root" in options else _DECAY}
         values = {"lr": _LR, "beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPS, "ema_decay": _EMA_DECAY, **decay}
         group = group_of("stochastic" in options or "compensations" in self.lists, seed=0, **values)
-        step_(
-            ONERT_ADAM if "eps_in_root" in options else ADAM,
-            {**self.lists, "steps": self.steps},
-            Entries(groups=zeros, offsets=zeros, owners=owners),
-            [group, group._replace(stochastic=False)] if "nearest" in options else [group],
-            Control(),
-            Report(),
+        step = Step(
+            rule=ONERT_ADAM if "eps_in_root" in options else ADAM,
+            lists={**self.lists, "steps": self.steps},
+            owners={**owners},
+            groups=[group, group._replace(stochastic=False)] if "nearest" in options else [group],
+            group_indices=zeros,
+            offsets=zeros,
         )
+        take_step(step)
 
     def run(self) -> None:
         lists = self.lists

@@ -14,10 +14,9 @@ from fused_ops_autotune.cases.sampling import Sample, judged_blocks
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fused_ops.abi.moment_codes import SHARED
-from fused_ops.ops.adam import block_order
-from fused_ops.ops.adam.moment_codes import SCALE_LISTS, STATE_KEYS
-from fused_ops.ops.adam.specs import CODED_UPDATE, UPDATE
+from fused_ops.optim.adam.coded_state import block_order_of
+from fused_ops.optim.adam.configs import CODED_UPDATE, UPDATE
+from fused_ops.optim.adam.moment_codes import BLOCK_SIZE, SCALE_LISTS, STATE_KEYS
 from fused_ops.runtime.specs import AnyKernel
 
 _MOMENTS = ("exp_avgs", "exp_avg_sqs")
@@ -48,7 +47,7 @@ class Adam8Trial(AdamTrial):
         if name in _MOMENTS:
             return self._codes(shape)
         if name in SCALE_LISTS:
-            return self._scales(name, blocks=-(-math.prod(shape) // SHARED))
+            return self._scales(name, blocks=-(-math.prod(shape) // BLOCK_SIZE))
         return super()._tensor(name, shape, dtype)
 
     def _codes(self, shape: Sequence[int]) -> Tensor:
@@ -70,7 +69,7 @@ class Adam8Trial(AdamTrial):
             state = optimizer.state[param]
             del state["exp_avg"], state["exp_avg_sq"]
             state.update({key: self.lists[name][index] for name, key in STATE_KEYS.items()})
-            state["block_order"] = block_order.from_dims(range(param.dim()))
+            state["block_order"] = block_order_of(range(param.dim()))
         return optimizer
 
     def _peer_step(self, kind: Callable[..., Optimizer], **options: Any) -> Callable[[], object]:
@@ -92,7 +91,9 @@ class Adam8Trial(AdamTrial):
     def _samples(self) -> dict[str, Sample]:
         samples = {}
         for name, tensors in self.lists.items():
-            judged = functools.partial(judged_blocks, per_block=1 if name in SCALE_LISTS else SHARED, block=SHARED)
+            judged = functools.partial(
+                judged_blocks, per_block=1 if name in SCALE_LISTS else BLOCK_SIZE, block=BLOCK_SIZE
+            )
             samples[name] = Sample(self.case, tensors, judged)
         return samples
 

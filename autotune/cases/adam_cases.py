@@ -5,8 +5,8 @@ from typing import Any
 from fused_ops_autotune.cases.base import FLOATS, Case, Shapes
 
 from fused_ops.checks import dtype_name
-from fused_ops.ops.adam.moment_codes import SCALE_LISTS
-from fused_ops.ops.adam.rule import ADAM
+from fused_ops.optim.adam.moment_codes import SCALE_LISTS
+from fused_ops.optim.adam.rule import ADAM
 
 SWITCHES = ("stochastic", "l2", "eps_in_root", "nearest")  # that a shapes file may have
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 import fused_ops
 from fused_ops.checks import dtype_name
-from fused_ops.ops.foreach.accumulate import ACCUMULATE, accumulate_
-from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
+from fused_ops.ops.foreach.operators import LIST_OPERATORS
+from fused_ops.optim.accumulating import ACCUMULATE, accumulate_
 from fused_ops.runtime.specs import AnyKernel
 
 ELEMENTWISE = LIST_OPERATORS | {ACCUMULATE.name: ACCUMULATE}

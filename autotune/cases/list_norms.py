@@ -10,7 +10,7 @@ from torch import Tensor
 
 import fused_ops
 from fused_ops.ops.foreach.functions import MUL_
-from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TENSOR_NORMS, TOTAL_SQUARES
+from fused_ops.ops.list_norms.configs import CHUNK_SQUARES, TENSOR_NORMS, TOTAL_SQUARES
 from fused_ops.runtime.specs import AnyKernel
 
 

@@ -17,9 +17,9 @@ from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
 from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
 from fused_ops_autotune.cases.rules import RULE_OPS, RuleTrial, rule_case, rule_variants
 
-from fused_ops.abi.roles import Role
+from fused_ops.abi import Role
 from fused_ops.checks import dtype_name
-from fused_ops.ops.list_norms import clipping, norms
+from fused_ops.ops.list_norms.functions import CLIP_ROLES, NORM_ROLES
 
 _TRIALS: dict[str, type[ListTrial]] = {
     **dict.fromkeys(ELEMENTWISE, ElementwiseTrial),
@@ -66,8 +66,8 @@ def _free_dtypes(roles: Sequence[Role]) -> dict[str, tuple[str, ...]]:
 # Every list operator but Adam -> the lists whose dtype a case chooses -> the choices
 LIST_OPS = {
     **{name: _free_dtypes(operator.arguments) for name, operator in ELEMENTWISE.items()},
-    "foreach_norm": _free_dtypes(norms.ROLES),
-    "clip_grad_norm_": _free_dtypes(clipping.ROLES),
+    "foreach_norm": _free_dtypes(NORM_ROLES),
+    "clip_grad_norm_": _free_dtypes(CLIP_ROLES),
 }
 
 

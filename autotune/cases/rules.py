@@ -17,12 +17,11 @@ from torch import Tensor
 
 import fused_ops
 from fused_ops.checks import dtype_name
-from fused_ops.ops.adam.rule import ADAM, ONERT_ADAM
-from fused_ops.ops.steps.dispatch import step_
-from fused_ops.ops.steps.groups import Scheduled, group_of
-from fused_ops.ops.steps.records import Control, Entries, Report
-from fused_ops.ops.steps.rule import RULES, Formula, State
-from fused_ops.ops.steps.specs import COUNT_STEPS
+from fused_ops.optim.adam.rule import ADAM, ONERT_ADAM
+from fused_ops.optim.configs import COUNT_STEPS
+from fused_ops.optim.groups import Scheduled, group_of
+from fused_ops.optim.rule import RULES, Formula, State, Step
+from fused_ops.optim.step import take_step
 from fused_ops.runtime.specs import AnyKernel
 
 RULE_OPS = tuple(name for name, rule in RULES.items() if rule not in (ADAM, ONERT_ADAM))
@@ -86,10 +85,7 @@ class RuleTrial(ListTrial):
         self.group = group_of("stochastic" in case.options, 0, **_SHARED, **own, **clipping)
         owners = {role.name: self._owners(role.name) for role in self.rule.roles}
         self._lists = {name: [self.entries[place][name] for place in places] for name, places in owners.items()}
-        zeros = [0] * len(self.entries)
-        self._places = Entries(
-            zeros, zeros, {role.name: owners[role.name] for role in self.rule.roles if role.optional}
-        )
+        self._optional = {role.name: owners[role.name] for role in self.rule.roles if role.optional}
 
     @staticmethod
     def covers(case: Case) -> list[AnyKernel]:
@@ -114,7 +110,18 @@ class RuleTrial(ListTrial):
     def run(self) -> None:
         norms = fused_ops.foreach_norm(self._lists["grads"]) if "tensor-clip" in self.case.options else None
         groups = [self.group, self.group._replace(stochastic=False)] if "nearest" in self.case.options else [self.group]
-        step_(self.rule, self._lists, self._places, groups, Control(count_steps=True, tensor_norms=norms), Report())
+        zeros = [0] * len(self.entries)
+        step = Step(
+            rule=self.rule,
+            lists={**self._lists},
+            owners={**self._optional},
+            groups=groups,
+            group_indices=zeros,
+            offsets=zeros,
+            count_steps=True,
+            tensor_norms=norms,
+        )
+        take_step(step)
 
     def _kept(self, entry: _Entry) -> list[State]:
         return [state for state in self.rule.state if state.list_name in entry]

@@ -68,7 +68,7 @@ class Backend:
     device_type: str | None = None  # of the tensors that it can run; None for any
     has_kernels = True
     reads_any_rows = True  # a transposed x, and rows that overlap
-    list_paths = 2  # see `kernels.lists.walk.span`
+    list_paths = 2  # see `kernels.walk.span`
     rereads_broadcast_rows = False  # in a forward whose tile has several rows
     tiles_suit_nearby_widths = True  # so a tuned entry may serve another H
     takes_any_tile_width = False  # and not only powers of two

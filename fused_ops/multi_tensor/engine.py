@@ -1,88 +1,193 @@
-"""The multi-tensor engine: from an operator's lists to batches that are safe to launch on."""
+"""The multi-tensor engine: it takes an operator's lists to batches, and launches a list kernel over each batch."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fused_ops import torch_internals
-from fused_ops.abi.roles import Role
-from fused_ops.multi_tensor.batch import Batch
-from fused_ops.multi_tensor.layout import Layout, Owners, Stray, layout_of
-from fused_ops.multi_tensor.overlap import Located, Region, SortedSpans, refuse_overlap
-from fused_ops.multi_tensor.snapshots import Snapshot, all_addresses, snapshot
-from fused_ops.runtime import memory, scope
+from fused_ops import abi, torch_internals
+from fused_ops.abi import Role
+from fused_ops.backends.base import Backend, Traffic
+from fused_ops.backends.calls import Argument
+from fused_ops.checks import dtype_name
+from fused_ops.errors import ArgumentError
+from fused_ops.multi_tensor.configs import ListKernel, ListProblem
+from fused_ops.multi_tensor.layout import Layout, Owners, Stray, Sublist
+from fused_ops.multi_tensor.overlap import Located
+from fused_ops.multi_tensor.snapshots import Snapshot, all_addresses, checked_layout, snapshot
+from fused_ops.multi_tensor.upload import upload
+from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.addresses import is_dense
+from fused_ops.runtime.launch import launch, replanning
+from fused_ops.runtime.lookup import look_up
+from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.scope import context_for, is_dry_run
 
 Lists = Sequence[Sequence[Tensor]]
+Tags = Mapping[int, tuple[int, ...]]  # for each tag, a value for every entry of the lists
 
 
-def _check_overlap(
-    roles: Sequence[Role], snapshots: Sequence[Snapshot], layout: Layout, extras: Sequence[Located]
-) -> None:
-    """Positions count through the lists, and then through the extras, which are only read."""
-    firsts = np.cumsum([0, *(len(found.addresses) for found in snapshots)])
+class Walk(NamedTuple):
+    """Holds a kernel that walks the manifest, with its arguments other than the walk's own."""
 
-    def locate(position: int) -> Located:
-        if position >= firsts[-1]:
-            return extras[position - firsts[-1]]
-        column = int(np.searchsorted(firsts, position, side="right")) - 1
-        index, meta = position - firsts[column], snapshots[column].meta
-        region = Region(int(starts[position]), meta.shapes[index], meta.strides_of(index), meta.dtypes[index].itemsize)
-        return Located(f"{roles[column].name}[{index}]", meta.devices[index], region)
+    kernel: ListKernel
+    dtype_parameters: tuple[str | None, ...]  # for each list, the one that takes its dtype, if any does
+    arguments: tuple[tuple[str, Argument], ...] = ()
+    switches: tuple[str, ...] = ()  # the options that are on, as tuned tables and shapes files name them
 
-    regions = [extra.region for extra in extras]
-    starts = np.concatenate(
-        [*(found.addresses for found in snapshots), np.array([r.address for r in regions], np.int64)]
+
+class PlannedWalk(NamedTuple):
+    plan: Plan
+    chunk: int
+    chunks: int
+
+
+def _operands(sublist: Sublist) -> dict[str, str]:
+    return {name: dtype_name(dtype) for name, dtype in sublist.dtypes_by_name.items()}
+
+
+@functools.lru_cache(maxsize=256)
+def _note_call(op: str, sublist: Sublist, walk: Walk, _: LaunchContext) -> None:
+    if elements := int(sublist.numels.sum()):
+        shape = [len(sublist.entries), elements]
+        shape_log.note({"op": op, "shape": shape, "operands": _operands(sublist), "options": list(walk.switches)})
+
+
+def _problem(roles: Sequence[Role], sublist: Sublist, walk: Walk) -> ListProblem:
+    streams = [
+        (role, dtype) for role, dtype in zip(roles, sublist.dtypes, strict=True) if dtype and role.is_elementwise
+    ]
+    return ListProblem(
+        variant=" ".join([*map("=".join, _operands(sublist).items()), *walk.switches]),
+        per_element=Traffic(
+            read=sum(dtype.itemsize for role, dtype in streams if role.read),
+            written=sum(dtype.itemsize for role, dtype in streams if role.written),
+        ),
+        entries=len(sublist.entries),
+        total_elements=max(1, int(sublist.numels.sum())),
+        lists=len(streams),
+        narrow_lists=sum(dtype.itemsize == 2 for _, dtype in streams),
+        has_unread_output=any(not role.read for role, _ in streams),
     )
-    sizes = np.append(layout.span_bytes, np.array([r.span_bytes() for r in regions], np.int64))
-    for first, found in zip(firsts, snapshots, strict=False):
-        sizes[[first + index for index in found.zeros]] = 0
-    written = np.append(layout.written, np.zeros(len(extras), bool))
-    refuse_overlap(starts, sizes, written, np.append(layout.entries, np.full(len(extras), -1)), locate)
 
 
-@functools.lru_cache(maxsize=32)
-def _written_spans(layout: Layout, written: tuple[Snapshot, ...]) -> SortedSpans:
-    return SortedSpans(all_addresses(written), layout.span_bytes[layout.written])
+@functools.lru_cache(maxsize=256)
+def _plan(
+    roles: tuple[Role, ...], sublist: Sublist, walk: Walk, context: LaunchContext, staged_bytes: int
+) -> PlannedWalk:
+    configured = look_up(walk.kernel, _problem(roles, sublist, walk), context)
+    config, entries = configured.config, len(sublist.entries)
+    for role, dtype in zip(roles, sublist.dtypes, strict=True):
+        if dtype and config.block % (role.elements_per_value or 1):  # or two programs would share a value
+            raise ArgumentError(
+                f"{walk.kernel.name}: block is {config.block}; expected a multiple of {role.elements_per_value}"
+            )
+    chunks = int((-(-sublist.numels // config.chunk)).sum())
+    arguments: dict[str, Argument] = {
+        "entries": entries,
+        "search_steps": math.ceil(math.log2(entries)),
+        "chunks": chunks,
+        "LISTS": len(roles),
+        "CHUNK": config.chunk,
+        "BLOCK": config.block,
+        "PATHS": context.backend.list_paths,
+        "EVICT": "evict_first" if config.evict_first else "",
+    }
+    arguments.update(walk.arguments)
+    arguments |= {name: dtype for name, dtype in zip(walk.dtype_parameters, sublist.dtypes, strict=True) if name}
+    workspace = 8 * entries * (1 + abi.ADDRESSES + len(roles)) + staged_bytes
+    return PlannedWalk(configured.plan(arguments, chunks, workspace), config.chunk, chunks)
 
 
-def _is_plainly_apart(
-    roles: Sequence[Role], snapshots: Sequence[Snapshot], layout: Layout, extras: Sequence[Located]
-) -> bool:
-    """Returns whether no written span crosses any other.
+@dataclass(frozen=True, eq=False)
+class _BlankManifest:
+    """Holds all of a manifest that stays when its tensors move."""
 
-    Gradients move on every step, but what is written stays sorted.
-    """
-    written = tuple([found for role, found in zip(roles, snapshots, strict=True) if role.written])
-    if not written:
-        return True
-    spans, only_read = _written_spans(layout, written), ~layout.written
-    starts, sizes = all_addresses(snapshots)[only_read], layout.span_bytes[only_read]
-    if extras:
-        starts = np.append(starts, np.array([extra.region.address for extra in extras], np.int64))
-        sizes = np.append(sizes, np.array([extra.region.span_bytes() for extra in extras], np.int64))
-    return spans.are_apart and spans.avoid(starts, sizes)
+    first_chunks: bytes
+    rows: np.ndarray
+    elementwise: list[int]  # the lists whose alignment matters
 
 
-@functools.lru_cache(maxsize=32)
-def _checked_layout(
-    roles: tuple[Role, ...], snapshots: tuple[Snapshot, ...], owners: Owners, extras: tuple[Located, ...]
-) -> Layout:
-    layout = layout_of(roles, tuple([found.meta for found in snapshots]), owners)
-    has_memory = any(sublist.device.type != "meta" for sublist in layout.sublists)
-    if has_memory and not _is_plainly_apart(roles, snapshots, layout, extras):
-        _check_overlap(roles, snapshots, layout, extras)
-    return layout
+@functools.lru_cache(maxsize=64)
+def _blank_manifest(
+    roles: tuple[Role, ...], sublist: Sublist, chunk: int, tags: tuple[tuple[int, tuple[int, ...]], ...]
+) -> _BlankManifest:
+    chunks = -(-sublist.numels // chunk)
+    rows = np.zeros((len(chunks), abi.ADDRESSES + len(roles)), np.int64)
+    rows[:, abi.NUMEL] = sublist.numels
+    rows[:, abi.PRESENT] = (sublist.places >= 0) @ (1 << np.arange(len(roles)))
+    for tag, values in tags:
+        rows[:, abi.TAGS + tag] = np.array(values, np.int64)[sublist.entries]
+    return _BlankManifest(
+        first_chunks=(np.cumsum(chunks) - chunks).tobytes(),
+        rows=rows,
+        elementwise=[column for column, role in enumerate(roles) if role.is_elementwise],
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _manifest_bytes(blank: _BlankManifest, sublist: Sublist, snapshots: tuple[Snapshot, ...]) -> bytes:
+    rows, pointers = blank.rows.copy(), all_addresses(snapshots).take(sublist.positions)
+    rows[:, abi.ALIGNED] = np.bitwise_or.reduce(pointers[blank.elementwise]) % 16 == 0
+    rows[:, abi.ADDRESSES :] = pointers.T
+    return b"".join([blank.first_chunks, rows.data])
+
+
+@dataclass(slots=True, kw_only=True)
+class Batch:
+    """Holds a sublist whose addresses are known, so that it is ready to launch."""
+
+    roles: tuple[Role, ...]
+    sublist: Sublist
+    snapshots: tuple[Snapshot, ...]
+    context: LaunchContext
+    lists: Sequence[Sequence[Tensor]]
+    staged_bytes: int
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.context.backend.has_kernels
+
+    def plan(self, walk: Walk) -> PlannedWalk:
+        # Not `self.context`, which a rejected config outdates.
+        return _plan(self.roles, self.sublist, walk, context_for(self.sublist.device), self.staged_bytes)
+
+    def prepare(self, op: str, walk: Walk) -> None:
+        """Call this on every batch before running any, so that an impossible config stops the call whole."""
+        if shape_log.is_on():
+            _note_call(op, self.sublist, walk, self.context)
+        if self.has_kernels:
+            self.plan(walk)
+
+    def manifest(self, tags: Tags, chunk: int = 1) -> Tensor:
+        """Returns the manifest, on the device. A kernel that has its own tasks needs no `chunk`."""
+        blank = _blank_manifest(self.roles, self.sublist, chunk, tuple(tags.items()))
+        return upload(_manifest_bytes(blank, self.sublist, self.snapshots), torch.int64, self.context.device)
+
+    @replanning
+    def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> Tensor:
+        """Launches the kernel, and returns the manifest that it walked."""
+        planned = self.plan(walk)
+        uploaded = self.manifest(tags, planned.chunk)
+        if planned.chunks:
+            launch(planned.plan, uploaded, *pointers)
+        return uploaded
+
+    def entries(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Gives the torch backend each entry's number, and its tensors by the names of their lists."""
+        for entry, places in zip(self.sublist.entries.tolist(), self.sublist.places.tolist(), strict=True):
+            columns = zip(self.roles, self.lists, places, strict=True)
+            yield entry, {role.name: tensors[place] for role, tensors, place in columns if place >= 0}
 
 
 def _stage(lists: Lists, strays: Sequence[Stray], layout: Layout) -> list[list[Tensor]]:
-    """Returns the lists with a copy in place of each stray, laid out as its entry's first tensor is, where that will
-    do.
-    """
+    """Returns the lists with a copy in place of each stray. Where it can, a copy has its entry's first layout."""
     staged = [list(tensors) for tensors in lists]
     for stray in strays:
         lead, tensor = lists[0][stray.entry], lists[stray.column][stray.position]
@@ -92,10 +197,14 @@ def _stage(lists: Lists, strays: Sequence[Stray], layout: Layout) -> list[list[T
     return staged
 
 
-def _strays(lists: Lists, snapshots: Sequence[Snapshot], owners: Owners, layout: Layout) -> list[Stray]:
-    executors = {scope.context_for(sublist.device).executor for sublist in layout.sublists}
+def _strays(
+    lists: Lists, snapshots: Sequence[Snapshot], owners: Owners, layout: Layout, executors: Collection[Backend]
+) -> list[Stray]:
+    """Returns the tensors that a kernel cannot use where they are."""
     strays = set(layout.strays)
     for column, (tensors, found, owned) in enumerate(zip(lists, snapshots, owners, strict=True)):
+        if not tensors:
+            continue
         private = [index for executor in executors for index in executor.in_private_formats(tensors)]
         for index in (*found.meta.negated, *found.zeros, *private):
             strays.add(Stray(column, index, index if owned is None else owned[index]))
@@ -104,7 +213,7 @@ def _strays(lists: Lists, snapshots: Sequence[Snapshot], owners: Owners, layout:
 
 def _mark_written(roles: Sequence[Role], lists: Lists) -> None:
     for role, tensors in zip(roles, lists, strict=True):
-        if role.written:
+        if role.written and tensors:
             torch.autograd.graph.increment_version(tensors)
 
 
@@ -117,29 +226,31 @@ def batches(
 ) -> Iterator[list[Batch]]:
     """Checks everything, then yields one batch for each device and set of dtypes.
 
-    `owners` gives, for each optional list, the entries that its tensors belong to. `also_read` have passed
-    `memory.check`. Afterwards, staged copies are written back, and autograd learns that the written tensors changed.
+    `owners` gives, for each optional list, the entries that its tensors belong to. `also_read` names the other tensors
+    that the kernel reads, which must have passed `memory.check`. Afterwards, staged copies are written back, and
+    autograd learns that the written tensors changed.
     """
     owned = tuple([tuple((owners or {}).get(role.name, ())) if role.optional else None for role in roles])
     extras = tuple(
         [Located.of(name, tensor) for name, tensor in also_read if not torch_internals.is_zero_tensor(tensor)]
     )
     snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, lists, strict=True)])
-    layout = _checked_layout(roles, snapshots, owned, extras)
-    strays = _strays(lists, snapshots, owned, layout)
+    layout = checked_layout(roles, snapshots, owned, extras)
+    contexts = {sublist.device: context_for(sublist.device) for sublist in layout.sublists}
+    strays = _strays(lists, snapshots, owned, layout, {context.executor for context in contexts.values()})
     staged, staged_bytes = lists, 0
     if strays:
         staged = _stage(lists, strays, layout)
         staged_bytes = sum(staged[stray.column][stray.position].nbytes for stray in strays)
         snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, staged, strict=True)])
-        layout = _checked_layout(roles, snapshots, owned, extras)
+        layout = checked_layout(roles, snapshots, owned, extras)
 
     found = [
         Batch(
             roles=roles,
             sublist=sublist,
             snapshots=snapshots,
-            context=scope.context_for(sublist.device),
+            context=contexts[sublist.device],
             lists=staged,
             staged_bytes=staged_bytes if number == 0 else 0,
         )
@@ -149,7 +260,7 @@ def batches(
         with torch.no_grad():
             yield found
             for stray in strays:
-                if roles[stray.column].written and not scope.is_dry_run():
+                if roles[stray.column].written and not is_dry_run():
                     lists[stray.column][stray.position].copy_(staged[stray.column][stray.position])
     except KeyboardInterrupt:  # some may have changed
         _mark_written(roles, lists)

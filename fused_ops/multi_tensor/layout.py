@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fused_ops.abi.roles import Role
+from fused_ops.abi import Role
 from fused_ops.checks import check_device, check_dtype, check_shape
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.overlap import overlaps_itself
@@ -48,8 +48,11 @@ Owners = tuple[tuple[int, ...] | None, ...]
 
 @dataclass(frozen=True, eq=False)
 class Sublist:
+    """Describes the entries that share a device and dtypes, and so a launch."""
+
     device: torch.device
     dtypes: tuple[torch.dtype | None, ...]  # by list; None if no entry has one
+    dtypes_by_name: Mapping[str, torch.dtype]  # of the lists in which some entry has a tensor
     entries: np.ndarray
     numels: np.ndarray
     places: np.ndarray  # [entry, list] -> index in that list, or -1
@@ -112,7 +115,7 @@ def _is_stray(role: Role, meta: ListMeta, index: int, lead: ListMeta, entry: int
     return any(size > 1 and a != b for size, a, b in zip(shape, meta.strides_of(index), lead_strides, strict=True))
 
 
-def _sublists(metas: Sequence[ListMeta], places: np.ndarray) -> list[Sublist]:
+def _sublists(roles: Sequence[Role], metas: Sequence[ListMeta], places: np.ndarray) -> list[Sublist]:
     """An entry joins the first sublist on its device whose dtypes agree with those that it has."""
     found: list[tuple[torch.device, list[torch.dtype | None], list[int]]] = []
     for entry, row in enumerate(places.tolist()):
@@ -132,6 +135,7 @@ def _sublists(metas: Sequence[ListMeta], places: np.ndarray) -> list[Sublist]:
         Sublist(
             device=device,
             dtypes=tuple(dtypes),
+            dtypes_by_name={role.name: dtype for role, dtype in zip(roles, dtypes, strict=True) if dtype},
             entries=np.array(rows),
             numels=numels[rows],
             places=places[rows],
@@ -169,7 +173,7 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
             span_bytes.append(length * meta.dtypes[index].itemsize)
             written.append(role.written)
     return Layout(
-        sublists=_sublists(metas, places),
+        sublists=_sublists(roles, metas, places),
         strays=strays,
         blockwise=frozenset(blockwise),
         entries=np.array(entries, np.int64),

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.overlap import Located, overlaps_itself, refuse_overlap, shared_memory
-from fused_ops.ops.foreach import dispatch as foreach
-from fused_ops.ops.foreach import runner
+from fused_ops.ops.foreach import operators as foreach
 from fused_ops.ops.foreach.functions import ADDCMUL
 from fused_ops.ops.modulation.formula import Operands
 from fused_ops.rows.dispatch import call, needs_gradient
@@ -151,7 +150,7 @@ def addcmul_into(
         return
     for index in awkward:
         targets[index] = torch.empty_like(x1[index])
-    runner.run(ADDCMUL, lists | {"out": targets}, scalars)
+    foreach.run(ADDCMUL, lists | {"out": targets}, scalars)
     _copy_prefixes([outs[index] for index in awkward], [targets[index] for index in awkward], None)
 
 

@@ -22,7 +22,7 @@ from unusual_tensors import freed
 
 import fused_ops
 from fused_ops import ArgumentError, record_launches
-from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
+from fused_ops.ops.foreach.operators import LIST_OPERATORS
 
 # Their parameters are the lists, and then the scalar.
 ORACLES = {

@@ -2,8 +2,7 @@ import pytest
 import torch
 from support import DEVICE, FLOATS, adamw_oracle, assert_accurate, assert_near, observed, randn, tensor
 
-from fused_ops import ArgumentError, adamw_step_, foreach_addcmul, foreach_addcmul_, record_launches
-from fused_ops.abi import manifest
+from fused_ops import ArgumentError, abi, adamw_step_, foreach_addcmul, foreach_addcmul_, record_launches
 
 
 def ones(*sizes):
@@ -106,7 +105,7 @@ def test_dense_layouts_cost_no_copy_and_misaligned_entries_slow_only_themselves(
         results = foreach_addcmul(x, x, x, [1, 1])
     ((plan, (uploaded, _)),) = seen
     assert plan.workspace_bytes == uploaded.nbytes
-    assert uploaded[2:].view(2, -1)[:, manifest.ALIGNED].tolist() == [1, 0]
+    assert uploaded[2:].view(2, -1)[:, abi.ALIGNED].tolist() == [1, 0]
     assert results[0].stride() == x[0].stride()
     assert_near(results[1], x[1] + x[1] * x[1])
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_ops
 from fused_ops import aclnn
-from fused_ops.ops.foreach.dispatch import LIST_OPERATORS
+from fused_ops.ops.foreach.operators import LIST_OPERATORS
 from fused_ops.rewrite.private_copy import PRIVATE_COPY
 
 WITH_TRANSPOSED_RESULTS = ["modulate", "gated_residual"]

@@ -124,7 +124,7 @@ def clipping_is_refused_on_parts_and_unchanged_on_replicas():
         optimizer.step()
         torch.testing.assert_close(optimizer.grad_norm, true_norm())
 
-    with mock.patch("fused_ops.optim._replicas._PATIENCE_SECONDS", 3.0):
+    with mock.patch("fused_ops.optim.clipping._PATIENCE_SECONDS", 3.0):
         if dist.get_rank() == 0:  # no other rank has this optimizer
             private = AdamW([weight := torch.ones(4)], max_grad_norm=1.0)
             weight.grad = torch.ones(4)

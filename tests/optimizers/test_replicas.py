@@ -15,7 +15,7 @@ def step(monkeypatch):
     """Gives a function that steps an optimizer as one of three ranks, with a gradient of some norm."""
     store = dist.HashStore()
     monkeypatch.setattr("fused_ops.torch_internals.job_store", lambda: store)
-    monkeypatch.setattr("fused_ops.optim._replicas._PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr("fused_ops.optim.clipping._PATIENCE_SECONDS", 0.0)
     monkeypatch.setattr("fused_ops.ops.shards.world_size", lambda: 3)
     monkeypatch.setattr(dist, "get_world_size", lambda: 3)
     monkeypatch.setattr(dist, "get_backend", lambda: "gloo")
@@ -46,7 +46,7 @@ def test_parts_are_refused_after_a_first_norm_that_says_nothing(step, first_norm
 
 def test_swapping_searches_for_zero_once(step):
     optimizer = step(0, 2.0)
-    with mock.patch("fused_ops.optim._surroundings.is_one_ranks_part", return_value=False) as search:
+    with mock.patch("fused_ops.optim.surroundings.is_one_ranks_part", return_value=False) as search:
         for _ in range(2):
             with optimizer.swap_ema():
                 pass

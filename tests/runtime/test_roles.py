@@ -7,12 +7,12 @@ import triton.language as tl
 from support import DEVICE, Guarded, assert_near, exact, randn
 
 from fused_ops import ArgumentError, use_backend
-from fused_ops.abi.roles import Role
+from fused_ops.abi import Role
 from fused_ops.backends.calls import JitFunction
-from fused_ops.kernels.lists import walk
+from fused_ops.kernels import walk
 from fused_ops.multi_tensor import engine
-from fused_ops.multi_tensor.batch import Walk
-from fused_ops.multi_tensor.specs import list_kernel
+from fused_ops.multi_tensor.configs import list_kernel
+from fused_ops.multi_tensor.engine import Walk
 
 SHARED = 128
 

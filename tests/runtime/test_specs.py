@@ -22,7 +22,7 @@ def declared_functions():
 def test_every_kernel_in_the_source_has_a_spec():
     """A jit function that no other calls, or reduces with, is a kernel."""
     defined, used = set(), set()
-    for path in [*ROOT.glob("fused_ops/kernels/**/*.py"), *ROOT.glob("fused_ops/**/*kernels.py")]:
+    for path in [*ROOT.glob("fused_ops/**/kernels/*.py"), *ROOT.glob("fused_ops/**/*kernels.py")]:
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):

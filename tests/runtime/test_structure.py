@@ -9,7 +9,7 @@ from support import ROOT
 
 # Each imports only from those before it.
 LIBRARY = (
-    "torch_internals errors sizes checks abi kernels backends runtime multi_tensor rows ops aclnn nn optim "
+    "torch_internals errors sizes checks abi kernels backends runtime multi_tensor rows ops optim aclnn nn "
     "rewrite patching configs"
 )
 COMMAND = (

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 from fused_ops import ArgumentError, backends
 from fused_ops.ops.foreach.functions import ADDCMUL
-from fused_ops.ops.steps.rule import RULES
+from fused_ops.optim.rule import RULES
 from fused_ops.runtime import tuned_tables
 from fused_ops.runtime.specs import KERNELS
 

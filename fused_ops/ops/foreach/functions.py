@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_ops.abi.roles import Role
+from fused_ops.abi import Role
 from fused_ops.checks import FLOATS
-from fused_ops.ops.foreach.dispatch import call, declare, declare_twins
-from fused_ops.ops.foreach.operators import Formula
+from fused_ops.ops.foreach.operators import Formula, call, declare, declare_twins
 from fused_ops.ops.foreach.scalars import Scalars
 
 Tensors = Sequence[Tensor]

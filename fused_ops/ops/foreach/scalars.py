@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_ops.checks import FLOATS, check_tensor, dtype_name, is_number
 from fused_ops.errors import NULL_POINTER, ArgumentError
-from fused_ops.multi_tensor.batch import Batch
+from fused_ops.multi_tensor.engine import Batch
 from fused_ops.multi_tensor.upload import upload
 
 Scalars = float | Sequence[float] | Tensor

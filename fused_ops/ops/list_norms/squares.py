@@ -1,4 +1,4 @@
-"""The sum of squares of a list of gradients, in an order that no tuned table can change."""
+"""The launches that add up the squares of a list, in an order that no tuned table can change, and their formulas."""
 
 import functools
 from collections.abc import Sequence
@@ -7,20 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_ops.abi.roles import Role
+from fused_ops.abi import Role
 from fused_ops.backends.base import Traffic
 from fused_ops.multi_tensor import engine
-from fused_ops.multi_tensor.batch import Batch, Walk
-from fused_ops.multi_tensor.specs import ListProblem
+from fused_ops.multi_tensor.configs import ListProblem
+from fused_ops.multi_tensor.engine import Batch, Walk
 from fused_ops.ops import shards
-from fused_ops.ops.list_norms.specs import CHUNK_SQUARES, TOTAL_SQUARES
+from fused_ops.ops.list_norms.configs import CHUNK_SQUARES, TENSOR_NORMS, TOTAL_SQUARES
 from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext, Plan
 from fused_ops.runtime.registration import is_unobserved, register
 
+NORM_INDEX = 0  # the tag that says where an entry's norm goes
 _ROLES = (Role("grads"),)
+_PARTIALS_AT_ONCE = 256  # few tensors have more chunks
 
 
 class Clipping(NamedTuple):
@@ -38,7 +40,7 @@ class Clipping(NamedTuple):
 
 
 def squares_walk(first: int = 0) -> Walk:
-    """`first` is where the batch's chunks start among the partial sums."""
+    """Returns the walk that sums each chunk. `first` is where the batch's chunks start among the partial sums."""
     return Walk(CHUNK_SQUARES, dtype_parameters=("GRADS",), arguments=(("first", first),))
 
 
@@ -96,6 +98,7 @@ def _device_total(batches: Sequence[Batch], grad_scale: Tensor | None, clipping:
 
 
 def find_clipping(batches: Sequence[Batch], clipping: Clipping) -> None:
+    """Fills in the norm of all the batches together, and the factor that clips them."""
     groups = by_device(batches)
     if len(groups) == 1 and batches[0].has_kernels:
         _device_total(batches, None, clipping)
@@ -119,7 +122,7 @@ _OP = register(
 
 
 def sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
-    """Returns that of grads / grad_scale, as a float32 scalar on the first gradient's device. `grads` is not empty."""
+    """Returns the sum for grads / grad_scale, in float32 on the first gradient's device. `grads` is not empty."""
     return (_sum_of_squares if is_unobserved([*grads, grad_scale]) else _OP)(grads, grad_scale)
 
 
@@ -131,3 +134,27 @@ def global_sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) ->
     return added(
         [shards.summed_over(sharding, sum_of_squares(local, grad_scale)) for sharding, local in by_sharding.items()]
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _plan_norms(entries: int, chunk: int, chunks: int, context: LaunchContext) -> Plan:
+    problem = ListProblem(variant="", per_element=Traffic(read=4, written=0), entries=entries, total_elements=chunks)
+    arguments = {"entries": entries, "LISTS": 1, "CHUNK": chunk, "BLOCK": _PARTIALS_AT_ONCE}
+    return look_up(TENSOR_NORMS, problem, context).plan(arguments, tasks=entries, workspace_bytes=4 * chunks)
+
+
+def write_norms(batch: Batch, norms: Tensor) -> None:
+    """Stores the norm of each of the batch's tensors at its entry's place in `norms`."""
+    if batch.has_kernels:
+        planned = batch.plan(squares_walk())
+        partials = norms.new_empty(max(planned.chunks, 1))
+        manifest = batch.run(squares_walk(), {NORM_INDEX: tuple(range(len(norms)))}, partials, None)
+        launch(
+            _plan_norms(len(batch.sublist.entries), planned.chunk, planned.chunks, batch.context),
+            manifest,
+            partials,
+            norms,
+        )
+    elif announce_torch(CHUNK_SQUARES):
+        for entry, tensors in batch.entries():
+            norms[entry] = tensors["x"].float().square().sum().sqrt()

@@ -1,1 +1,0 @@
-"""Adafactor's kernels. `abi.adafactor` describes their work."""

@@ -1,1 +1,0 @@
-"""Kernels that walk lists of tensors."""

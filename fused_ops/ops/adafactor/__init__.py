@@ -1,1 +1,0 @@
-"""Adafactor as an update rule."""

@@ -1,1 +1,0 @@
-"""The Adam step, under `adamw_step_`, `aclnn` and the optimizers."""

@@ -1,1 +1,0 @@
-"""The engine under every optimizer step. It knows no update rule."""

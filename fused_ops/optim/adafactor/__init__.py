@@ -1,0 +1,1 @@
+"""Adafactor: the optimizer, its formula, and the pieces and launches of its step."""
