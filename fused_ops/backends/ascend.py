@@ -94,12 +94,9 @@ class Ascend(Accelerator):
         streamed = 2 * (per_element.read + per_element.written)  # double buffered
         return self.buffer_bytes(target) // (streamed + 8 * vectors + 32)
 
-    def buffers_twice(self, target: Target) -> bool:
-        """Returns Triton-Ascend's own default for `multibuffer`."""
-        return not is_950(target)
-
     def config_defaults(self, target: Target) -> dict[str, int]:
-        return {"programs_per_core": 1, "multibuffer": self.buffers_twice(target)}
+        """Each vector core gets one program, and `multibuffer` has Triton-Ascend's own default."""
+        return {"programs_per_core": 1, "multibuffer": not is_950(target)}
 
     def max_grid(self, target: Target) -> int:
         return 65535

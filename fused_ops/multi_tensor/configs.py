@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Target, Traffic
+from fused_ops.backends.base import Backend, Target
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.backends.gpu import is_a_desktop_card, registers_for, warp_size
-from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, Problem, around, grid
+from fused_ops.runtime.specs import ChangeGroup, KernelSpec, Problem, Tiling, around, grid
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
 
 _OUTGROWS_CPU_CACHE = 2**25  # bytes of output. Less may still be cached for whatever reads it next
@@ -57,78 +57,68 @@ class ListProblem(Problem):
 ListKernel = KernelSpec[ListProblem, ListConfig]
 
 
-def _gpu(problem: ListProblem, target: Target) -> ListConfig:
-    # With a limit, 1,024 threads are resident. Over five lists, or 16 and 32 bits together, may spill under it.
-    read = problem.per_element.read
-    all_narrow = read <= 2 * problem.narrow_lists <= 10
-    all_wide = problem.narrow_lists == 0 and read <= 20
-    limit = registers_for(1024) if (all_narrow or all_wide) and not is_a_desktop_card(target) else 0
-    return ListConfig(block=32 * warp_size(target), blocks_per_program=8, max_registers=limit)
+class ListTiling(Tiling[ListProblem, ListConfig]):
+    config_type = ListConfig
+    shape_rank = 2
 
+    def on_gpu(self, problem: ListProblem, target: Target) -> ListConfig:
+        # With a limit, 1,024 threads are resident. Over five lists, or 16 and 32 bits together, may spill under it.
+        read = problem.per_element.read
+        all_narrow = read <= 2 * problem.narrow_lists <= 10
+        all_wide = problem.narrow_lists == 0 and read <= 20
+        limit = registers_for(1024) if (all_narrow or all_wide) and not is_a_desktop_card(target) else 0
+        return self.config(target, block=32 * warp_size(target), blocks_per_program=8, max_registers=limit)
 
-def _ascend(problem: ListProblem, target: Target) -> ListConfig:
-    return ListConfig(
-        block=power_of_two_below(ASCEND.room(problem.per_element, problem.narrow_lists, target)),
-        blocks_per_program=16,
-        programs_per_core=1,
-        multibuffer=ASCEND.buffers_twice(target),
-    )
+    def on_ascend(self, problem: ListProblem, target: Target) -> ListConfig:
+        room = ASCEND.room(problem.per_element, problem.narrow_lists, target)
+        return self.config(target, block=power_of_two_below(room), blocks_per_program=16)
 
+    def on_cpu(self, problem: ListProblem, target: Target) -> ListConfig:
+        large_output = problem.output_outgrows_cpu_cache(problem.elements)
+        if problem.has_unread_output and not large_output:  # the hardware is slow to fetch it for its stores
+            return self.config(target, block=1024, blocks_per_program=64, prefetch=True)
+        # One pass over long runs of memory, which the hardware's own prefetching follows.
+        if problem.lists <= 2:  # too few runs to keep memory busy, but a block this wide is covered in two
+            return self.config(target, block=2**16, blocks_per_program=1, prefetch=False, stream_stores=large_output)
+        return self.config(target, block=4096, blocks_per_program=16, prefetch=False, stream_stores=large_output)
 
-def _cpu(problem: ListProblem, target: Target) -> ListConfig:
-    large_output = problem.output_outgrows_cpu_cache(problem.elements)
-    if problem.has_unread_output and not large_output:  # the hardware is slow to fetch it for its stores
-        return ListConfig(block=1024, blocks_per_program=64, prefetch=True)
-    # One pass over long runs of memory, which the hardware's own prefetching follows.
-    if problem.lists <= 2:  # too few runs to keep memory busy, but a block this wide is covered in two
-        return ListConfig(block=2**16, blocks_per_program=1, prefetch=False, stream_stores=large_output)
-    return ListConfig(block=4096, blocks_per_program=16, prefetch=False, stream_stores=large_output)
+    def on_interpreter(self, problem: ListProblem, target: Target) -> ListConfig:
+        block = clamp(power_of_two_above(2 * problem.elements // problem.entries), 1024, 2**16)
+        return self.config(target, block=block, blocks_per_program=16)
 
+    def gpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        blocks = [
+            {"block": each * warps * warp_size(target), "num_warps": warps, "max_registers": limit}
+            for warps in (4, 8, 16)
+            for each, limit in ((8, default.max_registers), (16, 0))
+        ]
+        return [
+            blocks + grid(max_registers=[0, 48, 64]),
+            grid(blocks_per_program=[2, 8, 32]),
+            grid(programs_per_core=[4, 8, 16]),
+            grid(evict_first=[True]),
+        ]
 
-def _interpreter(problem: ListProblem, target: Target) -> ListConfig:
-    block = clamp(power_of_two_above(2 * problem.elements // problem.entries), 1024, 2**16)
-    return ListConfig(block=block, blocks_per_program=16)
+    def ascend_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        return [
+            grid(block=around(default.block)),
+            grid(blocks_per_program=[2, 8, 32]),
+            grid(multibuffer=[False, True]),
+            grid(programs_per_core=[1, 2]),
+        ]
 
+    def cpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        stream_stores = (
+            [False, True] if default.stream_stores else [False]
+        )  # a timing omits the cost to the next reader
+        caching = grid(prefetch=[False, True], stream_stores=stream_stores)
+        return [grid(block=around(default.block)), grid(blocks_per_program=[1, 4, 16, 64]), caching]
 
-def _gpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    blocks = [
-        {"block": each * warps * warp_size(target), "num_warps": warps, "max_registers": limit}
-        for warps in (4, 8, 16)
-        for each, limit in ((8, default.max_registers), (16, 0))
-    ]
-    return [
-        blocks + grid(max_registers=[0, 48, 64]),
-        grid(blocks_per_program=[2, 8, 32]),
-        grid(programs_per_core=[4, 8, 16]),
-        grid(evict_first=[True]),
-    ]
+    def interpreter_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        return [grid(block=around(default.block))]
 
-
-def _ascend_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [
-        grid(block=around(default.block)),
-        grid(blocks_per_program=[2, 8, 32]),
-        grid(multibuffer=[False, True]),
-        grid(programs_per_core=[1, 2]),
-    ]
-
-
-def _cpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    stream_stores = [False, True] if default.stream_stores else [False]  # a timing omits the cost to the next reader
-    caching = grid(prefetch=[False, True], stream_stores=stream_stores)
-    return [grid(block=around(default.block)), grid(blocks_per_program=[1, 4, 16, 64]), caching]
-
-
-def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [grid(block=around(default.block))]
-
-
-def _tiles_to_fit(problem: ListProblem, default: ListConfig) -> ChangeGroup:
-    return grid(block=[4 * default.block, 2 * default.block])
-
-
-def _bytes_moved(problem: ListProblem, config: ListConfig) -> Traffic:
-    return problem.per_element.times(config.block)
+    def tiles_to_fit(self, problem: ListProblem, default: ListConfig) -> ChangeGroup:
+        return grid(block=[4 * default.block, 2 * default.block])
 
 
 def list_kernel(name: str, revision: int, function: JitFunction) -> ListKernel:
@@ -136,14 +126,4 @@ def list_kernel(name: str, revision: int, function: JitFunction) -> ListKernel:
 
     It is not yet registered.
     """
-    return KernelSpec(
-        name=name,
-        revision=revision,
-        functions=(function,),
-        config_type=ListConfig,
-        shape_rank=2,
-        heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
-        search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
-        bytes_moved=_bytes_moved,
-        tiles_to_fit=_tiles_to_fit,
-    )
+    return KernelSpec(name=name, revision=revision, functions=(function,), tiling=ListTiling())

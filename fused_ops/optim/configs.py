@@ -1,30 +1,31 @@
 """The specs of the kernels that the rules share."""
 
-from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Target
+from fused_ops.backends.base import Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import Config
 from fused_ops.multi_tensor.configs import ListKernel, ListProblem, list_kernel
-from fused_ops.runtime.specs import KernelSpec, PerBackend, register_kernel, streams_nothing
+from fused_ops.runtime.specs import KernelSpec, Tiling, register_kernel
 
 
-def _one_warp(problem: ListProblem, target: Target) -> Config:
-    return Config(num_warps=1)
+class _CountTiling(Tiling[ListProblem, Config]):
+    """The kernel handles one number for each tensor, so it has no tile to choose."""
+
+    config_type = Config
+    shape_rank = 2
+
+    def on_gpu(self, problem: ListProblem, target: Target) -> Config:
+        return self.config(target, num_warps=1)
+
+    def bytes_moved(self, problem: ListProblem, config: Config) -> Traffic:
+        return Traffic(read=0, written=0)
 
 
-def _ascend(problem: ListProblem, target: Target) -> Config:
-    return Config(programs_per_core=1, multibuffer=ASCEND.buffers_twice(target))
-
-
-COUNT_STEPS: KernelSpec[ListProblem, Config] = KernelSpec(
+COUNT_STEPS = KernelSpec(
     name="count_steps",
     revision=1,
     functions=(JitFunction("fused_ops.optim.kernels.shared", "count_steps"),),
-    config_type=Config,
-    shape_rank=2,
-    heuristics=PerBackend(gpu=_one_warp, ascend=_ascend, cpu=_one_warp, interpreter=_one_warp),
-    search_spaces=None,
-    bytes_moved=streams_nothing,
+    tiling=_CountTiling(),
+    is_tunable=False,
 )
 register_kernel(COUNT_STEPS)
 

@@ -53,21 +53,6 @@ def around(value: int) -> list[int]:
     return [size for size in (value // 2, value, value * 2) if size]
 
 
-_Choice = TypeVar("_Choice")
-
-
-def streams_nothing(problem: Problem, config: Config) -> Traffic:
-    return Traffic(read=0, written=0)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PerBackend(Generic[_Choice]):
-    gpu: _Choice
-    ascend: _Choice
-    cpu: _Choice
-    interpreter: _Choice
-
-
 class Tiling(Generic[ProblemT, ConfigT]):
     """Describes a kind of tile: its config, and for each backend its heuristic and what the tuner tries.
 
@@ -152,30 +137,10 @@ class KernelSpec(Generic[ProblemT, ConfigT]):
     revision: int  # raise it when an edit may change which config is best. Older entries are then tuned again
     functions: tuple[JitFunction, ...]  # a plan picks one
     needing_any_rows: tuple[JitFunction, ...] = ()  # those of them that serve only a backend that `reads_any_rows`
-    tiling: Tiling[ProblemT, ConfigT] = None  # type: ignore[assignment]
+    tiling: Tiling[ProblemT, ConfigT]
     is_tunable: bool = True  # otherwise the heuristic's config is the only one
     # Whether a * b + c may be rounded once. Results then depend on the config, and an optimizer's replicas would drift.
     may_contract: bool = False
-
-    # The list kernels still give their tiling in parts.
-    config_type: Any = None
-    shape_rank: Any = None
-    heuristics: Any = None
-    search_spaces: Any = None
-    bytes_moved: Any = None
-    tiles_to_fit: Any = None
-
-    def __post_init__(self) -> None:
-        if self.heuristics is None:
-            return
-        tiling: Any = Tiling()
-        tiling.config_type, tiling.shape_rank, tiling.bytes_moved = self.config_type, self.shape_rank, self.bytes_moved
-        vars(tiling).update({f"on_{name}": one for name, one in vars(self.heuristics).items()})
-        if self.search_spaces is not None:
-            vars(tiling).update({f"{name}_space": one for name, one in vars(self.search_spaces).items()})
-        if self.tiles_to_fit is not None:
-            tiling.tiles_to_fit = self.tiles_to_fit
-        vars(self).update(tiling=tiling, is_tunable=self.search_spaces is not None)
 
     def functions_for(self, backend: Backend) -> list[JitFunction]:
         return [one for one in self.functions if backend.reads_any_rows or one not in self.needing_any_rows]

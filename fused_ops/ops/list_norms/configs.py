@@ -2,12 +2,11 @@
 
 import dataclasses
 
-from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Target, Traffic
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.gpu import warp_size
 from fused_ops.multi_tensor.configs import ListConfig, ListKernel, ListProblem
-from fused_ops.runtime.specs import ChangeGroup, KernelSpec, PerBackend, grid, register_kernel, streams_nothing
+from fused_ops.runtime.specs import ChangeGroup, KernelSpec, Tiling, grid, register_kernel
 
 _MODULE = "fused_ops.ops.list_norms.kernels"
 
@@ -24,67 +23,49 @@ class SquaresConfig(ListConfig):
     num_warps: int = 8
 
 
-def _gpu(problem: ListProblem, target: Target) -> ListConfig:
-    return SquaresConfig(num_warps=256 // warp_size(target))
+class _SquaresTiling(Tiling[ListProblem, ListConfig]):
+    config_type = SquaresConfig
+    shape_rank = 2
+
+    def on_gpu(self, problem: ListProblem, target: Target) -> ListConfig:
+        return self.config(target, num_warps=256 // warp_size(target))
+
+    def on_cpu(self, problem: ListProblem, target: Target) -> ListConfig:
+        return self.config(target, block=512, blocks_per_program=64)
+
+    def on_interpreter(self, problem: ListProblem, target: Target) -> ListConfig:
+        return self.config(target, block=2**15, blocks_per_program=1)
+
+    def gpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        return [grid(programs_per_core=[4, 8]), grid(evict_first=[True])]
+
+    def ascend_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        return [grid(multibuffer=[False, True]), grid(programs_per_core=[1, 2])]
+
+    def cpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        return [grid(prefetch=[False, True])]
+
+    def interpreter_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
+        return [grid(programs_per_core=[1])]
+
+    def bytes_moved(self, problem: ListProblem, config: ListConfig) -> Traffic:
+        """It only reads, even a list that a later launch writes."""
+        return Traffic(read=problem.per_element.read * config.block, written=0)
 
 
-def _ascend(problem: ListProblem, target: Target) -> ListConfig:
-    return SquaresConfig(programs_per_core=1, multibuffer=ASCEND.buffers_twice(target))
+class _SecondLaunchTiling(_SquaresTiling):
+    def bytes_moved(self, problem: ListProblem, config: ListConfig) -> Traffic:
+        """It reads only one number for each chunk."""
+        return Traffic(read=0, written=0)
 
 
-def _cpu(problem: ListProblem, target: Target) -> ListConfig:
-    return SquaresConfig(block=512, blocks_per_program=64)
-
-
-def _interpreter(problem: ListProblem, target: Target) -> ListConfig:
-    return SquaresConfig(block=2**15, blocks_per_program=1)
-
-
-def _gpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [grid(programs_per_core=[4, 8]), grid(evict_first=[True])]
-
-
-def _ascend_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [grid(multibuffer=[False, True]), grid(programs_per_core=[1, 2])]
-
-
-def _cpu_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [grid(prefetch=[False, True])]
-
-
-def _interpreter_space(problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
-    return [grid(programs_per_core=[1])]
-
-
-def _bytes_moved(problem: ListProblem, config: ListConfig) -> Traffic:
-    """It only reads, even a list that a later launch writes."""
-    return Traffic(read=problem.per_element.read * config.block, written=0)
-
-
-CHUNK_SQUARES: ListKernel = KernelSpec(
-    name="chunk_squares",
-    revision=1,
-    functions=(JitFunction(_MODULE, "chunk_squares"),),
-    config_type=SquaresConfig,
-    shape_rank=2,
-    heuristics=PerBackend(gpu=_gpu, ascend=_ascend, cpu=_cpu, interpreter=_interpreter),
-    search_spaces=PerBackend(gpu=_gpu_space, ascend=_ascend_space, cpu=_cpu_space, interpreter=_interpreter_space),
-    bytes_moved=_bytes_moved,
-)
-register_kernel(CHUNK_SQUARES)
-
-
-def _second_launch(name: str) -> ListKernel:
-    """It reads one number a chunk."""
-    spec = dataclasses.replace(
-        CHUNK_SQUARES,
-        name=name,
-        functions=(JitFunction(_MODULE, name),),
-        search_spaces=None,
-        bytes_moved=streams_nothing,
+def _kernel(name: str, tiling: _SquaresTiling, is_tunable: bool) -> ListKernel:
+    spec = KernelSpec(
+        name=name, revision=1, functions=(JitFunction(_MODULE, name),), tiling=tiling, is_tunable=is_tunable
     )
     return register_kernel(spec)
 
 
-TOTAL_SQUARES = _second_launch("total_squares")
-TENSOR_NORMS = _second_launch("tensor_norms")
+CHUNK_SQUARES = _kernel("chunk_squares", _SquaresTiling(), is_tunable=True)
+TOTAL_SQUARES = _kernel("total_squares", _SecondLaunchTiling(), is_tunable=False)
+TENSOR_NORMS = _kernel("tensor_norms", _SecondLaunchTiling(), is_tunable=False)
