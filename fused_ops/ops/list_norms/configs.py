@@ -23,7 +23,9 @@ class SquaresConfig(ListConfig):
     num_warps: int = 8
 
 
-class _SquaresTiling(Tiling[ListProblem, ListConfig]):
+class _SumsTiling(Tiling[ListProblem, ListConfig]):
+    """Serves the second launches, which read only one number for each chunk and are not tuned."""
+
     config_type = SquaresConfig
     shape_rank = 2
 
@@ -35,6 +37,13 @@ class _SquaresTiling(Tiling[ListProblem, ListConfig]):
 
     def on_interpreter(self, problem: ListProblem, target: Target) -> ListConfig:
         return self.config(target, block=2**15, blocks_per_program=1)
+
+    def bytes_moved(self, problem: ListProblem, config: ListConfig) -> Traffic:
+        return Traffic(read=0, written=0)
+
+
+class _SquaresTiling(_SumsTiling):
+    """Serves the first launch, which streams the list. The tuner tries what leaves the order of additions alone."""
 
     def gpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
         return [grid(programs_per_core=[4, 8]), grid(evict_first=[True])]
@@ -53,13 +62,7 @@ class _SquaresTiling(Tiling[ListProblem, ListConfig]):
         return Traffic(read=problem.per_element.read * config.block, written=0)
 
 
-class _SecondLaunchTiling(_SquaresTiling):
-    def bytes_moved(self, problem: ListProblem, config: ListConfig) -> Traffic:
-        """It reads only one number for each chunk."""
-        return Traffic(read=0, written=0)
-
-
-def _kernel(name: str, tiling: _SquaresTiling, is_tunable: bool) -> ListKernel:
+def _kernel(name: str, tiling: _SumsTiling, is_tunable: bool) -> ListKernel:
     spec = KernelSpec(
         name=name, revision=1, functions=(JitFunction(_MODULE, name),), tiling=tiling, is_tunable=is_tunable
     )
@@ -67,5 +70,5 @@ def _kernel(name: str, tiling: _SquaresTiling, is_tunable: bool) -> ListKernel:
 
 
 CHUNK_SQUARES = _kernel("chunk_squares", _SquaresTiling(), is_tunable=True)
-TOTAL_SQUARES = _kernel("total_squares", _SecondLaunchTiling(), is_tunable=False)
-TENSOR_NORMS = _kernel("tensor_norms", _SecondLaunchTiling(), is_tunable=False)
+TOTAL_SQUARES = _kernel("total_squares", _SumsTiling(), is_tunable=False)
+TENSOR_NORMS = _kernel("tensor_norms", _SumsTiling(), is_tunable=False)
