@@ -1,16 +1,16 @@
 """Text, tables and progress bars that fit the terminal."""
 
-import itertools
 import shutil
-import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import rich.box
 import rich.progress
 from rich.console import Console
+from rich.table import Table
 
-_GAP = "  "
+_GAP = 2  # between columns: a space of padding, and the box's blank divider
 _LONGEST_WORD = 56  # a longer one, such as a path, is broken
 
 
@@ -39,52 +39,39 @@ def _terminal_width() -> int:
 
 
 def say(text: str) -> None:
-    """When piped, each line stays whole, so that it can be searched for."""
+    """Wraps each line between its words. Rich would also break a long path, which could then not be copied."""
     for line in text.split("\n"):
-        if sys.stdout.isatty():
-            line = textwrap.fill(line, _terminal_width(), break_long_words=False, break_on_hyphens=False)
-        print(line, flush=True)
+        print(textwrap.fill(line, _terminal_width(), break_long_words=False, break_on_hyphens=False), flush=True)
 
 
-def _total(widths: Sequence[int]) -> int:
-    return sum(widths) + len(_GAP) * (len(widths) - 1)
+def _fits(widths: Sequence[int]) -> bool:
+    return sum(widths) + _GAP * len(widths) - 1 <= _terminal_width()
 
 
 def _side_by_side(columns: Sequence[_Column]) -> list[list[_Column]]:
     """Columns that cannot fit go to a further table, which repeats the first."""
     tables = [[columns[0]]]
     for column in columns[1:]:
-        if len(tables[-1]) > 1 and _total([one.least_width for one in (*tables[-1], column)]) > _terminal_width():
+        if len(tables[-1]) > 1 and not _fits([one.least_width for one in (*tables[-1], column)]):
             tables.append([columns[0]])
         tables[-1].append(column)
     return tables
 
 
-def _widths(columns: Sequence[_Column]) -> list[int]:
-    """Headings are wrapped first, and then the widest cells."""
-    widths = [column.full_width for column in columns]
-    if _total(widths) > _terminal_width():
-        widths = [max(column.least_width, *map(len, column.cells)) for column in columns]
-    while _total(widths) > _terminal_width():
-        shrinkable = [place for place, column in enumerate(columns) if widths[place] > column.least_width]
-        if not shrinkable:
-            break
-        widths[max(shrinkable, key=widths.__getitem__)] -= 1
-    return widths
-
-
-def _print_row(cells: Sequence[str], columns: Sequence[_Column], widths: Sequence[int]) -> None:
-    wrapped = [textwrap.wrap(cell, width, break_on_hyphens=False) for cell, width in zip(cells, widths, strict=True)]
-    for line in itertools.zip_longest(*wrapped, fillvalue=""):
-        padded = [
-            text.rjust(width) if column.is_numeric else text.ljust(width)
-            for text, column, width in zip(line, columns, widths, strict=True)
-        ]
-        print(_GAP.join(padded).rstrip())
+def _draw(columns: Sequence[_Column]) -> None:
+    """Where room is short, rich may narrow only the first column. It would cut the figures of the others."""
+    is_tight = not _fits([column.full_width for column in columns])
+    table = Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for place, column in enumerate(columns):
+        width = column.least_width if is_tight and place > 0 else None
+        table.add_column(column.heading, justify="right" if column.is_numeric else "left", width=width, overflow="fold")
+    for cells in zip(*(column.cells for column in columns), strict=True):
+        table.add_row(*cells)
+    Console(width=_terminal_width(), markup=False, emoji=False, highlight=False, force_jupyter=False).print(table)
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A cell of None is a dash, and a column with nothing else is left out. Rich's tables would break words apart."""
+    """A cell of None is a dash, and a column with nothing else is left out."""
     columns = [
         _Column(heading, ["-" if cell is None else str(cell) for cell in cells])
         for heading, cells in zip(headings, zip(*rows, strict=True), strict=False)
@@ -92,12 +79,7 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[obj
     ]
     for number, table in enumerate(_side_by_side(columns) if columns else []):
         say(f"\n{title}" if number == 0 else "")
-        widths = _widths(table)
-        _print_row([column.heading for column in table], table, widths)
-        _print_row(["-" * width for width in widths], table, widths)
-        for cells in zip(*(column.cells for column in table), strict=True):
-            _print_row(cells, table, widths)
-    sys.stdout.flush()
+        _draw(table)
 
 
 def progress() -> rich.progress.Progress:

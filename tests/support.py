@@ -1,6 +1,8 @@
-"""Tensors with guard bytes, and oracles made of PyTorch's own operators in float64."""
+"""Tensors with guard bytes, and comparisons with oracles in float64."""
 
 import contextlib
+import functools
+import inspect
 import io
 import os
 import subprocess
@@ -8,9 +10,14 @@ import sys
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from fused_ops_autotune.cases.accuracy import judge
+from fused_ops_autotune.cases.base import with_backward
+from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
+from fused_ops_autotune.cases.modulation import OPERANDS
+from fused_ops_autotune.cases.rows import unrounded
+from fused_ops_autotune.cases.sizing import resized
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_ops
 from fused_ops import backends
@@ -21,14 +28,6 @@ DEVICE = backends.accelerator() or torch.device("cpu")
 INTERPRETER = backends.INTERPRETER.describe(torch.device("cpu"))
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-ROW_OPS = {
-    "ada_layer_norm": ["x", "scale", "shift", "weight", "bias"],
-    "ada_rms_norm": ["x", "scale", "shift", "weight"],
-    "modulate": ["x", "scale", "shift"],
-    "gated_residual": ["residual", "x", "gate"],
-    "gated_residual_ada_layer_norm": ["residual", "x", "gate", "scale", "shift", "weight", "bias"],
-    "gated_residual_ada_rms_norm": ["residual", "x", "gate", "scale", "shift", "weight"],
-}
 
 
 def randn(*shape, dtype=torch.float32):
@@ -102,46 +101,68 @@ def strided(data, guarded, shape, dtype):
 def row_operands(op, shape, dtype, modulation_shape=None):
     shapes = {"x": shape, "residual": shape, "weight": shape[-1:], "bias": shape[-1:]}
     default = modulation_shape or (*shape[:-2], shape[-1])
-    return {name: randn(*shapes.get(name, default), dtype=dtype) for name in ROW_OPS[op]}
+    return {name: randn(*shapes.get(name, default), dtype=dtype) for name in OPERANDS[op]}
 
 
-def row_oracle(op, given, stored):
-    x = given["x"]
-
-    def modulation(name, absent):
-        value = given.get(name)
-        return absent if value is None else value.unsqueeze(-2) if value.dim() == x.dim() - 1 else value
-
-    results = []
-    if "residual" in given:
-        total = given["residual"] + modulation("gate", 1) * x
-        if op == "gated_residual":
-            return [total]
-        results, x = [total], total + (stored - total).detach()
-    if "layer_norm" in op:
-        x = F.layer_norm(x, x.shape[-1:], given.get("weight"), given.get("bias"), 1e-5)
-    elif "rms_norm" in op:
-        x = F.rms_norm(x, x.shape[-1:], given.get("weight"), 1e-6)
-    return [x * (1 + modulation("scale", 0)) + modulation("shift", 0), *results]
+def forward_cases(op):
+    return [case for case in FAMILY_OF[op].checked if case.op == op and "backward" not in case.options]
 
 
-def compare_rows(op, given, assertion=assert_accurate, frozen=(), function=None):
-    """Compares forward and every gradient against float64."""
-    given = {name: value.detach().requires_grad_(name not in frozen) for name, value in given.items()}
-    wide = {name: exact(value).requires_grad_() for name, value in given.items()}
-    results = (function or getattr(fused_ops, op))(**given)
-    results = results if isinstance(results, tuple) else (results,)
-    expected = row_oracle(op, wide, exact(results[-1]))
-    lead = given.get("residual", given["x"])
-    for result, oracle in zip(results, expected, strict=True):
-        assert result.dtype == lead.dtype
-        assertion(result, oracle, 1e-6)
-    seeds = [randn(*lead.shape, dtype=lead.dtype) for _ in results]
-    torch.autograd.backward(results, seeds)
-    torch.autograd.backward(expected, [exact(seed) for seed in seeds])
-    for name, value in given.items():
-        if name not in frozen:
-            assertion(value.grad, wide[name].grad, 1e-5)
+def has_backward(op):
+    return any("backward" in case.options for case in FAMILY_OF[op].checked)
+
+
+def main_kernels(case):
+    """Returns the kernel of a row operator's forward, and that of its backward if it has one."""
+    passes = with_backward([case]) if has_backward(case.op) else [case]
+    return [covered_by(one)[0].name for one in passes]
+
+
+def small_call(case, batch=2, tokens=19):
+    """Returns the arguments of a row operator's case, with few rows."""
+    torch.manual_seed(1)  # a trial draws from seed 0, so a gradient drawn from that would be a copy of x
+    return build(resized(case, batch, tokens), DEVICE).arguments()
+
+
+def tensors_in(arguments):
+    return [value for value in tree_leaves(arguments) if torch.is_tensor(value)]
+
+
+def _leaves(arguments, frozen):
+    """Puts new leaves in place of the arguments' tensors. `frozen` has names, or the tensors themselves."""
+    names = {one for one in frozen if isinstance(one, str)}
+
+    def leaf(name, value):
+        return value.detach().requires_grad_(name not in names and not any(value is one for one in frozen))
+
+    return {name: tree_map_only(torch.Tensor, functools.partial(leaf, name), one) for name, one in arguments.items()}
+
+
+def _as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def compare(op, frozen=(), assertion=assert_accurate, function=None, **arguments):
+    """Compares a row operator's results, and every gradient, with those of the catalogue's oracle in float64."""
+    family, public = FAMILY_OF[op], getattr(fused_ops, op)
+    oracle, given = family.oracles[op], _leaves(arguments, [*frozen, *family.constants])
+    wide = tree_map_only(torch.Tensor, lambda value: exact(value).requires_grad_(value.requires_grad), given)
+    results = _as_tuple((function or public)(**given))
+    stored = {} if oracle.stored is None else {"stored": exact(results[oracle.results.index(oracle.stored)])}
+    expected = _as_tuple(oracle.function(**unrounded(wide), **stored))
+    first_parameter = next(iter(inspect.signature(public).parameters))
+    dtype = given.get("dtype", tensors_in(given[first_parameter])[0].dtype)
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.dtype == dtype
+        assert (result.mT if given.get("transposed_result") else result).is_contiguous()
+        assertion(result, wanted, 1e-6)
+    pairs = [pair for pair in zip(tensors_in(given), tensors_in(wide), strict=True) if pair[0].requires_grad]
+    if pairs:
+        seeds = [randn(*result.shape, dtype=dtype) for result in results]
+        torch.autograd.backward(results, seeds)
+        torch.autograd.backward(expected, [exact(seed) for seed in seeds])
+    for ours, theirs in pairs:
+        assertion(ours.grad, theirs.grad, 1e-5)
 
 
 def assert_within_rounding(got, oracle, limit):
@@ -170,6 +191,11 @@ def saved_and_loaded(value):
     torch.save(value, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def unwrapped(output):
+    """Joins the lines that the command wrapped."""
+    return " ".join(output.split())
 
 
 def python(*arguments, check=True, **environment):

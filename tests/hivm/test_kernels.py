@@ -5,7 +5,7 @@ import torch
 from emulation.cases import CASES, functions_in, unreached
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.compilers.jobs import jobs_of
-from support import compare_rows, observed, randn, row_operands
+from support import compare, observed, randn, row_operands
 
 import fused_ops
 from hivm.atlas import FEW_CORES
@@ -29,7 +29,7 @@ def test_accuracy(driver, case):
 @pytest.mark.parametrize("width", [64, 1152, 1536, 1920])
 def test_a_frozen_float32_norm_with_a_bias(driver, width):
     given = row_operands("ada_layer_norm", (1, 11, width), torch.float32)
-    compare_rows("ada_layer_norm", given, frozen=("scale", "shift", "weight", "bias"))
+    compare("ada_layer_norm", **given, frozen=("scale", "shift", "weight", "bias"))
     assert len(driver.launches) == 2
 
 
@@ -38,7 +38,7 @@ def test_the_cross_attention_norm_of_wan_under_lora(driver):
     given = row_operands("gated_residual_ada_layer_norm", (1, 11, 1536), torch.bfloat16)
     given |= {"gate": randn(1, 1536), "weight": randn(1536), "bias": randn(1536)}
     del given["scale"], given["shift"]
-    compare_rows("gated_residual_ada_layer_norm", given, frozen=("gate", "weight", "bias"))
+    compare("gated_residual_ada_layer_norm", **given, frozen=("gate", "weight", "bias"))
     assert len(driver.launches) == 2
 
 

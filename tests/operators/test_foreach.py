@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from fused_ops_autotune.cases.foreach import ELEMENTWISE, oracle_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -24,20 +25,12 @@ import fused_ops
 from fused_ops import ArgumentError, record_launches
 from fused_ops.ops.foreach.operators import LIST_OPERATORS
 
-# Their parameters are the lists, and then the scalar.
-ORACLES = {
-    "foreach_addcmul": lambda x1, x2, x3, scalar: torch.addcmul(x1, x2, x3, value=scalar),
-    "foreach_add": lambda x1, x2, scalar: torch.add(x1, x2, alpha=scalar),
-    "foreach_mul": lambda x, scalar: torch.mul(x, scalar),
-    "foreach_addcdiv": lambda x1, x2, x3, scalar: torch.addcdiv(x1, x2, x3, value=scalar),
-    "foreach_lerp": lambda x1, x2, scalar: torch.lerp(x1, x2, scalar),
-}
-NAMES = [twin for name in ORACLES for twin in (name, f"{name}_")]
+NAMES = [name for name in ELEMENTWISE if name.startswith("foreach_") and ELEMENTWISE[name].scalars]
 every_operator = pytest.mark.parametrize("name", NAMES)
 
 
 def list_names(name):
-    return list(inspect.signature(ORACLES[name.rstrip("_")]).parameters)[:-1]
+    return list(inspect.signature(getattr(fused_ops, name)).parameters)[: len(ELEMENTWISE[name].arguments)]
 
 
 def make_lists(name, sizes, dtype=torch.float32):
@@ -49,8 +42,7 @@ def make_lists(name, sizes, dtype=torch.float32):
 
 
 def expected(name, lists, scalars):
-    oracle = ORACLES[name.rstrip("_")]
-    return [oracle(*map(exact, entry), scalar) for *entry, scalar in zip(*lists, scalars, strict=True)]
+    return [oracle_of(name)([*map(exact, entry)], scalar) for *entry, scalar in zip(*lists, scalars, strict=True)]
 
 
 def run(name, lists, scalars):
@@ -82,7 +74,7 @@ def test_accuracy_in_one_launch(name, dtype):
 
 @pytest.mark.emulated
 @pytest.mark.usefixtures("every_backend")
-@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_")])
 def test_every_form_of_the_scalars(name):
     lists = make_lists(name, [5, 7])
     same = [0.75, torch.tensor(0.75).numpy(), torch.tensor(0.75).double(), tensor([0.75]), tensor([[0.75]], torch.half)]
@@ -150,6 +142,16 @@ def test_any_strides(data, name, shapes):
     for result, oracle in zip(results, oracles, strict=True):
         assert_within_rounding(result, oracle, 1e-6)
     guarded.check()
+
+
+@every_operator
+def test_nan_stays_in_its_own_element(name):
+    lists = make_lists(name, [3000, 1031])
+    for place, tensors in enumerate(lists):
+        tensors[0][place] = tensors[1][-1 - place] = float("nan")
+    oracles = expected(name, lists, [0.3, -1.7])
+    for result, oracle in zip(run(name, lists, [0.3, -1.7]), oracles, strict=True):
+        assert torch.equal(result.isnan().cpu(), oracle.isnan())
 
 
 @every_operator

@@ -1,24 +1,19 @@
 import pytest
 import torch
-from attention import compare
+from fused_ops_autotune.cases.activations import ACTIVATIONS
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, FLOATS, Guarded, assert_within_rounding, exact, randn, strided, tensor
+from support import DEVICE, FLOATS, Guarded, assert_within_rounding, compare, exact, randn, strided, tensor
 
 import fused_ops
 from fused_ops import gated_activation
 
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
 every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 
 
 @pytest.mark.emulated
-@every_activation
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_packed(every_backend, dtype, activation):
-    with fused_ops.record_launches() as launches:
-        compare("gated_activation", x=2 * randn(2, 9, 1160, dtype=dtype), activation=activation, gate_first=False)
-    assert [launch.kernel for launch in launches] == ["gated_activation_forward", "gated_activation_backward"]
+def test_the_second_half_may_be_the_activated_one(every_backend):
+    compare("gated_activation", x=randn(2, 19, 2320), gate_first=False)
 
 
 @pytest.mark.emulated
@@ -67,15 +62,6 @@ def test_the_two_gelus_are_told_apart(every_backend, activation, value):
     assert gated_activation(tensor([2.7, 1.0]), activation=activation).item() == pytest.approx(value, abs=1e-6)
 
 
-@every_activation
-def test_nan_stays_nan(every_backend, activation):
-    x = tensor([float("nan"), 1.0]).requires_grad_()
-    out = gated_activation(x, activation=activation)
-    out.backward()
-    assert out.isnan().all()
-    assert x.grad.isnan().all()
-
-
 @settings(max_examples=25)
 @given(st.data())
 def test_any_rank_and_strides(data):
@@ -85,16 +71,6 @@ def test_any_rank_and_strides(data):
     operands = {name: strided(data, guarded, shape, data.draw(st.sampled_from(FLOATS))) for name in names}
     compare("gated_activation", assertion=assert_within_rounding, gate_first=data.draw(st.booleans()), **operands)
     guarded.check()
-
-
-@pytest.mark.emulated
-def test_offsets_past_2_to_the_31():
-    """A CPU maps the storage lazily, so only the pages that are touched exist."""
-    torch.use_deterministic_algorithms(False)
-    storage = torch.empty(2**32 + 256, dtype=torch.bfloat16, device=DEVICE)
-    for strides in [(2**31, 32, 1), (32, 2**30, 1)]:
-        x = storage.as_strided((2, 3, 32), strides).copy_(randn(2, 3, 32))
-        compare("gated_activation", assertion=assert_within_rounding, x=x)
 
 
 def test_backward_saves_only_its_input():

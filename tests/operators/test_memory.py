@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import DEVICE, ROW_OPS, randn, row_operands, tensor
+from fused_ops_autotune.cases.modulation import OPERANDS
+from support import DEVICE, randn, row_operands, tensor
 from torch.utils.flop_counter import FlopCounterMode
 from unusual_tensors import Opaque, freed, negated, shrunk, wrapped, zero_tensor
 
@@ -45,7 +46,7 @@ def norm_out():
     return rows("ada_layer_norm")[0] | outs, lambda **given: aclnn.ada_layer_norm_v2(**given)[0] * 1, tuple(outs)
 
 
-CALLS = {op: (lambda op=op: rows(op)) for op in ROW_OPS} | {
+CALLS = {op: (lambda op=op: rows(op)) for op in OPERANDS} | {
     make.__name__: make for make in (addcmul_, addcmul_out, adamw, norm_out)
 }
 every_call = pytest.mark.parametrize("make", CALLS.values(), ids=CALLS.keys())
@@ -102,7 +103,7 @@ def test_a_wrapper_that_reaches_the_implementation_is_refused():
         fused_ops.foreach_addcmul_([x], [Opaque(x)], [x], [1])
 
 
-@pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.parametrize("op", OPERANDS)
 def test_backward_from_a_zero_tensor(op):
     given = {name: value.requires_grad_() for name, value in rows(op)[0].items()}
     results = getattr(fused_ops, op)(**given)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from attention import compare, rope_oracle
+from fused_ops_autotune.cases.norm_rope import FAMILY
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, FLOATS, Guarded, assert_within_rounding, exact, observed, randn, strided
+from support import DEVICE, FLOATS, Guarded, assert_within_rounding, compare, exact, observed, randn, strided
 
 import fused_ops
 from fused_ops import norm_rope
@@ -21,19 +21,6 @@ def two(*shapes, dtype=torch.float32):
 def complex_table(*shape):
     table = torch.view_as_complex(randn(*shape, 2))
     return {"cos": table.real, "sin": table.imag}
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_two_streams_take_one_launch_and_two_backward(every_backend, dtype):
-    x, weight = two((2, 3, 6, 128), (2, 9, 6, 128), dtype=dtype), two((128,), (128,), dtype=dtype)
-    with fused_ops.record_launches() as launches:
-        compare("norm_rope", x=x, weight=weight, **tables(12, 128))
-    assert [launch.kernel for launch in launches if launch.kernel != "column_sums"] == [
-        "norm_rope_forward",
-        "norm_rope_backward",
-    ]
-    assert len(launches) <= 3
 
 
 MODELS = {
@@ -165,7 +152,7 @@ def test_an_expanded_gradient_and_an_unchanged_input():
     x, cos = randn(2, 5, 3, 16).requires_grad_(), randn(5, 8)
     before, wide = x.detach().clone(), exact(x).requires_grad_()
     norm_rope(x, cos, cos).sum().backward()
-    rope_oracle(wide, exact(cos), exact(cos)).sum().backward()
+    FAMILY.oracles["norm_rope"].function(wide, exact(cos), exact(cos)).sum().backward()
     assert torch.equal(x, before)
     assert_within_rounding(x.grad, wide.grad, 1e-5)
 
@@ -184,18 +171,6 @@ def test_backward_saves_only_its_inputs_and_the_statistics():
         norm_rope(x, weight=weight, **table)
     inputs = {one.data_ptr() for one in (x, weight, *table.values())}
     assert [one.numel() for one in saved if one.data_ptr() not in inputs] == [2 * 5 * 3]
-
-
-@pytest.mark.emulated
-def test_offsets_past_2_to_the_31():
-    """A CPU maps the storage lazily, so only the pages that are touched exist."""
-    torch.use_deterministic_algorithms(False)
-    storage = torch.empty(2**32 + 256, dtype=torch.bfloat16, device=DEVICE)
-    for strides in [(2**31, 48, 16, 1), (48, 2**30, 16, 1), (48, 16, 2**30, 1)]:
-        x = storage.as_strided((2, 3, 3, 16), strides).copy_(randn(2, 3, 3, 16))
-        with fused_ops.record_launches() as launches:
-            compare("norm_rope", assertion=assert_within_rounding, x=x, **tables(3, 8))
-        assert [launch.workspace_bytes for launch in launches] == [0, 0]
 
 
 X = torch.ones(2, 5, 3, 8, device=DEVICE)

@@ -4,17 +4,17 @@ import itertools
 
 import pytest
 import torch
+from fused_ops_autotune.cases.modulation import OPERANDS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     DEVICE,
     FLOATS,
     LIST_SHAPES,
-    ROW_OPS,
     Guarded,
     adamw_oracle,
     assert_within_rounding,
-    compare_rows,
+    compare,
     strided,
     tensor,
 )
@@ -28,13 +28,13 @@ from fused_ops.multi_tensor.overlap import Region, overlap, overlaps_itself
 @given(st.data())
 def test_row_operators(data):
     torch.manual_seed(0)
-    op, guarded = data.draw(st.sampled_from(list(ROW_OPS))), Guarded()
+    op, guarded = data.draw(st.sampled_from(list(OPERANDS))), Guarded()
     batch = data.draw(st.lists(st.integers(1, 2), max_size=2))
     shape = (*batch, data.draw(st.integers(1, 6)), data.draw(st.sampled_from([1, 8, 9, 24, 40])))
     broadcast = st.tuples(*(st.sampled_from([1, size]) for size in shape[:-1]), st.just(shape[-1]))
     modulation = st.one_of(broadcast, st.sampled_from([shape[-1:], (*batch, shape[-1])]))
     operands = {}
-    for name in ROW_OPS[op]:
+    for name in OPERANDS[op]:
         own = (
             shape if name in ("x", "residual") else shape[-1:] if name in ("weight", "bias") else data.draw(modulation)
         )
@@ -47,7 +47,7 @@ def test_row_operators(data):
         "hold_modulation": data.draw(st.booleans()),
     }
     with fused_ops.use_config(f"{op}_forward", **config), fused_ops.use_config(f"{op}_backward", **config):
-        compare_rows(op, operands, assert_within_rounding)
+        compare(op, **operands, assertion=assert_within_rounding)
     guarded.check()
 
 

@@ -1,8 +1,19 @@
-import attention
 import numpy
 import pytest
 import torch
-from support import ROW_OPS, assert_near, compare_rows, randn, row_operands, tensor
+from fused_ops_autotune.cases.catalog import ROW_FAMILIES
+from fused_ops_autotune.cases.modulation import OPERANDS
+from support import (
+    assert_near,
+    compare,
+    forward_cases,
+    has_backward,
+    main_kernels,
+    randn,
+    row_operands,
+    small_call,
+    tensor,
+)
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensorMode
@@ -13,6 +24,7 @@ from fused_ops import aclnn
 from fused_ops.ops.foreach.operators import LIST_OPERATORS
 from fused_ops.rewrite.private_copy import PRIVATE_COPY
 
+OTHER_ROW_OPS = [op for family in ROW_FAMILIES for op in family.ops if op not in OPERANDS]
 WITH_TRANSPOSED_RESULTS = ["modulate", "gated_residual"]
 
 
@@ -34,39 +46,39 @@ class Capture(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.parametrize("op", OPERANDS)
 def test_opcheck_rows(op):
-    given = row_operands(op, (2, 3, 8), torch.float32) | {ROW_OPS[op][0]: randn(2, 8, 3).mT}
+    given = row_operands(op, (2, 3, 8), torch.float32) | {OPERANDS[op][0]: randn(2, 8, 3).mT}
     arguments = (*(value.requires_grad_() for value in given.values()), *[1e-5] * ("norm" in op))
     torch.library.opcheck(getattr(torch.ops.fused_ops, op).default, arguments)
 
 
-def attention_arguments(op, batch=2, seq=3):
+def arguments_of(op, batch=2, seq=3):
     if op == "gelu_tanh":
         return {"x": randn(batch, seq, 16), "prefix": randn(batch, seq, 11)}
-    if op == "gated_activation":
-        return {"x": randn(batch, seq, 16), "activation": "gelu"}
+    if op != "norm_rope":
+        return small_call([case for case in forward_cases(op) if case.dtype == "float32"][-1], batch, seq)
     streams = randn(batch, seq, 3, 8), randn(batch, 3, seq + 4, 8).transpose(1, 2)
     tables = {"cos": randn(seq + 4, 4), "sin": randn(seq + 4, 4), "start": seq}
     return {"x": streams, "weight": (randn(8), randn(8)), "bias": (randn(8), randn(8)), "norm": "layer", **tables}
 
 
-@pytest.mark.parametrize("op", attention.ORACLES)
-def test_opcheck_attention_operators(op):
+@pytest.mark.parametrize("op", OTHER_ROW_OPS)
+def test_opcheck_other_row_operators(op):
     with Capture() as capture:
-        getattr(fused_ops, op)(**attention_arguments(op))
+        getattr(fused_ops, op)(**arguments_of(op))
     ((overload, (x, *others)),) = capture.calls.items()
-    torch.library.opcheck(overload, (x.requires_grad_(), *others))
+    torch.library.opcheck(overload, (x.requires_grad_(has_backward(op)), *others))
 
 
-@pytest.mark.parametrize("op", attention.ORACLES)
+@pytest.mark.parametrize("op", OTHER_ROW_OPS)
 @pytest.mark.integration
-def test_attention_operators_compile_once_for_any_number_of_tokens(op):
+def test_other_row_operators_compile_once_for_any_number_of_tokens(op):
     compiled = torch.compile(getattr(fused_ops, op), fullgraph=True, dynamic=True)
     for batch, seq in [(2, 5), (4, 7), (6, 17)]:
         with fused_ops.record_launches() as launches:
-            attention.compare(op, function=compiled, **attention_arguments(op, batch, seq))
-        assert [launch.kernel for launch in launches[:2]] == [f"{op}_forward", f"{op}_backward"]
+            compare(op, function=compiled, **arguments_of(op, batch, seq))
+        assert [launch.kernel for launch in launches[:2]] == main_kernels(forward_cases(op)[0])
 
 
 def call_list_operator(name, lists, scalars):
@@ -84,12 +96,12 @@ def test_opcheck_every_other_op():
         for name in LIST_OPERATORS:
             call_list_operator(name, lists(3), [1, 2])
         fused_ops.adamw_step_(*lists(4), [tensor(1.0), tensor(2.0)], lr=tensor(0.1))
-        for op in ROW_OPS:
-            compare_rows(op, row_operands(op, (2, 3, 8), torch.float32))
+        for op in OPERANDS:
+            compare(op, **row_operands(op, (2, 3, 8), torch.float32))
         for op in WITH_TRANSPOSED_RESULTS:
             getattr(fused_ops, op)(**row_operands(op, (2, 3, 8), torch.float32), transposed_result=True)
-        for op in attention.ORACLES:
-            attention.compare(op, **attention_arguments(op))
+        for op in OTHER_ROW_OPS:
+            compare(op, **arguments_of(op))
         (params[0].sum() + params[1].sum()).backward()
         fused_ops.foreach_norm(*lists(1))
         fused_ops.clip_grad_norm_(params, 0.5)
@@ -112,14 +124,14 @@ def test_opcheck_every_other_op():
             assert torch._C._dispatch_has_kernel_for_dispatch_key(f"fused_ops::{name}", key)
 
 
-@pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.parametrize("op", OPERANDS)
 @pytest.mark.integration
 def test_inductor_with_dynamic_shapes(op):
     compiled = torch.compile(getattr(fused_ops, op), fullgraph=True, dynamic=True)
     for batch, seq, width in [(2, 3, 16), (4, 7, 24)]:
-        given = row_operands(op, (batch, seq, width), torch.float32) | {ROW_OPS[op][0]: randn(batch, width, seq).mT}
+        given = row_operands(op, (batch, seq, width), torch.float32) | {OPERANDS[op][0]: randn(batch, width, seq).mT}
         with fused_ops.record_launches() as launches:
-            compare_rows(op, given, function=compiled)
+            compare(op, **given, function=compiled)
         assert [launch.kernel for launch in launches] == [f"{op}_forward", f"{op}_backward", "column_sums"]
 
 
@@ -127,11 +139,11 @@ def test_inductor_with_dynamic_shapes(op):
 @pytest.mark.integration
 def test_inductor_knows_the_strides_of_a_transposed_result(op):
     def program(**given):
-        return getattr(fused_ops, op)(**given, transposed_result=True).mT.view(-1).view_as(given["x"].mT).mT
+        return getattr(fused_ops, op)(**given).mT.view(-1).view_as(given["x"].mT).mT
 
     compiled = torch.compile(program, fullgraph=True, dynamic=True)
     for shape in [(2, 3, 16), (4, 7, 24)]:
-        compare_rows(op, row_operands(op, shape, torch.float32), function=compiled)
+        compare(op, **row_operands(op, shape, torch.float32), function=compiled, transposed_result=True)
 
 
 @pytest.mark.integration

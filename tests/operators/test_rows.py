@@ -1,12 +1,12 @@
 import pytest
 import torch
+from fused_ops_autotune.cases.modulation import OPERANDS
 from support import (
     DEVICE,
     FLOATS,
-    ROW_OPS,
     assert_accurate,
     assert_near,
-    compare_rows,
+    compare,
     exact,
     randn,
     row_operands,
@@ -17,14 +17,6 @@ import fused_ops
 from fused_ops import ArgumentError, ada_layer_norm, modulate, record_launches
 
 GATED_NORM = "gated_residual_ada_layer_norm"
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("every_backend")
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("op", ROW_OPS)
-def test_accuracy_standard(op, dtype):
-    compare_rows(op, row_operands(op, (2, 19, 1152), dtype))
 
 
 @pytest.mark.emulated
@@ -40,16 +32,16 @@ def test_accuracy_standard(op, dtype):
     ids=str,
 )
 def test_modulation_layouts(shape, modulation):
-    compare_rows(GATED_NORM, row_operands(GATED_NORM, shape, torch.float32, modulation))
+    compare(GATED_NORM, **row_operands(GATED_NORM, shape, torch.float32, modulation))
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    "absent", [["gate"], ["scale"], ["shift"], ["weight"], ["bias"], ROW_OPS[GATED_NORM][2:]], ids=str
+    "absent", [["gate"], ["scale"], ["shift"], ["weight"], ["bias"], OPERANDS[GATED_NORM][2:]], ids=str
 )
 def test_optional_operands(absent):
     given = row_operands(GATED_NORM, (2, 5, 64), torch.float32)
-    compare_rows(GATED_NORM, {name: value for name, value in given.items() if name not in absent})
+    compare(GATED_NORM, **{name: value for name, value in given.items() if name not in absent})
 
 
 @pytest.mark.emulated
@@ -63,18 +55,18 @@ def test_a_norm_takes_none_for_scale_and_shift(op, absent):
         return getattr(fused_ops, op)(x, scale, shift, **affine)
 
     given = row_operands(op, (2, 5, 64), torch.float32)
-    compare_rows(op, {name: value for name, value in given.items() if name not in absent}, function=norm)
+    compare(op, **{name: value for name, value in given.items() if name not in absent}, function=norm)
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("op", ["modulate", "gated_residual", GATED_NORM])
 def test_each_gradient_alone(op):
-    for name in ROW_OPS[op]:
-        compare_rows(op, row_operands(op, (2, 5, 64), torch.float32), frozen=set(ROW_OPS[op]) - {name})
+    for name in OPERANDS[op]:
+        compare(op, **row_operands(op, (2, 5, 64), torch.float32), frozen=set(OPERANDS[op]) - {name})
 
 
 def test_wide_rows_loop():
-    compare_rows("ada_layer_norm", row_operands("ada_layer_norm", (1, 2, 48000), torch.float32))
+    compare("ada_layer_norm", **row_operands("ada_layer_norm", (1, 2, 48000), torch.float32))
 
 
 @pytest.mark.emulated
@@ -97,7 +89,7 @@ def test_looping_variance_does_not_cancel():
 @pytest.mark.emulated
 def test_backward_keeps_float32_statistics_and_sums():
     given = row_operands("ada_layer_norm", (1, 4096, 1152), torch.bfloat16)
-    compare_rows("ada_layer_norm", given | {"x": (100 + randn(1, 4096, 1152)).bfloat16()})
+    compare("ada_layer_norm", **given | {"x": (100 + randn(1, 4096, 1152)).bfloat16()})
 
 
 @pytest.mark.emulated
@@ -108,7 +100,7 @@ def test_last_partial_block_reaches_every_gradient():
     for operands in (given, last):
         with fused_ops.use_config(f"{GATED_NORM}_backward", block_rows=128, rows_per_program=256):
             (fused_ops.gated_residual_ada_layer_norm(**operands)[0][0, -1] * seed).sum().backward()
-    for name in ROW_OPS[GATED_NORM][2:]:
+    for name in OPERANDS[GATED_NORM][2:]:
         assert given[name].grad.any()
         assert_near(given[name].grad, last[name].grad, 1e-5)
 
@@ -118,7 +110,7 @@ def test_chunks_and_slices_cost_no_copy_and_keep_samples_apart():
     shift, scale, *_ = randn(3, 6 * 64).chunk(6, dim=1)
     given = {"x": randn(3, 7, 64)[:, 2:5], "scale": scale, "shift": shift}
     with record_launches() as launches:
-        compare_rows("ada_layer_norm", given)
+        compare("ada_layer_norm", **given)
     assert [launch.kernel for launch in launches] == [
         "ada_layer_norm_forward",
         "ada_layer_norm_backward",
@@ -127,19 +119,19 @@ def test_chunks_and_slices_cost_no_copy_and_keep_samples_apart():
     assert launches[0].workspace_bytes == 0
 
 
-@pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.parametrize("op", OPERANDS)
 def test_transposed_input(op):
     given = row_operands(op, (2, 19, 500), torch.bfloat16) | {
-        ROW_OPS[op][0]: randn(2, 500, 19, dtype=torch.bfloat16).mT
+        OPERANDS[op][0]: randn(2, 500, 19, dtype=torch.bfloat16).mT
     }
-    compare_rows(op, given)
+    compare(op, **given)
 
 
 @pytest.mark.parametrize("op", ["modulate", "ada_layer_norm"])
 @pytest.mark.parametrize("seq", [150, 2048])
 def test_transposed_input_of_whole_tiles_and_cut_ones(op, seq):
     given = row_operands(op, (1, seq, 200), torch.bfloat16) | {"x": randn(1, 200, seq, dtype=torch.bfloat16).mT}
-    compare_rows(op, given)
+    compare(op, **given)
 
 
 @pytest.mark.emulated
@@ -179,7 +171,7 @@ def test_statistics():
 def test_mixed_dtypes_under_autocast(x_dtype, other):
     given = row_operands(GATED_NORM, (2, 9, 128), other) | {"residual": randn(2, 9, 128, dtype=x_dtype)}
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        compare_rows(GATED_NORM, given)
+        compare(GATED_NORM, **given)
 
 
 @pytest.mark.emulated
@@ -194,7 +186,7 @@ def test_every_16_bit_value_is_read_and_rounded_correctly(dtype):
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 8), (2, 0, 8), (2, 4, 0)])
-@pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.parametrize("op", OPERANDS)
 def test_empty_input(op, shape):
     given = {name: value.requires_grad_() for name, value in row_operands(op, shape, torch.float32).items()}
     results = getattr(fused_ops, op)(**given)
@@ -280,7 +272,7 @@ def test_modules_load_torch_checkpoints(ours, theirs):
         ours(32)(x, scale, shift)
 
 
-@pytest.mark.parametrize("op", ROW_OPS)
+@pytest.mark.parametrize("op", OPERANDS)
 def test_a_vectorized_jacobian(op):
     given = row_operands(op, (2, 2, 4), torch.float32)
 

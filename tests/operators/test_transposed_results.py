@@ -1,19 +1,17 @@
 """`modulate` and `gated_residual` with `transposed_result=True`."""
 
-import functools
-
 import pytest
 import torch
+from fused_ops_autotune.cases.modulation import OPERANDS
 from fused_ops_autotune.chips import chip
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     DEVICE,
     FLOATS,
-    ROW_OPS,
     Guarded,
     assert_within_rounding,
-    compare_rows,
+    compare,
     observed,
     randn,
     row_operands,
@@ -32,8 +30,8 @@ def transposing(op, **operands):
     return result
 
 
-def compare(op, operands, **options):
-    compare_rows(op, operands, function=functools.partial(transposing, op), **options)
+def compare_transposing(op, operands, **options):
+    compare(op, **operands, transposed_result=True, **options)
 
 
 def with_transposed(operands, names):
@@ -55,13 +53,13 @@ def with_transposed(operands, names):
 def test_streams_that_lie_either_way(op, transposed, dtype):
     operands = with_transposed(row_operands(op, (2, 150, 72), dtype), transposed)
     with fused_ops.record_launches() as launches:
-        compare(op, operands)
+        compare_transposing(op, operands)
     assert [launch.kernel for launch in launches[:2]] == [f"{op}_forward", f"{op}_backward"]
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_nothing_is_copied_except_on_ascend(op):
-    operands = with_transposed(row_operands(op, (2, 5, 8), torch.float32), ROW_OPS[op][:1])
+    operands = with_transposed(row_operands(op, (2, 5, 8), torch.float32), OPERANDS[op][:1])
     with observed() as seen:
         result = transposing(op, **operands)
     ((plan, pointers),) = seen
@@ -71,13 +69,15 @@ def test_nothing_is_copied_except_on_ascend(op):
 
 
 def test_more_tokens_than_a_tile_holds():
-    compare("modulate", with_transposed(row_operands("modulate", (2, 2**16 + 104, 19), torch.float32), ["x"]))
+    compare_transposing(
+        "modulate", with_transposed(row_operands("modulate", (2, 2**16 + 104, 19), torch.float32), ["x"])
+    )
 
 
 @pytest.mark.parametrize("absent", [["scale"], ["shift"], ["scale", "shift"]], ids=str)
 def test_absent_terms(absent):
     operands = with_transposed(row_operands("modulate", (2, 37, 24), torch.float32), ["x"])
-    compare("modulate", {name: value for name, value in operands.items() if name not in absent})
+    compare_transposing("modulate", {name: value for name, value in operands.items() if name not in absent})
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 8), (2, 0, 8), (2, 5, 0)], ids=str)
@@ -87,7 +87,7 @@ def test_empty_input(shape):
 
 def test_a_device_without_kernels_gives_the_same_layout():
     with fused_ops.use_backend("torch"):
-        compare("gated_residual", row_operands("gated_residual", (2, 5, 8), torch.float32))
+        compare_transposing("gated_residual", row_operands("gated_residual", (2, 5, 8), torch.float32))
 
 
 def test_the_result_may_be_written_like_any_new_tensor():
@@ -133,7 +133,7 @@ def test_any_shapes_strides_and_tiles(data):
     shape = (*batch, data.draw(st.sampled_from([1, 5, 37])), data.draw(st.sampled_from([1, 9, 24])))
     broadcast = st.tuples(*(st.sampled_from([1, size]) for size in shape[:-1]), st.just(shape[-1]))
     operands = {}
-    for name in ROW_OPS[op]:
+    for name in OPERANDS[op]:
         own = shape if name in ("x", "residual") else data.draw(broadcast)
         operands[name] = strided(data, guarded, own, data.draw(st.sampled_from(FLOATS)))
     config = {
@@ -143,5 +143,5 @@ def test_any_shapes_strides_and_tiles(data):
         "programs_per_core": data.draw(st.sampled_from([0, 1])),
     }
     with fused_ops.use_config(f"{op}_forward", **config):
-        compare(op, operands, assertion=assert_within_rounding, frozen=ROW_OPS[op][1:])
+        compare_transposing(op, operands, assertion=assert_within_rounding, frozen=OPERANDS[op][1:])
     guarded.check()

@@ -9,7 +9,6 @@ from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed
 
-import fused_ops
 from fused_ops.runtime import scope
 from ptx.h100 import H100
 
@@ -31,15 +30,3 @@ def test_accuracy(driver, case):
         assert all(verdict.passed for verdict in verdicts), (driver.approx_ulps, verdicts)
         assert [launch.name for launch in driver.launches] == [plan.call.function.name for plan, _ in seen]
         assert functions_in(seen) >= functions_in(jobs_of(case, FEW_CORES))
-
-
-def test_offsets_past_2_to_the_31(driver):
-    """The storage is mapped lazily, so only the pages that are touched exist."""
-    torch.use_deterministic_algorithms(False)
-    storage = torch.empty(2**32 + 64, dtype=torch.bfloat16)
-    for strides in [(2**31 - 16, 16, 1), (16, 2**30, 1)]:
-        x = storage.as_strided((3, 3, 16), strides).copy_(torch.randn(3, 3, 16))
-        with fused_ops.record_launches() as launches:
-            assert torch.equal(fused_ops.modulate(x, torch.ones(16)), x * 2)
-        assert launches[0].workspace_bytes == 0
-    assert len(driver.launches) == 2

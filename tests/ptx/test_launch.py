@@ -9,7 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import assert_accurate, compare_rows, exact, row_operands
+from support import assert_accurate, compare, exact, row_operands
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -69,7 +69,7 @@ def triton_runs(monkeypatch):
 def test_warm_launches_are_direct(driver, triton_runs):
     given = row_operands("ada_layer_norm", (2, 5, 64), torch.float32)
     for _ in range(3):
-        compare_rows("ada_layer_norm", given)
+        compare("ada_layer_norm", **given)
     assert [launch.name for launch in driver.launches] == ["on_chip_forward", "on_chip_backward", "column_sums"] * 3
     assert triton_runs == ["compile"] * 3
 

@@ -1,14 +1,13 @@
 import ast
 
 import torch
-from fused_ops_autotune.cases.activations import gated_case
 from fused_ops_autotune.cases.adam_cases import adam_case
 from fused_ops_autotune.cases.base import with_backward
-from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.catalog import ROW_FAMILIES, build
 from fused_ops_autotune.cases.lists import LIST_OPS, list_case
 from fused_ops_autotune.cases.modulation import row_case, transposed_result_cases
-from fused_ops_autotune.cases.norm_rope import rope_case
 from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
+from fused_ops_autotune.cases.sizing import resized
 from support import ROOT, observed
 
 import fused_ops
@@ -37,7 +36,7 @@ def test_every_kernel_in_the_source_has_a_spec():
 def test_every_kernel_runs_in_the_interpreter():
     cases = [row_case("ada_layer_norm", "", (2, 9, 64), "float32", x=x) for x in ("float32", "float32 transposed")]
     cases = with_backward(cases) + [list_case(op, "", [(99,)], "float32") for op in LIST_OPS]
-    cases += with_backward([rope_case("", (1, 3, 2, 8), "float32"), gated_case("", (1, 3, 8), "float32", "silu")])
+    cases += [resized(case, 1, 3) for family in ROW_FAMILIES for case in family.checked[:2]]
     cases += transposed_result_cases("", (2, 9, 64))
     cases += [rule_case(op, "", [(9, 64), (99,)], "float32") for op in RULE_OPS]
     with fused_ops.use_backend("interpreter"), observed() as seen:

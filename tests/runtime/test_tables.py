@@ -13,7 +13,7 @@ from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.info import print_info
 from fused_ops_autotune.tuning import shipped_tables
-from support import INTERPRETER, ROOT
+from support import INTERPRETER, ROOT, unwrapped
 
 import fused_ops
 from fused_ops.runtime import lookup, scope, tuned_tables
@@ -157,7 +157,7 @@ def test_a_released_table_is_used_and_info_suggests_tuning(released, capsys):
     used = {launch.kernel: launch.config for launch in launches if launch.config_source == "user"}
     assert used == {one["kernel"]: one["config"] for one in document["entries"]}
     print_info()
-    assert "4 entries" in (output := capsys.readouterr().out)
+    assert "4 entries" in (output := unwrapped(capsys.readouterr().out))
     assert "tuning again may help" in output
 
 

@@ -10,17 +10,20 @@ import torch.nn.functional as F
 from fused_ops_autotune import checking, info, machine, tune
 from fused_ops_autotune.benchmarking import model_steps, models, operators
 from fused_ops_autotune.cases import accuracy, workloads
+from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
 from fused_ops_autotune.cases.lists import RULE_SHAPES
 from fused_ops_autotune.cases.modulation import row_case
+from fused_ops_autotune.cases.rows import Oracle, RowFamily
 from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
 from fused_ops_autotune.cli import app
 from fused_ops_autotune.timing import Clock, Timing
 from fused_ops_autotune.tuning import contest
-from support import DEVICE, ROOT, python, randn
+from support import DEVICE, ROOT, python, randn, unwrapped
 from torch.profiler import profile
 from typer.testing import CliRunner
 
+import fused_ops
 from fused_ops import ArgumentError, backends
 from fused_ops.ops.foreach.functions import ADDCMUL
 from fused_ops.optim.rule import RULES
@@ -37,7 +40,7 @@ def command(*arguments):
 def test_info_names_the_backend_and_why():
     choice, output = backends.choose(DEVICE, None), command("info").output
     assert torch.__version__ in output
-    assert f"uses the {choice.backend.name} backend: {choice.reason}" in " ".join(output.split())
+    assert f"uses the {choice.backend.name} backend: {choice.reason}" in unwrapped(output)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +75,9 @@ def test_info_lists_the_tables_that_are_there_and_those_that_are_not(monkeypatch
     monkeypatch.setenv("FUSED_OPS_BACKEND", "interpreter")
     monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path))
     shutil.copyfile(ROOT / "tests/fixtures/table-1.json", tmp_path / "interpreter.json")
-    output = command("info").output
-    assert re.search(r"user, 4 usable entries: .*interpreter.json", output)
-    assert re.search(r"shipped, absent: .*interpreter.json", output)
+    output = unwrapped(command("info").output)
+    assert re.search(r"user, 4 usable entries: \S*interpreter.json", output)
+    assert re.search(r"shipped, absent: \S*interpreter.json", output)
 
 
 def test_torch_compile_leaves_the_commands_triton_cache_where_it_was(monkeypatch):
@@ -143,11 +146,36 @@ def test_check_covers_every_kernel_and_operator():
     assert {case.op for case in cases} == set(FAMILY_OF)
 
 
+@pytest.mark.parametrize("fault", [0, 0.01])
+def test_an_operator_with_no_backward_and_no_tokens_takes_one_entry(monkeypatch, fault):
+    def scaled_codes(codes, scale, dtype):
+        return (codes.float() * scale * (1 + fault)).to(dtype)
+
+    case = Case("scaled_codes", "small", ((1, 600, 1024),), (("out", "bfloat16"),))
+    family = RowFamily(
+        oracles={case.op: Oracle(lambda codes, scale, dtype: (codes * scale).to(dtype))},
+        operands=lambda case, random: {
+            "codes": random(case.shapes[0][1:], "int32").to(torch.int8),
+            "scale": random((1,), "float32"),
+        },
+        arguments=lambda case, operands, tokens: operands | {"dtype": DTYPES[case.dtype]},
+        kernels=lambda case: [],
+        workloads={},
+        cases_at=lambda *_: [],
+        checked=[case],
+    )
+    monkeypatch.setattr(fused_ops, case.op, scaled_codes, raising=False)
+    monkeypatch.setitem(FAMILY_OF, case.op, family)
+    monkeypatch.setattr(checking, "FAMILIES", [family])
+    assert command("check").exit_code == bool(fault)
+    assert build(case, DEVICE).bytes_moved == 3 * case.elements + 4
+
+
 def test_check_fails_on_no_case_and_on_a_kernel_that_did_not_run(monkeypatch):
     cases = [row_case("modulate", "", (2, 8, 64), "float32").having("backward", "frozen")]
     monkeypatch.setattr(checking, "all_cases", lambda: cases)
     result = command("check")
-    assert (result.exit_code, "column_sums did not run" in result.output) == (1, True)
+    assert (result.exit_code, "column_sums did not run" in unwrapped(result.output)) == (1, True)
     with pytest.raises(ArgumentError, match="no case"):
         command("check", "--op", "adam")
 
@@ -156,7 +184,7 @@ def test_check_fails_on_no_case_and_on_a_kernel_that_did_not_run(monkeypatch):
 def test_check_without_triton(backend, code):
     program = "import sys; sys.modules['triton'] = None; from fused_ops_autotune.cli import main; main()"
     done = python("-c", program, "check", "--op", "modulate", check=False, FUSED_OPS_BACKEND=backend)
-    assert (done.returncode, "pip install triton" in done.stdout) == (code, bool(code)), done.stderr
+    assert (done.returncode, "pip install triton" in unwrapped(done.stdout)) == (code, bool(code)), done.stderr
 
 
 def test_the_standard_rejects_truncation_bias_and_nan():
@@ -193,7 +221,7 @@ def test_bench_saves_draws_and_compares(tmp_path):
     first = command("bench", *SMALL, "--json", tmp_path / "old.json", "--plot", tmp_path / "plot.png")
     document = json.loads((tmp_path / "old.json").read_text())
     assert first.exit_code == 0
-    assert (document["backend"] == "interpreter") == ("say nothing about an accelerator" in first.output)
+    assert (document["backend"] == "interpreter") == ("say nothing about an accelerator" in unwrapped(first.output))
     assert [(r["launches"], r["bytes"], list(r["peers"])) for r in document["results"]] == [
         (1, 4608, ["eager"]),
         (2, 6912, ["eager"]),
@@ -369,7 +397,7 @@ def test_a_cpus_ceiling_is_the_faster_probe_and_the_cache_is_named(tmp_path, mon
     for cache in (2**40, 1):
         monkeypatch.setattr(operators, "cache_bytes", lambda cache=cache: cache)
         output = command("bench", *SMALL).output
-        assert ("fits the processor's cache" in " ".join(output.split())) == (cache > 1 and DEVICE.type == "cpu")
+        assert ("fits the processor's cache" in unwrapped(output)) == (cache > 1 and DEVICE.type == "cpu")
 
 
 def test_bench_gives_both_sides_huge_pages_unless_told(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """What the command prints can be read in 80 columns, and leads with the result."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -40,8 +39,7 @@ def test_version():
         "audit --target sm_90 --op gated_residual_ada_layer_norm --workload flux1 --verbose",
     ],
 )
-def test_only_a_path_is_wider_than_the_terminal(arguments, monkeypatch, capsys):
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+def test_only_a_path_is_wider_than_the_terminal(arguments, capsys):
     assert not app(arguments.split(), standalone_mode=False)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) > 5
@@ -65,9 +63,16 @@ def test_a_wide_table_keeps_every_word_and_figure_whole(capsys):
     assert "empty" not in output
 
 
-def test_a_piped_sentence_stays_on_one_line(capsys):
-    say("word " * 40)
-    assert len(capsys.readouterr().out.splitlines()) == 1
+def test_a_sentence_is_wrapped_and_a_path_stays_whole(capsys):
+    path = "/a-folder" * 12
+    say("word " * 40 + path)
+    *sentence, last = capsys.readouterr().out.splitlines()
+    assert (max(map(len, sentence)), last) == (79, path)
+
+
+def test_a_cell_is_not_taken_for_markup(capsys):
+    print_table("title", ["shape", "name"], [["[bold]", ":x:"]])
+    assert capsys.readouterr().out.split()[-2:] == ["[bold]", ":x:"]
 
 
 def test_bench_times_recorded_calls(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from fused_ops_autotune import tune
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.accuracy import Verdict
 from fused_ops_autotune.cases.adam_cases import adam_case
-from fused_ops_autotune.cases.catalog import build
+from fused_ops_autotune.cases.catalog import FAMILY_OF, build
 from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import chip
@@ -18,7 +18,7 @@ from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
 from fused_ops_autotune.timing import Timing
 from fused_ops_autotune.tuning import command as tuner
 from fused_ops_autotune.tuning import contest
-from support import DEVICE, INTERPRETER, ROOT, python, randn
+from support import DEVICE, INTERPRETER, ROOT, python, randn, unwrapped
 
 import fused_ops
 from fused_ops.runtime import lookup, scope, tuned_tables
@@ -117,7 +117,8 @@ def test_every_kernel_has_a_search_space_of_possible_configs(name):
     """A group may hold a tile that is too large for some problem, but not only such."""
     searched = set()
     cases = [case for workload in ("dit-xl", "ltx", "z-image") for case in workloads.select(workload=workload)]
-    for case in [*cases, *workloads.select("gelu_tanh")]:
+    cases += [case for op in FAMILY_OF.keys() - {case.op for case in cases} for case in workloads.select(op)]
+    for case in cases:
         for plan, _ in jobs_of(case, chip(name)):
             default, backend = plan, plan.context.backend
             for group in contest.space(default):
@@ -235,7 +236,8 @@ def test_a_broken_offline_compiler_is_told_from_bad_candidates(monkeypatch, caps
 
     monkeypatch.setattr(tuner, "_compilers", lambda context: contextlib.nullcontext(Broken()))
     finished = tune(**SMALL)
-    assert "fails on the default of modulate_forward too (does not compile: no licence)" in capsys.readouterr().out
+    output = unwrapped(capsys.readouterr().out)
+    assert "fails on the default of modulate_forward too (does not compile: no licence)" in output
     assert len(finished) == 3
     assert not any("compile" in reason for tuned in finished for _, reason in tuned.dropped)
 
