@@ -146,7 +146,7 @@ def compare(op, frozen=(), assertion=assert_accurate, function=None, **arguments
     """Compares a row operator's results, and every gradient, with those of the catalogue's oracle in float64."""
     family, public = FAMILY_OF[op], getattr(fused_ops, op)
     oracle, given = family.oracles[op], _leaves(arguments, [*frozen, *family.constants])
-    wide = tree_map_only(torch.Tensor, lambda value: exact(value).requires_grad_(value.requires_grad), given)
+    wide = tree_map_only(torch.Tensor, lambda value: exact(value).requires_grad_(), given)
     results = _as_tuple((function or public)(**given))
     stored = {} if oracle.stored is None else {"stored": exact(results[oracle.results.index(oracle.stored)])}
     expected = _as_tuple(oracle.function(**unrounded(wide), **stored))

@@ -1,4 +1,4 @@
-"""What an entry of the catalogue holds, and the helpers with which it reads a call of a shapes file."""
+"""What every family of the catalogue holds, and the helpers with which it reads a call of a shapes file."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence

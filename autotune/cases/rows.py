@@ -1,4 +1,4 @@
-"""The entry of a family of row operators, and the one trial that runs all such families.
+"""What a family of row operators holds, and the one trial that runs all such families.
 
 A shape starts with B and S. An operand that has tokens has them along its second dimension.
 """

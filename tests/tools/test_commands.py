@@ -147,7 +147,7 @@ def test_check_covers_every_kernel_and_operator():
 
 
 @pytest.mark.parametrize("fault", [0, 0.01])
-def test_an_operator_with_no_backward_and_no_tokens_takes_one_entry(monkeypatch, fault):
+def test_an_operator_with_no_backward_and_no_tokens_needs_only_a_family(monkeypatch, fault):
     def scaled_codes(codes, scale, dtype):
         return (codes.float() * scale * (1 + fault)).to(dtype)
 
