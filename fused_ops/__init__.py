@@ -4,6 +4,7 @@ from fused_ops import aclnn, nn, optim
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.activations.gated_activation import gated_activation
 from fused_ops.ops.activations.gelu_tanh import gelu_tanh
+from fused_ops.ops.dequantize.functions import dequantize
 from fused_ops.ops.foreach.functions import (
     foreach_add,
     foreach_add_,
@@ -18,6 +19,7 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul_,
 )
 from fused_ops.ops.list_norms.functions import clip_grad_norm_, foreach_norm
+from fused_ops.ops.linear.functions import Adapter, linear
 from fused_ops.ops.modulation.functions import (
     ada_layer_norm,
     ada_rms_norm,
@@ -35,12 +37,14 @@ from fused_ops.runtime.scope import record_launches, use_backend, use_config
 from fused_ops.runtime.version import __version__ as __version__
 
 __all__ = [
+    "Adapter",
     "ArgumentError",
     "aclnn",
     "ada_layer_norm",
     "ada_rms_norm",
     "adamw_step_",
     "clip_grad_norm_",
+    "dequantize",
     "foreach_add",
     "foreach_add_",
     "foreach_addcdiv",
@@ -58,6 +62,7 @@ __all__ = [
     "gated_residual_ada_layer_norm",
     "gated_residual_ada_rms_norm",
     "gelu_tanh",
+    "linear",
     "modulate",
     "nn",
     "norm_rope",

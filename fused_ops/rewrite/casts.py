@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
+from fused_ops import torch_internals
 from fused_ops.ops.norm_rope.formula import TABLE_DTYPES
 from fused_ops.rewrite.effects import Effects
 from fused_ops.rewrite.matches import Match
@@ -14,7 +15,6 @@ from fused_ops.rewrite.nodes import (
     copy_input,
     example,
     is_shape_query,
-    is_tensor,
     memory_order,
     name_of,
     view_input,
@@ -24,10 +24,33 @@ from fused_ops.rewrite.nodes import (
 _ATTENTION_INPUTS = ("query", "key", "value")
 
 
+def _idle_dropout_input(node: Node) -> Node | None:
+    given = arguments(node, "dropout", "input", "p", "training", "inplace")
+    return given["input"] if given and (given.get("training") is False or given.get("p") == 0) else None
+
+
+def spell_copies_as_casts(graph: Graph) -> None:
+    """Reads `empty_like(x, dtype=dtype).copy_(x)` as the cast that it is."""
+    for node in list(graph.nodes):
+        given = arguments(node, "copy_", "input", "other")
+        blank = given and given["input"]
+        if (
+            not given
+            or not arguments(blank, "empty_like", "input", "dtype", "device")
+            or blank.args[0] is not given["other"]
+        ):
+            continue
+        before, after = example(given["other"]), example(blank)
+        if before.dtype != after.dtype and before.device == after.device and blank.next is node:
+            blank.replace_all_uses_with(node)
+            node.target, node.args, node.kwargs = "to", (given["other"], after.dtype), {}
+            graph.erase_node(blank)
+
+
 def drop_idle_casts(graph: Graph) -> None:
     """A cast to a tensor's own dtype returns that tensor. Models are full of them, and they would hide its users."""
     for node in list(graph.nodes):
-        source = cast_input(node)
+        source = cast_input(node) or _idle_dropout_input(node)
         if source is not None and example(source) is example(node):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
@@ -41,7 +64,7 @@ def _rounds(user: Node, value: Node) -> bool:
         others = [*user.args[3:], *[one for name, one in user.kwargs.items() if name not in _ATTENTION_INPUTS]]
         return value not in others
     is_first_alone = user.args[:1] == (value,) and value not in (*user.args[1:], *user.kwargs.values())
-    return is_first_alone and (name_of(user) == "linear" or cast_input(user, TABLE_DTYPES) is value)
+    return is_first_alone and (name_of(user) in ("linear", "linears") or cast_input(user, TABLE_DTYPES) is value)
 
 
 def _passes_on(user: Node, value: Node) -> bool:
@@ -57,7 +80,7 @@ def _is_always_rounded(value: Node, dtype: torch.dtype, apart_from: Collection[N
         if _passes_on(user, value):
             if user.users and not _is_always_rounded(user, dtype):
                 return False
-        elif not (is_tensor(user) and example(user).dtype == dtype and _rounds(user, value)):
+        elif not (_rounds(user, value) and torch_internals.leaves(example(user))[0].dtype == dtype):
             return False
     return bool(users)
 

@@ -1,12 +1,15 @@
 """The functions that a rewritten graph calls as it runs."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_ops.ops.linear import products
+from fused_ops.ops.linear.autograd import run_layers
 from fused_ops.ops.norm_rope import formula
 from fused_ops.ops.norm_rope.formula import TABLES, Operands, Options
 from fused_ops.rows.dispatch import call
@@ -53,3 +56,21 @@ class _TableGradients(torch.autograd.Function):
 def with_table_gradients(out: Tensor, settings: tuple[Any, ...], *operands: Tensor | None) -> Tensor:
     """Returns the result of `norm_rope`, whose tables then get their gradients from plain PyTorch."""
     return _TableGradients.apply(out, Options(*settings), *operands)
+
+
+def linears(
+    x: Tensor, dtype: torch.dtype, operands: Any, settings: Any, known: Sequence[Tensor | None] | None = None
+) -> list[Tensor]:
+    """Returns the results of linear layers that share x. The two tuples have the fields of the layers' records."""
+    return run_layers(products.Operands(x, *operands), products.Settings(*settings), dtype, known)
+
+
+def add_adapters(base: Tensor, lows: Sequence[Tensor], ups: Sequence[Tensor], scales: Sequence[float]) -> Tensor:
+    """Adds adapters to the result of a layer that is not ours, with no pass to scale or to add."""
+    rows = math.prod(base.shape[:-1])
+    total = base.reshape(rows, base.shape[-1])
+    for low, up, scale in zip(lows, ups, scales, strict=True):
+        low = low.to(base.dtype).reshape(rows, low.shape[-1])
+        with torch.autocast(base.device.type, enabled=False):
+            total = torch.addmm(total, low, up.to(base.dtype).t(), alpha=scale)
+    return total.view(base.shape)

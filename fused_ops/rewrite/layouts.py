@@ -26,7 +26,7 @@ from fused_ops.rewrite.nodes import (
 from fused_ops.rows.operands import transposed_order
 
 # Their results are the same, strides included, for an input of any layout.
-_BLIND = ("linear", "layer_norm", "size")
+_BLIND = ("linear", "linears", "add_adapters", "layer_norm", "size")
 # Their results are new tensors of the same values, whose strides may follow the input's.
 _FRESH = (
     *("add", "sub", "mul", "div", "neg", "addcmul", "pow", "square", "mean", "var", "sqrt", "rsqrt", "rms_norm"),

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from fused_ops import torch_internals
 from fused_ops.checks import FLOATS
+from fused_ops.rewrite.launches import add_adapters, linears
 
 # A function from anywhere else may do anything, whatever its name.
 _KNOWN_MODULES = (
@@ -25,6 +26,7 @@ _SYNONYMS = {
     **{"multiply": "mul", "subtract": "sub", "truediv": "div", "true_divide": "div", "divide": "div"},
     **{"negative": "neg", "concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},
 }
+_OUR_LINEARS = (linears, add_adapters)  # which are written into a graph before the other operators are sought
 _CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16")
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 _SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
@@ -112,7 +114,9 @@ def name_of(value: object) -> str | None:
     """Returns one name for an operator, a method and a torch function, or None for anything else."""
     if not isinstance(value, Node):
         return None
-    if value.op == "call_method":
+    if value.target in _OUR_LINEARS:
+        name = value.target.__name__
+    elif value.op == "call_method":
         name = str(value.target)
     elif value.op == "call_function" and getattr(value.target, "__module__", None) in _KNOWN_MODULES:
         name = getattr(value.target, "__name__", "")

@@ -7,8 +7,9 @@ from dataclasses import replace
 from torch.fx import Graph, GraphModule
 
 from fused_ops import torch_internals
-from fused_ops.rewrite.casts import drop_idle_casts, drop_undone_casts
+from fused_ops.rewrite.casts import drop_idle_casts, drop_undone_casts, spell_copies_as_casts
 from fused_ops.rewrite.editing import replace_matches
+from fused_ops.rewrite.linears import replace_linears
 from fused_ops.rewrite.options import RewriteOptions
 from fused_ops.rewrite.regions import regions_of
 from fused_ops.rewrite.report import Expression, source_of
@@ -29,18 +30,20 @@ def _has_transform(regions: list[GraphModule]) -> bool:
 
 def _rewrite_region(graph: Graph, options: RewriteOptions, has_transform: bool) -> list[Expression]:
     drop_idle_casts(graph)
+    spell_copies_as_casts(graph)
     if not options.with_inductor:
         drop_undone_casts(graph)
     join_partners_first(graph)
     if options.may_fix_widths:
         fix_head_sizes(graph)
     read_sizes_from_inputs(graph)
+    expressions = [] if has_transform else replace_linears(graph, options.with_inductor)
     selection = select(graph, options)
     if has_transform:
         flaw = "its graph uses vmap, or takes derivatives of its own"
         selection = Selection(misses=[replace(match, flaw=flaw) for match in selection.matches])
     found = (*selection.matches, *selection.misses)
-    expressions = [Expression(match.operator.name, source_of(match.anchor), match.flaw) for match in found]
+    expressions += [Expression(match.operator.name, source_of(match.anchor), match.flaw) for match in found]
     replace_matches(graph, selection.matches, as_op=options.with_inductor)
     graph.lint()
     return expressions

@@ -64,6 +64,13 @@ def register(
     return getattr(torch.ops.fused_ops, name).default
 
 
+def register_composite(schema: str, implementation: Callable[..., object]) -> Op:
+    """Defines an op that is made of others, and so needs no derivative or fake form of its own."""
+    name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, implementation, "CompositeImplicitAutograd")
+    return getattr(torch.ops.fused_ops, name).default
+
+
 def register_autograd(op: Op, backward: Callable[..., object], setup: Callable[..., None] | None = None) -> None:
     def setup_context(ctx: object, inputs: object, output: object) -> None:
         if setup is not None:

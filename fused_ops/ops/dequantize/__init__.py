@@ -1,0 +1,1 @@
+"""`dequantize`, which decodes float8 and int8 weights."""
