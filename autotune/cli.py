@@ -20,6 +20,7 @@ from fused_ops_autotune.tuning import command as tuning
 
 import fused_ops
 from fused_ops import ArgumentError
+from fused_ops.patching.budget import bytes_in
 
 app = typer.Typer(
     help="Run a script on the kernels of fused_ops, or check, time, tune and audit them.",
@@ -62,12 +63,16 @@ def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A path, or with -m the name of a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="For the script.")] = None,
     is_a_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    checkpoint_budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Checkpoint each block, and keep up to this much, such as 6GiB.")
+    ] = None,
     optimizers: Annotated[
         bool, typer.Option("--optimizers", help="Put ours in place of torch's AdamW and bitsandbytes' AdamW8bit.")
     ] = False,
 ) -> None:
     """Run a script as python would, with its denoisers patched, and report what was fused."""
-    running.run(script, arguments or [], is_a_module, Settings(optimizers, first_process=os.getpid()))
+    nbytes = None if checkpoint_budget is None else bytes_in(checkpoint_budget)
+    running.run(script, arguments or [], is_a_module, Settings(optimizers, nbytes, first_process=os.getpid()))
 
 
 @app.command()

@@ -24,6 +24,7 @@ from torch.fx import Graph, GraphModule, Node, _symbolic_trace
 from torch.utils import _pytree
 
 Op = torch._ops.OpOverload
+Overloads = torch._ops.OpOverloadPacket
 HigherOrderOp = torch._ops.HigherOrderOperator
 
 # As Dynamo's graphs name them
@@ -41,6 +42,20 @@ _is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_tr
 
 def leaves(tree: object) -> list[Any]:
     return _pytree.tree_leaves(tree)
+
+
+def flattened(tree: object) -> tuple[list[Any], Any]:
+    """Returns the leaves, and the structure that `unflattened` takes."""
+    return ([tree], None) if isinstance(tree, Tensor) else _pytree.tree_flatten(tree)
+
+
+def unflattened(leaves: list[Any], structure: Any) -> Any:
+    return leaves[0] if structure is None else _pytree.tree_unflatten(leaves, structure)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns how often the tensor, or any view of it, has been written to."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -168,8 +183,9 @@ def makes_a_view(op: Op) -> bool:
     return op.is_view or op is torch.ops.aten._unsafe_view.default
 
 
-def is_pure(op: Op) -> bool:
-    return not op._schema.is_mutable and bool(op._schema.returns)
+def is_pure(op: Op | Overloads) -> bool:
+    schemas = [op._schema] if isinstance(op, Op) else op._schemas.values()
+    return all(not schema.is_mutable and schema.returns for schema in schemas)
 
 
 def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
@@ -316,11 +332,8 @@ def tracing_with(settings: dict[str, Any]) -> Iterator[None]:
             logging.disable(silenced)
 
 
-def _refusal(reason: str) -> Callable[..., None]:
-    def refuse(*_: object, **__: object) -> None:
-        raise torch._dynamo.exc.Unsupported(reason)
-
-    return refuse
+def _refuse_tolist(*_: object, **__: object) -> None:
+    raise torch._dynamo.exc.Unsupported("it reads a tensor's values")
 
 
 def _guard_on_code_alone(builder: Any, guard: Any) -> None:
@@ -340,16 +353,20 @@ def _guard_on_code_alone(builder: Any, guard: Any) -> None:
 
 
 @contextlib.contextmanager
-def with_dynamo_corrected() -> Iterator[None]:
+def with_dynamo_corrected(on_custom_function: Callable[[Any], None]) -> Iterator[None]:
     """Changes what Dynamo does with three things, each of which would cost a right result or a fusion."""
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable
 
+    def refuse_custom_function(variable: Any, *_: object, **__: object) -> None:
+        on_custom_function(variable.fn_cls)
+        raise torch._dynamo.exc.Unsupported("it calls a custom autograd function")
+
     changes: list[tuple[type, str, Callable[..., None]]] = [
         # Its copy of an `autograd.Function` lacks the second derivative.
-        (AutogradFunctionVariable, "call_apply", _refusal("it calls a custom autograd function")),
+        (AutogradFunctionVariable, "call_apply", refuse_custom_function),
         # torch 2.7 traces this to numbers with no value, and gives up later, in the loop that uses them.
-        (TensorVariable, "method_tolist", _refusal("it reads a tensor's values")),
+        (TensorVariable, "method_tolist", _refuse_tolist),
     ]
     if torch.__version__ < "2.10":  # type: ignore[operator]
         # A graph would serve one block alone, by the identity of its processor or of an adapter's bound method.

@@ -9,6 +9,7 @@ VARIABLE = "FUSED_OPS_RUN"
 
 class Settings(NamedTuple):
     replaces_optimizers: bool
+    checkpoint_budget: float | None
     first_process: int  # the id of the one that the command became
 
     def to_json(self) -> str:

@@ -22,7 +22,8 @@ class _Denoisers:
     while a model waits.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, checkpoint_budget: float | None) -> None:
+        self._checkpoint_budget = checkpoint_budget
         self.reports: list[tuple[str, PatchReport]] = []
         self._waiting: dict[int, weakref.ref[nn.Module]] = {}
         self._hook: Any = None
@@ -47,9 +48,10 @@ class _Denoisers:
         models = [model for reference in waiting.values() if (model := reference()) is not None]
         denoisers = list(filter(blocks.is_a_denoiser, models))
         inner = {id(module) for model in denoisers for module in model.modules() if module is not model}
-        self.reports += [
-            (type(model).__name__, fused_ops.patch(model)) for model in denoisers if id(model) not in inner
-        ]
+        for model in denoisers:
+            if id(model) not in inner:
+                report = fused_ops.patch(model, checkpoint_budget=self._checkpoint_budget)
+                self.reports.append((type(model).__name__, report))
 
 
 def _note_copies(denoisers: _Denoisers) -> None:
@@ -82,7 +84,8 @@ def _report(denoisers: _Denoisers, settings: Settings) -> None:
 
 
 def start() -> None:
-    settings, denoisers = Settings.from_environment(), _Denoisers()
+    settings = Settings.from_environment()
+    denoisers = _Denoisers(settings.checkpoint_budget)
     nn.modules.module.register_module_module_registration_hook(denoisers.note_a_child)
     _note_copies(denoisers)
     if settings.replaces_optimizers:

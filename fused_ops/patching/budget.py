@@ -5,9 +5,12 @@ import dataclasses
 import math
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from fused_ops import torch_internals
 from fused_ops.checks import is_number
 from fused_ops.errors import ArgumentError
 
@@ -22,7 +25,9 @@ def bytes_in(size: object) -> float:
         number, prefix, is_binary = found.groups()
         return float(number) * (1024 if is_binary else 1000) ** (" KMGT".index(prefix.upper()) if prefix else 0)
     if isinstance(size, bool) or not is_number(size) or not size >= 0:
-        raise ArgumentError(f'checkpoint_budget is {size!r}; expected 0 or more bytes, a size such as "6GiB", or infinity')
+        raise ArgumentError(
+            f'checkpoint_budget is {size!r}; expected 0 or more bytes, a size such as "6GiB", or infinity'
+        )
     return float(size)
 
 
@@ -44,11 +49,18 @@ class Entry:
 class Holder:
     """Holds a kept result for as long as its checkpoint lives, unless a dearer one takes its place."""
 
-    def __init__(self, entry: Entry, value: Any) -> None:
-        self.entry, self.value = entry, value
+    def __init__(self, entry: Entry, value: Any, tensors: Sequence[Tensor] = ()) -> None:
+        self.entry, self._value, self._tensors = entry, value, tensors
+        self._versions = list(map(torch_internals.version_of, tensors))
 
     def drop(self, fate: str) -> None:
-        self.entry.fate, self.value = fate, None
+        self.entry.fate, self._value, self._tensors, self._versions = fate, None, (), []
+
+    def intact_value(self) -> Any:
+        """Returns what was kept, or None if that has been dropped or any of its tensors written to."""
+        if list(map(torch_internals.version_of, self._tensors)) != self._versions:
+            self.drop(UNSAFE)
+        return self._value
 
 
 class Budget:

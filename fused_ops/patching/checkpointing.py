@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
-from fused_ops.patching.budget import UNSAFE, Budget, Entry, Holder
+from fused_ops.patching.budget import Budget, Entry, Holder
 
 _DIFFERS = (
     "fused_ops: a block ran differently in its recomputation than in its forward. With checkpoint_budget, nothing that "
@@ -115,7 +115,7 @@ class Checkpoint:
         self.calls: list[Any] = []  # one for each dear call
         self.saved: list[Tensor] | None = None  # collects what one dear call saves
         self.entries: list[Entry] = []
-        self._offers: list[tuple[Holder, int, list[Tensor], list[int]]] = []
+        self._offers: list[Holder] = []
         self._slots: list[weakref.ref[_Slot]] = []
         self._inputs = _tensors_in(inputs)
         self._versions = list(map(torch_internals.version_of, self._inputs))
@@ -131,9 +131,9 @@ class Checkpoint:
             self.saved.append(tensor)
         return slot
 
-    def offer(self, holder: Holder, tensors: list[Tensor]) -> None:
-        """Offers a result to the budget when the block has ended, if nothing has written to these tensors by then."""
-        self._offers.append((holder, len(self._slots), tensors, list(map(torch_internals.version_of, tensors))))
+    def offer(self, holder: Holder) -> None:
+        """Offers a result to the budget when the block has ended, if nothing has written to it by then."""
+        self._offers.append(holder)
 
     def replay_as(self, run: Callable[..., Any], inputs: Sequence[Any]) -> None:
         """Says that the whole block is this one graph. No later change to the user's objects can then reach it."""
@@ -152,14 +152,12 @@ class Checkpoint:
         with running_as(self), torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
             result = self._run()
         offers, self._offers = self._offers, []
-        if self._slots:
-            self._check_inputs()
-        for holder, slots_so_far, tensors, versions in sorted(offers, key=lambda one: one[0].entry.worth, reverse=True):
-            if slots_so_far == len(self._slots) and not holder.entry.kind == "attention":  # the recomputation ends first
-                holder.drop(NOT_NEEDED)
-            elif list(map(torch_internals.version_of, tensors)) != versions:
-                holder.drop(UNSAFE)
-            else:
+        if not self._slots:  # nothing in it has a gradient
+            self.entries.clear()
+            return result
+        self._check_inputs()
+        for holder in sorted(offers, key=lambda one: one.entry.worth, reverse=True):
+            if holder.intact_value() is not None:
                 self.budget.offer(holder)
         return result
 

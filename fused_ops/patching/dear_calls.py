@@ -4,7 +4,6 @@ A call that is passed over must still fill the slots of what it saved. Most of t
 recomputation has made again.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
-from fused_ops.patching.budget import NOT_NEEDED, UNSAFE, Entry, Holder
+from fused_ops.patching.budget import NOT_NEEDED, Entry, Holder
 from fused_ops.patching.checkpointing import Checkpoint, RandomState, Recomputation, running, running_as
 
 _identity = torch_internals.storage_identity
@@ -48,7 +47,6 @@ class _Kept(NamedTuple):
     requires_grad: list[bool]
     structure: Any
     saved: list[Tensor | _View]
-    versions: list[int]
     random: RandomState | None  # after the call
 
     @property
@@ -70,21 +68,18 @@ def _as_a_view(saved: Tensor, arguments: Sequence[Tensor], is_a_product: bool) -
     if is_a_product and len(arguments) > 1:  # autocast saves the transpose of the weight's cast
         weight = arguments[1].t() if arguments[1].dim() == 2 and arguments[1].is_contiguous() else None
         is_alike = weight is not None and (weight.shape, weight.stride()) == (saved.shape, saved.stride())
-        if is_alike and not saved.is_contiguous() and arguments[1].dtype != saved.dtype and arguments[0].is_contiguous():
+        if (
+            is_alike
+            and not saved.is_contiguous()
+            and arguments[1].dtype != saved.dtype
+            and arguments[0].is_contiguous()
+        ):
             return _View(1, saved.shape, saved.stride(), 0, saved.dtype)
     return saved.detach()
 
 
 def _bytes_of(tensors: Sequence[Tensor]) -> int:
     return sum({_identity(one): one.untyped_storage().nbytes() for one in tensors}.values())
-
-
-def _value_of(holder: Holder) -> Any:
-    """Returns what was kept, unless it has been written to since."""
-    kept = holder.value
-    if kept is not None and list(map(torch_internals.version_of, kept.tensors)) != kept.versions:
-        holder.drop(UNSAFE)
-    return holder.value
 
 
 class Site:
@@ -133,12 +128,12 @@ class Site:
         else:
             own = [_Form(one.shape, one.dtype, one.requires_grad) for one in results]
         random = RandomState.now(results[0].device) if self._may_draw else None
-        kept = _Kept(own, [getattr(leaf, "requires_grad", False) for leaf in leaves], structure, parts, [], random)
+        kept = _Kept(own, [getattr(leaf, "requires_grad", False) for leaf in leaves], structure, parts, random)
         holders.append(_offered(checkpoint, entry, kept))
         return result
 
     def _again(self, recomputation: Recomputation, holders: list[Holder], args: Any, kwargs: dict[str, Any]) -> Any:
-        kept = _value_of(holders[0]) if holders else None
+        kept = holders[0].intact_value() if holders else None
         if kept is None:
             with running_as(None):
                 return self.function(*args, **kwargs)
@@ -147,7 +142,9 @@ class Site:
             recomputation.save(part.of(arguments) if isinstance(part, _View) else part)
         if kept.random is not None:
             kept.random.restore()
-        leaves = [_fresh(leaf, flag, arguments[0].device) for leaf, flag in zip(kept.leaves, kept.requires_grad, strict=True)]
+        leaves = [
+            _fresh(leaf, flag, arguments[0].device) for leaf, flag in zip(kept.leaves, kept.requires_grad, strict=True)
+        ]
         return torch_internals.unflattened(leaves, kept.structure)
 
 
@@ -159,8 +156,7 @@ def _fresh(leaf: Any, requires_grad: bool, device: torch.device) -> Any:
 
 def _offered(checkpoint: Checkpoint, entry: Entry, kept: _Kept) -> Holder:
     tensors = kept.tensors
-    kept.versions.extend(map(torch_internals.version_of, tensors))
-    entry.nbytes, holder = _bytes_of(tensors), Holder(entry, kept)
+    entry.nbytes, holder = _bytes_of(tensors), Holder(entry, kept, tensors)
     if tensors:
         checkpoint.offer(holder)
     else:
@@ -169,7 +165,7 @@ def _offered(checkpoint: Checkpoint, entry: Entry, kept: _Kept) -> Holder:
 
 
 class LayersSite(Site):
-    """Stands for a call of our own linear layers. That can be told which results are known, and saves the rest itself."""
+    """Stands for a call of our own linear layers. That takes the known results, and saves the rest itself."""
 
     def _first(self, checkpoint: Checkpoint, holders: list[Holder], args: Any, kwargs: dict[str, Any]) -> Any:
         results = self.function(*args)
@@ -179,9 +175,9 @@ class LayersSite(Site):
                 holders.append(Holder(entry, None))
                 continue
             leaf = result.detach() if is_needed else _Form(result.shape, result.dtype, requires_grad=False)
-            holders.append(_offered(checkpoint, entry, _Kept([leaf], [False], None, [], [], None)))
+            holders.append(_offered(checkpoint, entry, _Kept([leaf], [False], None, [], None)))
         return results
 
     def _again(self, recomputation: Recomputation, holders: list[Holder], args: Any, kwargs: dict[str, Any]) -> Any:
-        known = [kept and _fresh(kept.leaves[0], False, args[0].device) for kept in map(_value_of, holders)]
+        known = [kept and _fresh(kept.leaves[0], False, args[0].device) for kept in map(Holder.intact_value, holders)]
         return self.function(*args, known=known)

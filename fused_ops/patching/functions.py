@@ -9,6 +9,7 @@ from torch.nn import Module
 from fused_ops.errors import ArgumentError
 from fused_ops.patching import switch
 from fused_ops.patching.blocks import is_a_denoiser, joined, modules_to_trace, transformer_blocks
+from fused_ops.patching.budget import Budget, bytes_in
 from fused_ops.patching.marks import MARK, Family, Mark
 from fused_ops.patching.old_pickles import is_old_forward
 from fused_ops.patching.paths import FORMER_MARKS
@@ -57,7 +58,7 @@ def _marked(module: Module, family: Family) -> Mark:
     return mark
 
 
-def patch(model: Any) -> PatchReport:
+def patch(model: Any, *, checkpoint_budget: float | str | None = None) -> PatchReport:
     """Puts the memory-bound work of a model's blocks, or of a pipeline's, on the fused kernels.
 
     Each class of block is traced when it first runs. Other instances run as before. Each module keeps its class, its
@@ -65,13 +66,17 @@ def patch(model: Any) -> PatchReport:
 
     Args:
         model: A module, or a pipeline, whose denoising models are then patched.
+        checkpoint_budget: Checkpoint each block, in place of any checkpointing that the model does, and spend up to
+            this much on keeping the results that cost most to compute again. It is a number of bytes, a size such as
+            `"6GiB"`, or infinity. None leaves checkpointing as it is.
 
     Returns:
         A report that fills as the blocks run. If nothing is fused in a model's first forward, a warning says why.
 
     Raises:
-        ArgumentError: `model` is neither a module nor a pipeline.
+        ArgumentError: `model` is neither a module nor a pipeline, or the budget is no size.
     """
+    nbytes = None if checkpoint_budget is None else bytes_in(checkpoint_budget)
     blocks: list[str] = []
     marks: dict[str, Mark] = {}
     for prefix, component in _models(model).items():
@@ -80,8 +85,10 @@ def patch(model: Any) -> PatchReport:
                 _drop_spare_forward(module)
             found, family = transformer_blocks(component), Family(type(component).__name__)
             blocks += [joined(prefix, name) for name in found]
+            budget = None if nbytes is None else Budget(nbytes)
             for name, module in modules_to_trace(component, found).items():
-                marks[joined(prefix, name)] = _marked(module, family)
+                mark = marks[joined(prefix, name)] = _marked(module, family)
+                mark.is_a_block, mark.family.budget = name in found or not found, budget or mark.family.budget
     report = PatchReport(blocks, marks)
     if not report.patched:
         reasons = "".join(f": {reason}" for reason in list(report.skipped.values())[:1])

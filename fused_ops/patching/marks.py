@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_ops import torch_internals
+from fused_ops.patching.budget import Budget, Entry
 from fused_ops.rewrite.report import Expression
 
 MARK = "_fused_ops_patched"
@@ -24,16 +25,16 @@ class Findings(NamedTuple):
 class Family:
     """Holds what the marks of one model share. A copy of the model starts with a new one."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, budget: Budget | None = None) -> None:
+        self.name, self.budget = name, budget
         self.marks: list[Mark] = []
         self.traces = collections.Counter[object]()  # by the code that was traced
         self.fruitful: set[object] = set()  # the code in which something was fused
         self.retired: set[object] = set()  # the methods that needed too many graphs
         self.is_judged = False
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Family, (self.name,)
+    def __reduce__(self) -> tuple[type, tuple[str, Budget | None]]:
+        return Family, (self.name, self.budget)
 
     def warn_if_nothing_was_fused(self, is_a_second_call: bool) -> None:
         """The first forward is over when every module has run, or when one runs again."""
@@ -68,7 +69,7 @@ class PathLog:
         choice = _Choice(torch_internals.next_node_number(), path)
         if not torch.is_grad_enabled():
             choice = _Choice(choice.since - 1, self.ANY)
-        if not self._choices or self._choices[-1].path is not choice.path:
+        if not self._choices or self._choices[-1].path != choice.path:
             self._choices.append(choice)
         elif choice.since < self._choices[-1].since:  # each thread counts from zero
             self._choices[-1] = choice
@@ -85,9 +86,11 @@ class PathLog:
 class Mark:
     """Marks a patched module, and collects what its calls found. It refers to no module, so copies may share it."""
 
-    def __init__(self, kind: type, family: Family, inner_kinds: tuple[type, ...] = ()) -> None:
+    def __init__(self, kind: type, family: Family, inner_kinds: tuple[type, ...] = (), is_a_block: bool = True) -> None:
         self.kind, self.family = kind, family
         self.inner_kinds = inner_kinds  # of its modules that checkpoint their own methods, and so share this mark
+        self.is_a_block = is_a_block  # and so checkpointed, if there is a budget
+        self.entries: list[Entry] = []  # of its latest checkpoint
         self.obstacle: str | None = None  # that is known before the module runs
         self.has_run = False
         self.findings: dict[Findings, None] = {}  # in the order that they came

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 
 from fused_ops.patching.blocks import joined
+from fused_ops.patching.budget import Spending
 from fused_ops.patching.marks import Mark
 from fused_ops.rewrite.report import Expression
 
@@ -53,6 +54,14 @@ class PatchReport:
         found = [findings for mark in self._marks.values() for findings in mark.findings]
         return list(dict.fromkeys(expression for findings in found for expression in findings.left_alone))
 
+    @property
+    def checkpoints(self) -> Spending | None:
+        """Says how `checkpoint_budget` was spent in the latest forward with gradients. It is None with no budget."""
+        budgets = {mark.family.budget for mark in self._marks.values()}
+        sizes = [budget.nbytes for budget in budgets if budget is not None]
+        entries = [entry for mark in self._marks.values() for entry in mark.entries]
+        return Spending.of(sum(sizes), entries) if sizes else None
+
     def __str__(self) -> str:
         fused, skipped = self.fused, self.skipped
         waiting = [name for name in self.blocks if name not in fused and name not in skipped]
@@ -63,8 +72,9 @@ class PatchReport:
         for reason, count in collections.Counter(skipped.values()).items():
             first = next(name for name in skipped if skipped[name] == reason) or "the model"
             lines.append(f"  not fused: {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
+        lines += [f"  {self.checkpoints}"] if self.checkpoints else []
         lines += [f"  left alone: {expression}" for expression in self.left_alone]
         # A module may have run both ways.
         late = [one.obstacle for name in fused for one in self._marks[name].findings if one.obstacle]
-        lines += [f"  not fused in some calls: {obstacle}" for obstacle in dict.fromkeys(late)]
+        lines += [f"  in some calls: {obstacle}" for obstacle in dict.fromkeys(late)]
         return "\n".join(lines)

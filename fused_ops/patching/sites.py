@@ -1,6 +1,5 @@
 """Finds the attentions and the matrix products of a block, and routes each through a `Site`."""
 
-import functools
 import operator
 import re
 from collections.abc import Callable
@@ -21,7 +20,6 @@ _ATTENTION = re.compile(r"attn|attention|flash|sdpa", re.IGNORECASE)
 # Ranks that kept different results would not meet in the same collectives.
 _ACROSS_RANKS = re.compile(r"ring|ulysses|parallel|templated|distributed|all_?to_?all", re.IGNORECASE)
 _GATED_RESIDUALS = (launcher(operators.GATED_RESIDUAL), launcher(operators.GATED_RESIDUAL_TRANSPOSED))
-_OURS = "_fused_ops_site"
 
 
 def _is_named_as_attention(name: str) -> bool:
@@ -41,20 +39,24 @@ def _saves_nothing_of(user: Node, value: Node) -> bool:
     """Returns whether no gradient of the call reads the value, and nothing but its result depends on it."""
     others = [one for one in user.all_input_nodes if one is not value]
     if user.target in _GATED_RESIDUALS:
-        residual, branch, gate = user.args
+        _, branch, gate = user.args
         return value is not gate and (value is not branch or not _requires_grad(gate))
     if name_of(user) == "mul":
         return user.args.count(value) == 1 and not any(map(_requires_grad, others))
     if name_of(user) == "dropout":
         return not user.kwargs.get("inplace") and True not in user.args[3:]
     moves_it = value in (cast_input(user), copy_input(user), view_input(user))
-    return moves_it or name_of(user) in ("add", "sub", "cat", "to", "float") or user.target is operator.getitem and user.args[0] is value
+    return (
+        moves_it
+        or name_of(user) in ("add", "sub", "cat", "to", "float")
+        or (user.target is operator.getitem and user.args[0] is value)
+    )
 
 
 def _is_needed(value: Node, ends_the_block: bool) -> bool:
     """Returns whether anything that backward needs is computed from the value."""
     for user in value.users:
-        if user.op == "output" and ends_the_block or is_shape_query(user):
+        if (user.op == "output" and ends_the_block) or is_shape_query(user):
             continue
         if user.op == "output" or not _saves_nothing_of(user, value) or _is_needed(user, ends_the_block):
             return True
@@ -100,14 +102,13 @@ def route_through_sites(module: GraphModule, ends_the_block: bool) -> None:
 
 def route_custom_function(kind: type[torch.autograd.Function]) -> None:
     """Gives an attention that is an `autograd.Function`, as flash-attn's is, a site too. It runs between graphs."""
-    if _is_named_as_attention(kind.__name__) and _OURS not in vars(kind) and "apply" not in vars(kind):
+    if _is_named_as_attention(kind.__name__) and "apply" not in vars(kind):
         site = Site(kind.apply, "attention", [True], may_draw=True)
 
         @torch.compiler.disable
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             return site.run(*args, **kwargs) if cls is kind else super(kind, cls).apply(*args, **kwargs)
 
-        setattr(kind, _OURS, True)
         kind.apply = classmethod(apply)  # type: ignore[assignment]
 
 

@@ -90,11 +90,11 @@ def install(kind: type) -> bool:
     return True
 
 
-def restore(kind: type, family: Family, inner_kinds: tuple[type, ...] = ()) -> Mark:
+def restore(kind: type, family: Family, inner_kinds: tuple[type, ...] = (), is_a_block: bool = True) -> Mark:
     """Unpickles a mark, and installs the switches that a new process lacks. Pickles name this function by its path."""
     for one in (kind, *inner_kinds):
         install(one)
-    return Mark(kind, family, inner_kinds)
+    return Mark(kind, family, inner_kinds, is_a_block)
 
 
-copyreg.pickle(Mark, lambda mark: (restore, (mark.kind, mark.family, mark.inner_kinds)))
+copyreg.pickle(Mark, lambda mark: (restore, (mark.kind, mark.family, mark.inner_kinds, mark.is_a_block)))

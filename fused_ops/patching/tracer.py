@@ -18,7 +18,7 @@ from torch.autograd.function import FunctionCtx
 from torch.fx import GraphModule
 
 from fused_ops import torch_internals
-from fused_ops.patching import guards
+from fused_ops.patching import checkpointing, guards, sites
 from fused_ops.patching.marks import Findings, Mark
 from fused_ops.rewrite.options import RewriteOptions
 from fused_ops.rewrite.regions import runnable
@@ -84,8 +84,11 @@ def _first_line(text: object) -> str:
 class Tracer:
     """Serves every block of one class that has these peculiarities, until some code that it has traced is replaced."""
 
-    def __init__(self, method: Callable[..., Any], peculiarities: guards.Peculiarities) -> None:
+    def __init__(
+        self, method: Callable[..., Any], peculiarities: guards.Peculiarities, is_checkpointed_whole: bool
+    ) -> None:
         self.method, self.peculiarities = method, peculiarities
+        self._is_checkpointed_whole = is_checkpointed_whole  # if a checkpoint of ours is open, it is around this method
         self.namespaces = guards.Namespaces()
         self._function = _private_copy(method)
         self._convert = torch_internals.frame_converter(self._backend)
@@ -94,6 +97,7 @@ class Tracer:
         self._obstacles: dict[types.CodeType, Findings] = {}
         self._checks = collections.defaultdict[types.CodeType, list[Any]](list)  # of each graph, oldest first
         self._has_fused = False
+        self._code = self._function.__code__  # that is being traced
 
     def run(self, mark: Mark, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, _running.call = _running.call, _Call(block, mark)
@@ -130,7 +134,7 @@ class Tracer:
             _collecting_garbage(),
             torch_internals.tracing_with(_SETTINGS),
             torch_internals.breaking_at(hooks),
-            torch_internals.with_dynamo_corrected(),
+            torch_internals.with_dynamo_corrected(sites.route_custom_function),
         ):
             return self._converted(frame, of_dynamo, call.mark)
 
@@ -168,7 +172,7 @@ class Tracer:
     def _converted(self, frame: Any, of_dynamo: tuple[Any, ...], mark: Mark) -> Any:
         code, key = frame.f_code, self._counted_as(frame.f_code)
         mark.family.traces[key] += 1
-        self._has_fused = False
+        self._has_fused, self._code = False, code
         try:
             result = self._convert_either_way(frame, of_dynamo)
         except Exception as error:
@@ -211,11 +215,18 @@ class Tracer:
             is_a_hook = "disable" in _first_line(found.reason)
             reason = "it calls a hook, or code that Dynamo must not trace" if is_a_hook else _first_line(found.reason)
             left_alone.append(Expression("a graph break", found.place, reason))
-        findings, run_graph = Findings(fused, tuple(left_alone)), runnable(module)
+        # Dynamo names the rest of a function after a graph break "torch_dynamo_resume_in_NAME_at_LINE".
+        ends_the_call = found is None and self._function.__name__ in self._code.co_name
+        is_the_whole_call = found is None and self._code is self._function.__code__
+        sites.route_through_sites(module, ends_the_call and self._is_checkpointed_whole)
+        findings, run_graph = Findings(fused, tuple(left_alone)), runnable(module, sites.is_in_our_checkpoint)
         self._has_fused = bool(fused)
 
         def run(*inputs: Any) -> Any:
-            _running.call.mark.findings[findings] = None
+            call, checkpoint = _running.call, checkpointing.running.now
+            call.mark.findings[findings] = None
+            if is_the_whole_call and self._is_checkpointed_whole and isinstance(checkpoint, checkpointing.Checkpoint):
+                checkpoint.replay_as(run_graph, inputs)
             return run_graph(*inputs)
 
         return run

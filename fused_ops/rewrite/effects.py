@@ -37,7 +37,7 @@ def _written(node: Node) -> list[Node] | None:
         return None
     if getattr(node.target, "__name__", "") in torch_internals.AUTOCAST_SWITCHES:  # the examples' dtypes show theirs
         return None
-    if isinstance(node.target, torch_internals.Op):
+    if isinstance(node.target, (torch_internals.Op, torch_internals.Overloads)):
         return None if torch_internals.is_pure(node.target) else node.all_input_nodes
     if getattr(node.target, "__module__", None) == "einops.einops":  # which older releases of torch do not trace
         return None

@@ -38,18 +38,24 @@ def _updated_buffers(body: GraphModule) -> tuple[int, ...]:
     )
 
 
-def _run_checkpointed(body: GraphModule, *inputs: object, buffers: tuple[int, ...], **options: Any) -> object:
+def _checkpointing(buffers: tuple[int, ...], is_checkpointed: Callable[[], bool]) -> Callable[..., object]:
     """Dynamo makes an input of all that the body reads. A checkpoint refuses one that changes, so those stay out."""
-    kept_out = {position: inputs[position] for position in buffers}
 
-    def run(*passed: object) -> object:
-        return body(*[kept_out.get(position, value) for position, value in enumerate(passed)])
+    def run_checkpointed(body: GraphModule, *inputs: object, **options: Any) -> object:
+        if is_checkpointed():
+            return body(*inputs)
+        kept_out = {position: inputs[position] for position in buffers}
 
-    if context := torch_internals.checkpoint_context_of(body):
-        options["context_fn"] = context
-    options["use_reentrant"] = False  # as under any other backend
-    passed = [None if position in kept_out else value for position, value in enumerate(inputs)]
-    return checkpoint(run, *passed, **options)
+        def run(*passed: object) -> object:
+            return body(*[kept_out.get(position, value) for position, value in enumerate(passed)])
+
+        if context := torch_internals.checkpoint_context_of(body):
+            options["context_fn"] = context
+        options["use_reentrant"] = False  # as under any other backend
+        passed = [None if position in kept_out else value for position, value in enumerate(inputs)]
+        return checkpoint(run, *passed, **options)
+
+    return run_checkpointed
 
 
 def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> object:
@@ -58,7 +64,7 @@ def _run_repeated(body: GraphModule, _identifier: str, *inputs: object) -> objec
     return body(*inputs)
 
 
-def _call_regions_directly(module: GraphModule) -> None:
+def _call_regions_directly(module: GraphModule, is_checkpointed: Callable[[], bool]) -> None:
     """It serves a graph that runs as it is. Dynamo's operators only mark the regions for a compiler.
 
     Left in place, the checkpoint saves every activation on torch 2.7, and on later releases it recomputes dropout with
@@ -67,17 +73,16 @@ def _call_regions_directly(module: GraphModule) -> None:
     for region in module.modules():
         if isinstance(region, GraphModule):
             for node, body in _calls(region, CHECKPOINTS):
-                node.target = _run_checkpointed
-                node.update_kwarg("buffers", _updated_buffers(body))
+                node.target = _checkpointing(_updated_buffers(body), is_checkpointed)
             for node, _ in _calls(region, _REPEATS):
                 node.target = _run_repeated
             region.recompile()
 
 
-def runnable(module: GraphModule) -> Callable[..., Any]:
-    """Returns a function that runs the graph call by call."""
+def runnable(module: GraphModule, is_checkpointed: Callable[[], bool] = lambda: False) -> Callable[..., Any]:
+    """Returns a function that runs the graph call by call. While it `is_checkpointed` whole, its regions are not."""
     nodes = [node for region in regions_of(module) for node in region.graph.nodes]
-    _call_regions_directly(module)
+    _call_regions_directly(module, is_checkpointed)
     if not any(getattr(node.target, "__name__", "") in torch_internals.MODE_SWITCHES for node in nodes):
         return module.forward
 

@@ -152,3 +152,16 @@ def compare(model, twin, given=None):
     (expected, _), (got, launched) = outcome(model, given), outcome(twin, given)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
     return launched
+
+
+class Adapter(nn.Module):
+    """Takes a layer's forward, and lives outside the model."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.down, self.up = nn.Linear(layer.in_features, 2, bias=False), nn.Linear(2, layer.out_features, bias=False)
+        self.base, self.multiplier = layer.forward, 0.5
+        layer.forward = self.forward
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x)) * self.multiplier

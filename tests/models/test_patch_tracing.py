@@ -433,25 +433,12 @@ def test_the_first_step_in_backward_is_fused_with_its_forward_inside_the_block()
     assert list(report.fused) == report.blocks
 
 
-class Adapter(nn.Module):
-    """Takes a layer's forward, and lives outside the model."""
-
-    def __init__(self, layer):
-        super().__init__()
-        self.down, self.up = nn.Linear(layer.in_features, 2, bias=False), nn.Linear(2, layer.out_features, bias=False)
-        self.base, self.multiplier = layer.forward, 0.5
-        layer.forward = self.forward
-
-    def forward(self, x):
-        return self.base(x) + self.up(self.down(x)) * self.multiplier
-
-
 def test_adapters_outside_the_model_and_weights_that_are_swapped():
     model, twin, _ = make(own.SelfCheckpointingBlock)
     adapters = []
     for one in (model, twin):
         torch.manual_seed(0)
-        adapters.append([Adapter(block.attention.v).to(DEVICE) for block in one.blocks])
+        adapters.append([own.Adapter(block.attention.v).to(DEVICE) for block in one.blocks])
     twin.blocks[0](*inputs())
     with fused_ops.record_fusions() as traced:
         assert compare(model, twin) == 2 * FUSED

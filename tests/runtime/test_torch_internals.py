@@ -407,7 +407,7 @@ class Driver:
         if frame.f_code.co_filename != __file__:
             return internals.untraced(True)
         with internals.tracing_with({"assume_static_by_default": False, "no such setting": 1}):
-            with internals.with_dynamo_corrected(), internals.breaking_at([hook]):
+            with internals.with_dynamo_corrected(print), internals.breaking_at([hook]):
                 return self.after(self.convert(frame, *others), frame)
 
     def run(self, function, *inputs):
@@ -484,3 +484,19 @@ def test_a_modules_children_and_hooks():
             assert not calls
             module(torch.ones(1))
     assert (calls, internals.has_global_hooks()) == ([1, 1, 2], False)
+
+
+def test_a_tree_is_taken_apart_and_put_together():
+    for tree in (x := torch.ones(1), (x, [None, 2])):
+        assert internals.unflattened(*internals.flattened(tree)) == tree
+
+
+def test_a_write_to_a_view_counts_for_its_base():
+    x = torch.ones(2)
+    x.detach()[0] = 2
+    assert internals.version_of(x) == 1
+
+
+def test_an_op_with_no_overload_named_is_pure_if_all_are():
+    assert isinstance(torch.ops.aten.relu, internals.Overloads)
+    assert (internals.is_pure(torch.ops.aten.isnan.default), internals.is_pure(torch.ops.aten.add)) == (True, False)

@@ -81,7 +81,7 @@ def _reachable(wanted: Operands, settings: Settings, d_results: Sequence[Tensor 
 
 
 class _Layers(torch.autograd.Function):
-    """Saves the weights themselves, and no cast or decoded copy. So it follows a weight that is swapped or resharded."""
+    """Saves the weights themselves, and no cast or decoded copy. So it follows a weight that has been moved."""
 
     @staticmethod
     def forward(

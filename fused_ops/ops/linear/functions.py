@@ -76,10 +76,10 @@ def _check_adapter(name: str, adapter: Adapter, x: Tensor, width: int) -> None:
         _check_operand(f"{name}.input", adapter.input, x, (*x.shape[:-1], rank) if adapter.down is None else x.shape)
     if isinstance(adapter.scale, Tensor):
         check_dtype(f"{name}.scale", adapter.scale.dtype, (*FLOATS, torch.float64))
-        if adapter.scale.numel() != 1 or adapter.scale.device not in (x.device, torch.device("cpu")):
-            raise ArgumentError(
-                f"{name}.scale has shape {list(adapter.scale.shape)} on {adapter.scale.device}; expected one element, on x's device or the CPU"
-            )
+        if adapter.scale.numel() != 1:
+            raise ArgumentError(f"{name}.scale has shape {list(adapter.scale.shape)}; expected one element")
+        if not adapter.scale.is_cpu:
+            check_device(f"{name}.scale", adapter.scale.device, "x", x.device)
     elif not is_number(adapter.scale):
         raise ArgumentError(f"{name}.scale is {adapter.scale!r}; expected a number or a tensor")
 
