@@ -18,8 +18,8 @@ from fused_ops.ops.foreach.functions import (
     foreach_mul,
     foreach_mul_,
 )
-from fused_ops.ops.list_norms.functions import clip_grad_norm_, foreach_norm
 from fused_ops.ops.linear.functions import Adapter, linear
+from fused_ops.ops.list_norms.functions import clip_grad_norm_, foreach_norm
 from fused_ops.ops.modulation.functions import (
     ada_layer_norm,
     ada_rms_norm,

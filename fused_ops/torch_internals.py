@@ -354,13 +354,20 @@ def _guard_on_code_alone(builder: Any, guard: Any) -> None:
 
 @contextlib.contextmanager
 def with_dynamo_corrected(on_custom_function: Callable[[Any], None]) -> Iterator[None]:
-    """Changes what Dynamo does with three things, each of which would cost a right result or a fusion."""
-    from torch._dynamo.guards import GuardBuilder
+    """Changes what Dynamo does where that would cost a right result or a fusion."""
+    from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
     from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable
 
     def refuse_custom_function(variable: Any, *_: object, **__: object) -> None:
         on_custom_function(variable.fn_cls)
         raise torch._dynamo.exc.Unsupported("it calls a custom autograd function")
+
+    make_guards = CheckFunctionManager.__init__
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    def make_guards_as_called(*args: Any, **kwargs: Any) -> None:
+        with torch._C._ForceDispatchKeyGuard(*keys):
+            make_guards(*args, **kwargs)
 
     changes: list[tuple[type, str, Callable[..., None]]] = [
         # Its copy of an `autograd.Function` lacks the second derivative.
@@ -368,6 +375,9 @@ def with_dynamo_corrected(on_custom_function: Callable[[Any], None]) -> Iterator
         # torch 2.7 traces this to numbers with no value, and gives up later, in the loop that uses them.
         (TensorVariable, "method_tolist", _refuse_tolist),
     ]
+    if torch._C._len_torch_dispatch_stack():
+        # It steps outside the modes to trace, and its guards on tensors would then never hold under them.
+        changes.append((CheckFunctionManager, "__init__", make_guards_as_called))
     if torch.__version__ < "2.10":  # type: ignore[operator]
         # A graph would serve one block alone, by the identity of its processor or of an adapter's bound method.
         changes.append((GuardBuilder, "FUNCTION_MATCH", _guard_on_code_alone))

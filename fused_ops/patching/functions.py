@@ -45,6 +45,8 @@ def _marked(module: Module, family: Family) -> Mark:
         # A hook that comes after the mark calls the switch. An earlier one may hold the class's own forward.
         is_hooked = "forward" in module.__dict__
         mark = module.__dict__[MARK] = Mark(type(module), family)
+        if former := FORMER_MARKS.pop(module, None):
+            mark.logs = former.logs
         mark.obstacle = "its forward is hooked; patch before enabling offloading or caching" if is_hooked else None
     if "forward" not in module.__dict__:
         mark.obstacle = None
@@ -109,3 +111,5 @@ def unpatch(model: Any) -> None:
         for module in component.modules():
             if isinstance(mark := module.__dict__.pop(MARK, None), Mark):
                 FORMER_MARKS[module] = mark
+                for log in mark.logs.values():
+                    log.note_the_end()

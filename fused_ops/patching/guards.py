@@ -14,8 +14,9 @@ _HELPER_DEPTH = 4  # how far below a module its helpers are sought, such as a pr
 
 
 class Peculiarities(NamedTuple):
-    """Says where a block's modules differ from what their classes do. Modules are numbered as `members` lists them."""
+    """Says what a block's modules are, and where they differ from their classes. They are numbered as in `members`."""
 
+    kinds: tuple[type, ...]  # a graph that ends in a break has no guards on the modules beyond it
     hooked: tuple[int, ...] = ()
     replaced_forwards: tuple[int, ...] = ()
     replaced_methods: tuple[tuple[int, str], ...] = ()
@@ -51,7 +52,8 @@ def peculiarities_of(block: nn.Module) -> Peculiarities:
     hooked: list[int] = []
     forwards: list[int] = []
     replaced = []
-    for number, module in enumerate(members(block)):
+    modules = members(block)
+    for number, module in enumerate(modules):
         attributes = module.__dict__
         if number and torch_internals.has_own_hooks(module):
             hooked.append(number)
@@ -59,7 +61,7 @@ def peculiarities_of(block: nn.Module) -> Peculiarities:
             (hooked if wrapper_of(module) else forwards).append(number)
         if not (methods := _methods_of(type(module))).isdisjoint(attributes):  # type: ignore[arg-type]
             replaced += [(number, name) for name in attributes if name in methods]
-    return Peculiarities(tuple(hooked), tuple(forwards), tuple(replaced))
+    return Peculiarities(tuple(map(type, modules)), tuple(hooked), tuple(forwards), tuple(replaced))
 
 
 def function_of(hook: Any) -> types.FunctionType | None:

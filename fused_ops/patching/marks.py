@@ -74,8 +74,12 @@ class PathLog:
         elif choice.since < self._choices[-1].since:  # each thread counts from zero
             self._choices[-1] = choice
 
+    def note_the_end(self) -> None:
+        """Says that later forwards run as the user wrote them."""
+        self._choices.append(_Choice(torch_internals.next_node_number(), None))
+
     def path_before(self, node: Any) -> Any:
-        """Returns None for a forward that ran before the module was patched."""
+        """Returns None for a forward that ran while the module was not patched."""
         number = torch_internals.node_number(node)
         for choice in reversed(self._choices):
             if choice.since <= number:

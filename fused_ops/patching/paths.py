@@ -14,7 +14,7 @@ from fused_ops.patching.budget import Budget, Entry
 from fused_ops.patching.marks import MARK, Findings, Mark, PathLog
 from fused_ops.runtime import scope
 
-_MOST_TRACERS = 16  # of one method
+_MOST_TRACERS = 64  # of one method
 _FLAG = "gradient_checkpointing"
 _REENTRANT = "the model's own checkpoint is reentrant, so the budget is not spent; pass use_reentrant=False"
 # A module that is unpatched between its forward and its backward must still be recomputed as it ran.

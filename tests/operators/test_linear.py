@@ -158,7 +158,7 @@ def test_a_second_derivative():
 def test_it_compiles_to_one_graph_for_any_number_of_rows(backend):
     torch.compiler.reset()
     compiled = torch.compile(ours, backend=backend, dynamic=True, fullgraph=True)
-    assert_right(compiled, operands())
+    assert_right(compiled, operands(leading=(6, 5)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_right(compiled, operands(leading=(3, 7)))
 
