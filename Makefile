@@ -1,26 +1,25 @@
-# Every target makes the environments that it needs, under .venvs/.
+# A contributor needs `run`, `test`, `lint`, `docs`, `bench`, `audit`, `tables` and `ci`. Each part of CI is a target
+# too, such as `ci/ptx`. Every target makes the environments that it needs, under .venvs/.
 PYTHON ?= python3
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 # Python compiles the modules that are used, once, which is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
-PIP_INSTALL := -m pip install -q --no-compile
+# Triton's default. Unless it is set, torch.compile moves it, and kernels compile twice.
+export TRITON_CACHE_DIR ?= $(or $(TRITON_HOME),$(HOME))/.triton/cache
+
 DEV := .venvs/dev
 ASCEND := .venvs/ascend
-OLD_TRITON := .venvs/triton-3.6
-WINDOWS_TRITON := .venvs/triton-3.8
 OLDEST := .venvs/oldest
 NEWEST := .venvs/newest
+OLD_TRITON := .venvs/triton-3.6
+WINDOWS_TRITON := .venvs/triton-3.8
 OLD_DIFFUSERS := .venvs/diffusers-0.35
-# Each is installed under .venvs/npu-ir-VERSION. The newest is also that of the Ascend environment.
+# Ascend's compilers. The newest is also that of the Ascend environment.
 NPU_IRS := 1.0.0 1.1.0 1.2.0
-NPU_IRS_READY := $(NPU_IRS:%=.venvs/npu-ir-%/ready)
+ASCEND_READY := $(NPU_IRS:%=.venvs/npu-ir-%/ready) $(ASCEND)/ready
 bishengir = $(abspath .venvs)/npu-ir-$(1)/ascendnpuir/bin
-GPUS := sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx942
-CPUS := cpu-avx512-bf16 cpu-avx512 cpu-avx2 cpu-x86_64 cpu-aarch64
-NPUS := Ascend910B2 Ascend910B4 Ascend910_9382
-WORKERS := 2
-PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
+
 # Every part and share turns with the commit, so that no case is always left out. Outside a checkout, the turn is 0.
 ifndef TURN
 TURN := $(shell echo $$((16#$$(git rev-parse --short=7 --verify -q HEAD 2>/dev/null || echo 0))))
@@ -28,13 +27,19 @@ endif
 export TURN
 # Every test runs on the development stack. Each other stack repeats a part of them, or with FULL=1 all.
 part = --part $(if $(FULL),1/1,$(1)) --turn $(TURN)
+WORKERS := 2
+PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
+# The executors run on CPU tensors, even beside a GPU.
+ptx_pytest = CUDA_VISIBLE_DEVICES= $(1)/bin/python $(PYTEST) --ptx
+hivm_pytest = BISHENGIR_BIN=$(call bishengir,$(1)) $(ASCEND)/bin/python $(PYTEST) --hivm
+
 # These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
 INTEGRATION := tests/models tests/tools tests/trainers
+# These trace the same models, and one process traces each only once.
+PATCH_TESTS := $(wildcard $(patsubst %,tests/models/test_%*.py,patch rounding lora budget))
+DIFFUSERS_TESTS := $(filter-out %_tracing.py,$(wildcard tests/models/test_patch*.py)) tests/models/test_rounding.py
 # The stacks with another Triton leave out the tests that are about torch.compile.
 KERNEL_TESTS := tests/operators tests/cpu/test_translator.py --deselect tests/operators/test_registration.py
-# These run on CPU tensors, even beside a GPU.
-AS_PTX := CUDA_VISIBLE_DEVICES= $(DEV)/bin/python $(PYTEST) --ptx
-AS_HIVM := $(ASCEND)/bin/python $(PYTEST) --hivm
 LAUNCH_TESTS := tests/ptx/test_launch.py
 # For the oldest and newest stacks: what leans hardest on private parts of torch and Triton.
 VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.py tests/operators/test_memory.py \
@@ -42,24 +47,16 @@ VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.
   tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py \
   tests/models/test_graph_autograd.py tests/optimizers/test_releases.py tests/runtime/test_torch_internals.py \
   tests/models/test_patch_tracing.py
-PATCH_TESTS := $(filter-out %_tracing.py,$(wildcard tests/models/test_patch*.py)) tests/models/test_rounding.py
-# All of CI, both for `make ci` and for GitHub's workflow.
-CI_ALONE := lint bench
-CI_DEV_STACK := docs test test-integration test-ptx test-install test-compilers audit-cpu
-CI_OTHER_STACKS := test-triton-3.6 test-triton-3.8 test-oldest test-newest test-diffusers-0.35 test-ascend test-hivm \
-  audit-ascend audit-gpu
 
-define newline
+# All of CI, both for `make ci` and for GitHub's workflow. After `lint`, the longest come first, so that the two cores
+# finish together.
+CI_PARTS := lint ci/patch ci/ptx ci/hivm ci/tools ci/integration ci/graphs test ci/oldest ci/newest ci/old-diffusers \
+  ci/ascend ci/counts ci/compilers ci/audit-ascend ci/other-tritons ci/install ci/audit-gpu ci/audit-cpu docs \
+  $(if $(FULL),ci/slow)
 
+.PHONY: run test lint docs bench audit tables ci ci/list $(CI_PARTS) ci/slow
 
-endef
-calculate = $(shell echo $$(($(1))))
-# Makes a line of a recipe for each word of a list. The function gets the word, its number, and how many there are.
-for_each = $(foreach n,$(shell seq $(words $(2))),$(call $(1),$(word $(n),$(2)),$(n),$(words $(2)))$(newline))
-
-.PHONY: run test test-integration test-ptx test-hivm test-slow test-compilers test-triton-3.6 test-oldest test-newest \
-  test-triton-3.8 test-diffusers-0.35 test-ascend test-install lint docs bench audit audit-gpu audit-cpu \
-  audit-ascend audit-full tables ascend-counts ci ci-other-stacks ci-targets
+# ---- For contributors ----
 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
@@ -68,65 +65,6 @@ run: $(DEV)/ready
 
 test: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "not integration and not compilers"
-
-test-integration: $(DEV)/ready
-	$(DEV)/bin/python $(PYTEST) $(INTEGRATION)
-	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
-
-test-ptx: $(DEV)/ready
-	$(AS_PTX) tests/ptx tests/operators tests/optimizers
-
-test-slow: $(DEV)/ready
-	$(DEV)/bin/python $(PYTEST) -m slow
-
-# Needs the packages that .ci/install_compilers.sh names.
-test-compilers: $(DEV)/ready
-	$(DEV)/bin/python $(PYTEST) -m compilers
-	CC=clang $(DEV)/bin/fused-ops check
-
-# Inductor in conda-forge's torch reads CONDA_PREFIX.
-test-oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
-test-oldest: $(OLDEST)/ready
-	$(OLDEST)/bin/fused-ops check
-	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
-	$(OLDEST)/bin/python -m pytest -q tests/models/test_patch_families.py tests/models/test_patch_attention.py \
-	  -k '(every_site or layerwise) and flux and not flux2'
-
-test-newest: $(NEWEST)/ready
-	$(NEWEST)/bin/fused-ops check
-	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,1/4)
-	CUDA_VISIBLE_DEVICES= $(NEWEST)/bin/python $(PYTEST) --ptx $(LAUNCH_TESTS)
-
-test-triton-3.6: $(DEV)/ready $(OLD_TRITON)/ready
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,3/6)
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
-
-# The newest release that triton-windows has.
-test-triton-3.8: $(DEV)/ready $(WINDOWS_TRITON)/ready
-	PYTHONPATH=$(abspath $(WINDOWS_TRITON)) $(AS_PTX) $(LAUNCH_TESTS)
-
-# The newest huggingface-hub registers a pytest plugin that the old one lacks.
-test-diffusers-0.35: $(DEV)/ready $(OLD_DIFFUSERS)/ready
-	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(PATCH_TESTS) \
-	  -m "not integration" $(call part,1/2)
-	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python -m pytest -q -p no:huggingface_hub bench/test_block_traffic.py
-
-test-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
-	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/6)
-	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py --turn $(TURN)
-	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
-
-# Each compiler takes a third of the cases, so that every case runs once.
-test_hivm = BISHENGIR_BIN=$(call bishengir,$(1)) $(AS_HIVM) tests/hivm --part $(2)/$(3) --turn $(TURN)
-test-hivm: $(ASCEND)/ready $(NPU_IRS_READY)
-	$(call for_each,test_hivm,$(NPU_IRS))
-
-test-install: $(DEV)/ready
-	.ci/test_install.sh $(abspath $(DEV))/bin/python
-
-# Tools that read the source need the command's folder under its installed name.
-build/typed:
-	mkdir -p $@ && ln -s ../../autotune $@/fused_ops_autotune
 
 lint: $(DEV)/ready build/typed
 	$(DEV)/bin/ruff check .
@@ -144,114 +82,199 @@ bench: $(DEV)/ready
 	$(DEV)/bin/python -m pytest -q bench --benchmark-columns=median,rounds --benchmark-sort=name
 	$(DEV)/bin/fused-ops bench --quick
 
-# Each target takes a different part, so each vendor's compilers see every launch once between them.
-# With AUDIT_EVERY=3, as in `make ci`, they see every third.
-AUDIT_EVERY := 1
-shares = $(call calculate,$(1) * $(AUDIT_EVERY))
-audit_share = fused-ops audit --target $(1) --part $(call calculate,($(2) - 1 + $(TURN)) % $(call shares,$(3)) + 1)/$(call shares,$(3))
-# Compilers change places after a whole round of the shares. At the same pace, each would always meet the same ones.
-compiler = $(word $(call calculate,($(2) - 1 + $(TURN) / $(call shares,$(3))) % $(words $(1)) + 1),$(1))
-say_turn = @echo "To repeat these shares: make $@ TURN=$(TURN) AUDIT_EVERY=$(AUDIT_EVERY)"
-audit: audit-gpu audit-cpu audit-ascend
+audit: ci/audit-gpu ci/audit-cpu ci/audit-ascend
 
-# sm_90 gets the Triton of a plain install, and sm_120 the oldest that has a direct launch.
-stack_sm_90 := $(NEWEST)
-stack_sm_120 := PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)
-audit_gpu = $(or $(stack_$(1)),$(DEV))/bin/$(audit_share)
-audit-gpu: $(DEV)/ready $(NEWEST)/ready $(OLD_TRITON)/ready
-	$(say_turn)
-	$(call for_each,audit_gpu,$(GPUS))
-
-audit_cpu = CC=$(call compiler,gcc clang,$(2),$(3)) $(DEV)/bin/$(audit_share)
-audit-cpu: $(DEV)/ready
-	$(say_turn)
-	$(call for_each,audit_cpu,$(CPUS))
-
-audit_npu = BISHENGIR_BIN=$(call bishengir,$(call compiler,$(NPU_IRS),$(2),$(3))) $(ASCEND)/bin/$(audit_share)
-audit-ascend: $(ASCEND)/ready $(NPU_IRS_READY)
-	$(say_turn)
-	$(call for_each,audit_npu,$(NPUS))
-	$(ASCEND)/bin/$(call audit_share,Ascend950PR,1,12)
-
-audit-full: $(DEV)/ready $(ASCEND)/ready $(NPU_IRS_READY)
-	set -e; for target in $(GPUS); do $(DEV)/bin/fused-ops audit --target $$target; done
-	set -e; for cc in gcc clang; do for target in $(CPUS); do CC=$$cc $(DEV)/bin/fused-ops audit --target $$target; done; done
-	set -e; for version in $(NPU_IRS); do export BISHENGIR_BIN=$(call bishengir,$$version); \
-	  for target in $(NPUS); do $(ASCEND)/bin/fused-ops audit --target $$target; done; \
-	  $(AS_HIVM) tests/hivm tests/operators tests/optimizers; done
-	$(ASCEND)/bin/fused-ops audit --target Ascend950PR
-	$(ASCEND)/bin/python $(PYTEST) -m slow tests/ascend/test_subsets.py
-
-# After a kernel's revision is raised, or a workload is added. The first table serves all of $(NPUS).
-tables: $(ASCEND)/ready $(NPU_IRS_READY)
+# After a kernel's revision is raised, or a workload is added. The first table serves every Ascend 910.
+tables: $(ASCEND_READY)
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 \
 	  $(foreach version,$(NPU_IRS),$(call bishengir,$(version)))
 	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR $(call bishengir,1.2.0)
-
-ascend-counts: $(ASCEND)/ready $(NPU_IRS_READY)
 	set -e; for version in $(NPU_IRS); do BISHENGIR_BIN=$(call bishengir,$$version) \
 	  $(ASCEND)/bin/python -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py; done
 
-# The benchmarks run alone. Then each core takes whole targets, so that neither waits for the other.
-ci: $(CI_ALONE)
-	@echo "To repeat this run: make ci TURN=$(TURN)"
-	$(MAKE) --jobs=2 --output-sync WORKERS=1 AUDIT_EVERY=3 ci-other-stacks $(CI_DEV_STACK)
+# Each core takes whole parts. So no part starts workers, or lets idle threads spin on the other's core. Inductor is
+# also told that the C++ compiler works, which each process would otherwise find out by starting several more.
+TWO_AT_A_TIME := --jobs=2 --keep-going --output-sync --no-print-directory IN_CI=1 WORKERS=0 AUDIT_EVERY=3 \
+  OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
+# In this order, one core installs what needs no lock while the other makes the development environment.
+ALL_READY := $(DEV)/ready $(OLD_TRITON)/ready $(WINDOWS_TRITON)/ready $(OLD_DIFFUSERS)/ready $(ASCEND_READY) \
+  $(OLDEST)/ready $(NEWEST)/ready
 
-# One at a time, since installing each of their environments writes to the checkout.
-ci-other-stacks:
-	$(MAKE) --jobs=1 $(CI_OTHER_STACKS)
+# The environments come first, since make would pass over a long part whose environment is not ready yet. For the same
+# reason, the pip that most of them need comes before them.
+ci: .venvs/pip/ready
+	@echo "To repeat this run: make ci TURN=$(TURN)"
+	@.ci/times.sh start
+	$(MAKE) $(TWO_AT_A_TIME) $(ALL_READY)
+	$(MAKE) $(TWO_AT_A_TIME) $(CI_PARTS) || { .ci/times.sh print; exit 1; }
+	@.ci/times.sh print
+
+ifdef IN_CI
+SHELL = .ci/times.sh run $@
+endif
 
 # GitHub's workflow makes a job of each.
-ci-targets:
-	@$(PYTHON) -c 'import json, sys; print(json.dumps(sys.argv[1:]))' $(CI_ALONE) $(CI_DEV_STACK) $(CI_OTHER_STACKS)
+ci/list:
+	@$(PYTHON) -c 'import json, sys; print(json.dumps(sys.argv[1:]))' $(CI_PARTS)
+
+# ---- Parts of CI on the development stack ----
+
+ci/patch: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) $(PATCH_TESTS)
+
+ci/graphs: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) tests/models tests/trainers $(addprefix --ignore=,$(PATCH_TESTS))
+
+ci/tools: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) tests/tools
+
+ci/integration: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
+
+ci/ptx: $(DEV)/ready
+	$(call ptx_pytest,$(DEV)) tests/ptx tests/operators tests/optimizers
+
+# Needs the packages that .ci/install_compilers.sh names.
+ci/compilers: $(DEV)/ready
+	$(DEV)/bin/python $(PYTEST) -m compilers
+	CC=clang $(DEV)/bin/fused-ops check
+
+# What `bench` can fail on. Each operator and peer runs once, and is not timed.
+ci/counts: $(DEV)/ready
+	$(DEV)/bin/python -m pytest -q bench --benchmark-disable -m "not only_timed"
+
+ci/install: $(DEV)/ready
+	.ci/test_install.sh $(abspath $(DEV))/bin/python
+
+ci/slow: $(DEV)/ready $(ASCEND)/ready
+	$(DEV)/bin/python $(PYTEST) -m slow
+	$(ASCEND)/bin/python $(PYTEST) -m slow tests/ascend/test_subsets.py
+
+# ---- Parts of CI on the other stacks ----
+
+# Inductor in conda-forge's torch reads CONDA_PREFIX.
+ci/oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
+ci/oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/fused-ops check
+	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
+	$(OLDEST)/bin/python -m pytest -q tests/models/test_patch_families.py tests/models/test_patch_attention.py \
+	  -k '(every_site or layerwise) and flux and not flux2'
+
+ci/newest: $(NEWEST)/ready
+	$(NEWEST)/bin/fused-ops check
+	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,1/4)
+	$(call ptx_pytest,$(NEWEST)) $(LAUNCH_TESTS)
+
+# The oldest Triton that has a direct launch, and the newest that triton-windows has.
+ci/other-tritons: $(DEV)/ready $(OLD_TRITON)/ready $(WINDOWS_TRITON)/ready
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,3/6)
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(call ptx_pytest,$(DEV)) $(LAUNCH_TESTS)
+	PYTHONPATH=$(abspath $(WINDOWS_TRITON)) $(call ptx_pytest,$(DEV)) $(LAUNCH_TESTS)
+
+# The newest huggingface-hub registers a pytest plugin that the old one lacks.
+ci/old-diffusers: $(DEV)/ready $(OLD_DIFFUSERS)/ready
+	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(DIFFUSERS_TESTS) \
+	  -m "not integration" $(call part,1/4)
+	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python -m pytest -q -p no:huggingface_hub bench/test_block_traffic.py
+
+ci/ascend: $(ASCEND_READY)
+	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/6)
+	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py --turn $(TURN)
+	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
+
+# Each compiler takes a third of the cases, so that every case runs once.
+HIVM_TESTS := tests/hivm $(if $(FULL),tests/operators tests/optimizers)
+ci/hivm: $(ASCEND_READY)
+	$(call hivm_pytest,1.0.0) $(HIVM_TESTS) $(call part,1/3)
+	$(call hivm_pytest,1.1.0) $(HIVM_TESTS) $(call part,2/3)
+	$(call hivm_pytest,1.2.0) $(HIVM_TESTS) $(call part,3/3)
+
+# ---- The audit: one process for each compiler, and .ci/audit.py says which targets and launches that gets ----
+
+AUDIT_EVERY := 1
+AUDIT := .ci/audit.py $(if $(FULL),--full,--turn $(TURN) --every $(AUDIT_EVERY))
+
+ci/audit-gpu: $(DEV)/ready $(NEWEST)/ready $(OLD_TRITON)/ready
+	$(DEV)/bin/python $(AUDIT) triton
+	$(NEWEST)/bin/python $(AUDIT) newest-triton
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(AUDIT) old-triton
+
+ci/audit-cpu: $(DEV)/ready
+	CC=gcc $(DEV)/bin/python $(AUDIT) gcc
+	CC=clang $(DEV)/bin/python $(AUDIT) clang
+
+ci/audit-ascend: $(ASCEND_READY)
+	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python $(AUDIT) npu-ir-1.0.0
+	BISHENGIR_BIN=$(call bishengir,1.1.0) $(ASCEND)/bin/python $(AUDIT) npu-ir-1.1.0
+	BISHENGIR_BIN=$(call bishengir,1.2.0) $(ASCEND)/bin/python $(AUDIT) npu-ir-1.2.0
+
+# ---- Environments ----
+
+PIP_INSTALL := -m pip install -q --no-compile
+# `make ci` must not run two of these at once: an editable install writes to the checkout, and micromamba to its cache.
+alone = $(if $(IN_CI),flock .venvs/$(1).lock)
+# Installs packages into the target's folder, without their dependencies, for PYTHONPATH or PATH to name.
+INSTALL_IN_FOLDER = .venvs/pip/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D)
 
 $(DEV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/python $(PIP_INSTALL) -r requirements-dev.txt
-	touch $@
-
-.venvs/triton-%/ready: | $(DEV)/ready
-	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==$*.0
+	$(call alone,checkout) $(DEV)/bin/python $(PIP_INSTALL) -r requirements-dev.txt
 	touch $@
 
 # All that pyproject.toml promises at its lowest. With micromamba, that is a CPU build, and Python comes with it.
 $(OLDEST)/ready: pyproject.toml
 	rm -rf $(OLDEST)
 	if command -v micromamba >/dev/null; then \
-	  micromamba create -q -y -p $(abspath $(OLDEST)) -c conda-forge python=3.10 'pytorch=2.7.1=cpu*' pip; \
+	  $(call alone,micromamba) micromamba create -q -y -p $(abspath $(OLDEST)) -c conda-forge \
+	    python=3.10 'pytorch=2.7.1=cpu*' pip && \
 	  $(OLDEST)/bin/python $(PIP_INSTALL) triton==3.3.0; \
 	else \
 	  python3.10 -m venv $(OLDEST) && $(OLDEST)/bin/python $(PIP_INSTALL) torch==2.7.1; \
 	fi
-	$(OLDEST)/bin/python $(PIP_INSTALL) -e ".[test,diffusers]"
+	$(call alone,checkout) $(OLDEST)/bin/python $(PIP_INSTALL) -e ".[test,diffusers]"
 	touch $@
 
-# uv, because it unpacks the gigabytes of a CUDA build in parallel.
+# uv, because it unpacks the gigabytes of a CUDA build in parallel. That build cannot be imported without them.
 $(NEWEST)/ready: pyproject.toml requirements-newest.txt | $(DEV)/ready
-	$(PYTHON) -m venv $(NEWEST)
-	$(DEV)/bin/uv pip install -q --python $(NEWEST)/bin/python -r requirements-newest.txt
-	touch $@
-
-# With the libraries of its time: its pipelines cannot import the newest, and that accelerate unwraps models differently.
-$(OLD_DIFFUSERS)/ready: | $(DEV)/ready
-	$(DEV)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(OLD_DIFFUSERS) diffusers==0.35.0 \
-	  accelerate==1.6.0 huggingface-hub==0.36.0 peft==0.17.1 tokenizers==0.22.1 transformers==4.57.1
-	touch $@
-
-.venvs/npu-ir-%/ready: | $(ASCEND)/ready
-	$(ASCEND)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) ascendnpu-ir==$*
+	$(PYTHON) -m venv --without-pip $(NEWEST)
+	$(call alone,checkout) $(DEV)/bin/uv pip install -q --python $(NEWEST)/bin/python -r requirements-newest.txt
 	touch $@
 
 # torch 2.7.1 without the Triton that its CUDA build brings: conda-forge's CPU build if micromamba is here.
 $(ASCEND)/ready: pyproject.toml
 	rm -rf $(ASCEND)
 	if command -v micromamba >/dev/null; then \
-	  micromamba create -q -y -p $(abspath $(ASCEND)) -c conda-forge python=3.11 'pytorch=2.7.1=cpu*' 'numpy<2' pip; \
+	  $(call alone,micromamba) micromamba create -q -y -p $(abspath $(ASCEND)) -c conda-forge \
+	    python=3.11 'pytorch=2.7.1=cpu*' 'numpy<2' pip; \
 	else \
 	  $(PYTHON) -m venv $(ASCEND) && $(ASCEND)/bin/python $(PIP_INSTALL) torch==2.7.1 && \
 	  $(ASCEND)/bin/python -m pip uninstall -q -y triton; \
 	fi
 	$(ASCEND)/bin/python $(PIP_INSTALL) triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2' \
 	  filelock joblib rich typer typing-extensions hypothesis pytest pytest-xdist
-	$(ASCEND)/bin/python $(PIP_INSTALL) --no-deps -e .
+	$(call alone,checkout) $(ASCEND)/bin/python $(PIP_INSTALL) --no-deps -e .
 	touch $@
+
+# A pip of their own, so that the folders below wait for no other environment.
+.venvs/pip/ready:
+	$(PYTHON) -m venv $(@D)
+	touch $@
+
+.venvs/triton-%/ready: | .venvs/pip/ready
+	$(INSTALL_IN_FOLDER) triton==$*.0
+	touch $@
+
+# With the libraries of its time: its pipelines cannot import the newest, and that accelerate unwraps models differently.
+$(OLD_DIFFUSERS)/ready: | .venvs/pip/ready
+	$(INSTALL_IN_FOLDER) diffusers==0.35.0 \
+	  accelerate==1.6.0 huggingface-hub==0.36.0 peft==0.17.1 tokenizers==0.22.1 transformers==4.57.1
+	touch $@
+
+# Only the wheel's programs are used, so any Python can take the wheel for 3.11.
+.venvs/npu-ir-%/ready: | .venvs/pip/ready
+	$(INSTALL_IN_FOLDER) --python-version 3.11 ascendnpu-ir==$*
+	touch $@
+
+# Tools that read the source need the command's folder under its installed name.
+build/typed:
+	mkdir -p $@ && ln -s ../../autotune $@/fused_ops_autotune

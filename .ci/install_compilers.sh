@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What `make test-compilers` and `make audit` need, on Debian or Ubuntu for x86-64.
+# What `make ci/compilers` and `make audit` need, on Debian or Ubuntu for x86-64.
 set -euo pipefail
 if type gcc clang aarch64-linux-gnu-gcc qemu-aarch64 >/dev/null 2>&1; then exit 0; fi
 apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)

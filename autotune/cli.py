@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from fused_ops_autotune import checking, machine
-from fused_ops_autotune.auditing import command as auditing
+from fused_ops_autotune import auditing, checking, machine
 from fused_ops_autotune.benchmarking import command as benchmarking
 from fused_ops_autotune.benchmarking import model_memory, model_steps, models
 from fused_ops_autotune.cases import shape_files, workloads

@@ -7,11 +7,11 @@ import json
 from pathlib import Path
 
 import pytest
-from fused_ops_autotune.auditing import counts
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import FAMILY_OF, covered_by
 from fused_ops_autotune.cases.modulation import ROW_NORMS
 from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers import counts
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 

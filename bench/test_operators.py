@@ -24,7 +24,8 @@ def contenders():
     for case in CASES:
         for name in ["fused_ops", *build(sizing.scaled_down(case), machine.device()).peers()]:
             if not (ON_CPU and name in slow_peers(case.op)):
-                yield pytest.param(case, name, id=f"{case}: {name}")
+                marks = [pytest.mark.only_timed] if name.startswith("compile") else []
+                yield pytest.param(case, name, id=f"{case}: {name}", marks=marks)
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fused_ops"):  # an uninstalled copy
     fused_ops.register_backends()
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
@@ -44,8 +42,11 @@ def _part(config):
 
 def pytest_configure(config):
     _part(config)
+    # With `-n`, other tests have the other cores. That includes the `-n 0` of `make ci`, which runs two parts at once.
+    if "PYTEST_XDIST_WORKER" in os.environ or config.getoption("numprocesses", None) is not None:
+        torch.set_num_threads(1)
     if _executor(config) and DEVICE.type != "cpu":
-        raise pytest.UsageError("an executor runs on CPU tensors. Hide the accelerator, as `make test-ptx` does")
+        raise pytest.UsageError("an executor runs on CPU tensors. Hide the accelerator, as `make ci/ptx` does")
 
 
 def _suits(item, executor):
@@ -85,10 +86,28 @@ def pytest_terminal_summary(terminalreporter, config):
         )
 
 
-def pytest_collection_finish():
-    """The imports leave many objects, and each later `gc.collect()` would visit them all."""
+def _set_survivors_aside():
+    """Imports and traced graphs leave millions of objects, and each later `gc.collect()` would visit them all."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # the imports make little garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        _set_survivors_aside()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    result = yield
+    if _executor(item.config) is None:  # an executor asks the collector for every live tensor
+        _set_survivors_aside()
+    return result
 
 
 def pytest_runtest_setup(item):

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from fused_ops_autotune.auditing.counts import Shortfall, vector_counts
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers.counts import Shortfall, vector_counts
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say

@@ -1,4 +1,7 @@
-"""Every instruction set gives the same values. `make test-compilers` adds clang, and aarch64 under qemu."""
+"""Every instruction set gives the same values. `make ci/compilers` adds clang, and aarch64 under qemu."""
+
+import os
+import shutil
 
 import pytest
 import torch
@@ -22,9 +25,19 @@ ADAM_CASES = [
     adam_case("small", SIZES, "bfloat16", "kahan", "amsgrad", "ema", "clip", "scaled", "l2"),
     adam_case("small", SIZES, "float16", "clip", moments="float32"),
 ]
+
+
+def is_the_default(compiler):
+    """`cc` is usually gcc under another name."""
+    default = shutil.which(os.environ.get("CC", "cc"))
+    found = shutil.which(compiler)
+    return default is not None and found is not None and os.path.samefile(default, found)
+
+
 OTHER_COMPILERS = [
     pytest.param((name, compiler), id=f"{compiler}-{name}", marks=pytest.mark.compilers)
     for compiler in ("gcc", "clang")
+    if not is_the_default(compiler)
     for name in X86_SETS
 ]
 

@@ -1,1 +1,1 @@
-"""Runs the code that Ascend's compiler makes on CPU tensors. `make test-hivm` runs the tests in this folder."""
+"""Runs the code that Ascend's compiler makes on CPU tensors. `make ci/hivm` runs the tests in this folder."""

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from fused_ops_autotune.auditing.counts import Shortfall, VectorCounts, vector_counts
 from fused_ops_autotune.cases.catalog import FAMILY_OF, covered_by
 from fused_ops_autotune.compilers import ascend, hivm, mlir
+from fused_ops_autotune.compilers.counts import Shortfall, VectorCounts, vector_counts
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 import fused_ops
@@ -19,7 +19,7 @@ from hivm.atlas import ATLAS, RELEASE
 from hivm.shipped import WORKLOADS
 
 BASELINE = Path(__file__).with_name("counts") / f"{RELEASE}.json"
-ADVICE = "if the change is meant: make ascend-counts"
+ADVICE = "if the change is meant: make tables"
 # docs/ascend.md says why this cannot be met.
 MISSED_AIMS = {"gated_residual_ada_layer_norm backward flux2 bfloat16": ["traffic"]}
 

@@ -1,1 +1,1 @@
-"""Runs the code that Triton compiles for an H100 on CPU tensors. `make test-ptx` runs the tests in this folder."""
+"""Runs the code that Triton compiles for an H100 on CPU tensors. `make ci/ptx` runs the tests in this folder."""

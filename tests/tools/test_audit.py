@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from bad_kernels import compiled, findings
-from fused_ops_autotune.auditing import command as audit
+from fused_ops_autotune import auditing
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.pool import Pool
 from support import python
@@ -21,7 +21,7 @@ def compilers():
 
 @pytest.mark.parametrize("workload", ["flux1", "dit-xl"])
 def test_real_launches_are_vectorised_and_do_not_spill_on_sm_90(compilers, workload):
-    items = audit.items_for(chip("sm_90"), workload=workload)
+    items = auditing.items_for(chip("sm_90"), workload=workload)
     for item, future in [(item, compilers.submit(item.job)) for item in items]:
         outcome = future.result()
         assert not item.misses(outcome), item.cases[0]
@@ -31,19 +31,19 @@ def test_real_launches_are_vectorised_and_do_not_spill_on_sm_90(compilers, workl
 
 
 def test_a_norm_with_weight_and_bias_does_not_spill_on_sm_100(compilers):
-    items = audit.items_for(chip("sm_100"), "ada_layer_norm", "cogvideox")
+    items = auditing.items_for(chip("sm_100"), "ada_layer_norm", "cogvideox")
     forward = [item for item in items if item.plan.report.kernel == "ada_layer_norm_forward"]
     assert {compilers.submit(item.job).result().figures["spilled_bytes"] for item in forward} == {0}
 
 
 def test_the_widest_head_fits_shared_memory_with_its_table_rows(compilers):
-    items = [item for item in audit.items_for(chip("sm_90"), "norm_rope") if item.cases[0].workload == "widest-head"]
+    items = [item for item in auditing.items_for(chip("sm_90"), "norm_rope") if item.cases[0].workload == "widest-head"]
     (backward,) = [item for item in items if item.plan.report.kernel == "norm_rope_backward"]
     assert backward.misses(compilers.submit(backward.job).result()) == []
 
 
 def test_real_launches_are_vectorised_on_this_cpu(compilers):
-    items = audit.items_for(chip("cpu"), workload="flux1")
+    items = auditing.items_for(chip("cpu"), workload="flux1")
     for item, future in [(item, compilers.submit(item.job)) for item in items]:
         outcome = future.result()
         assert not item.misses(outcome), item.cases[0]
@@ -52,8 +52,8 @@ def test_real_launches_are_vectorised_on_this_cpu(compilers):
 
 @pytest.mark.parametrize("name", ["sm_90", "Ascend910B2", "cpu"])
 def test_every_kernel_is_reached_and_held_to_the_speed_checks(name):
-    items = audit.items_for(chip(name))
-    assert audit.unreached(items, chip(name)) == []
+    items = auditing.items_for(chip(name))
+    assert auditing.unreached(items, chip(name)) == []
     held = {item.plan.report.kernel for item in items if item.is_workload and item.job.read_bytes}
     # Two handle a few numbers for each tensor, and two the small or scattered matrices, at any strides.
     adafactors = [f"adafactor_{name}" for name in ("totals", "step_sizes", "stacked_statistics", "stacked_update")]
@@ -62,7 +62,7 @@ def test_every_kernel_is_reached_and_held_to_the_speed_checks(name):
 
 def test_the_audit_fails_for_a_kernel_that_no_case_launches(monkeypatch, capsys):
     monkeypatch.setitem(KERNELS, "new", dataclasses.replace(KERNELS["accumulate"], name="new"))
-    assert not audit.audit(chip("cpu"), None, None, "1/1000", None)
+    assert not auditing.audit(chip("cpu"), None, None, "1/1000", None)
     output = capsys.readouterr().out
     assert "1 of 1 compilations pass" in output
     assert "No case launches new." in output
@@ -136,7 +136,7 @@ def test_barriers_and_resident_programs_follow_the_code(compilers):
 
 
 def test_the_report_has_the_counts(tmp_path, capsys):
-    assert audit.audit(chip("sm_90"), "ada_layer_norm", "flux1", "1/1", tmp_path / "audit.json")
+    assert auditing.audit(chip("sm_90"), "ada_layer_norm", "flux1", "1/1", tmp_path / "audit.json")
     assert "counts, not speeds" in " ".join(capsys.readouterr().out.split())
     results = {one["kernel"]: one for one in json.loads((tmp_path / "audit.json").read_text())["results"]}
     forward, backward = results["ada_layer_norm_forward"], results["ada_layer_norm_backward"]

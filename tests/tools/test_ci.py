@@ -1,9 +1,9 @@
 """CI leaves no case out for good, and runs the same targets wherever it runs."""
 
-import itertools
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import types
@@ -79,28 +79,60 @@ def test_the_turn_follows_the_commit(make, tmp_path):
     assert turns("TURN=5") == {5}
 
 
-@pytest.mark.parametrize(
-    ("target", "targets", "compilers"), [("audit-gpu", 7, 1), ("audit-cpu", 5, 2), ("audit-ascend", 3, 3)]
-)
-def test_each_target_and_compiler_of_the_audit_meets_every_share(make, target, targets, compilers):
-    shares, seen = 3 * targets, set()
-    for turn in range(shares * compilers):
-        output = make("-n", target, "AUDIT_EVERY=3", f"TURN={turn}")
-        audits = re.findall(rf"^(.*) audit --target (\S+) --part (\d+)/{shares}$", output, re.M)
-        assert len({share for *_, share in audits}) == targets
-        seen |= set(audits)
-    assert {int(share) for *_, share in seen} == set(range(1, shares + 1))
-    assert len(seen) == targets * compilers * shares
+@pytest.fixture(scope="module")
+def audit():
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / ".ci/audit.py")))
+
+
+@pytest.mark.parametrize(("vendor", "compilers"), [("GPUS", 1), ("CPUS", 2), ("NPUS", 3)])
+def test_each_target_and_compiler_of_the_audit_meets_every_share(audit, vendor, compilers):
+    targets = getattr(audit, vendor)
+    parts, seen = 3 * len(targets), set()
+    for turn in range(parts * compilers):
+        shares = [share for share in audit.shares_of_a_turn(turn, every=3) if share.target in targets]
+        assert len({share.part for share in shares}) == len(targets)
+        seen |= set(shares)
+    assert {share.part for share in seen} == {f"{number}/{parts}" for number in range(1, parts + 1)}
+    assert len(seen) == len(targets) * compilers * parts
+
+
+def test_make_runs_every_share_of_the_audit(audit, make):
+    run = re.findall(r"\.ci/audit\.py .* (\S+)$", make("-n", "audit"), re.M)
+    for shares in (audit.shares_of_a_turn(0, every=3), audit.full_shares()):
+        assert sorted(run) == sorted({share.compiler for share in shares})
 
 
 def test_github_runs_the_commands_of_make_ci(make):
-    def commands(*targets):
-        lines = make("-n", "--no-print-directory", "WORKERS=1", "AUDIT_EVERY=3", *targets).splitlines()
-        return {line for line in lines if not line.startswith(("make ", "echo "))}
+    def commands(*arguments):
+        lines = make("-n", "--no-print-directory", *arguments).splitlines()
+        return {line for line in lines if not line.startswith(("make ", "echo ", ".ci/times.sh "))}
 
-    targets = json.loads(make("-s", "ci-targets"))
-    assert set(itertools.chain(*map(commands, targets))) == commands("ci")
-    assert set(re.findall(r"^(test[\w.-]*):", (ROOT / "Makefile").read_text(), re.M)) - set(targets) == {"test-slow"}
+    targets = json.loads(make("-s", "ci/list"))
+    assert commands("IN_CI=1", "WORKERS=0", "AUDIT_EVERY=3", *targets) == commands("ci")
+    parts = set(re.findall(r"^(test|ci/[\w.-]+):", (ROOT / "Makefile").read_text(), re.M))
+    assert parts - set(targets) == {"ci/list", "ci/slow"}
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
-    assert re.findall(r"\bmake ([^)\n]*)", workflow) == ["-s ci-targets", "${{ matrix.target }}"]
+    assert re.findall(r"\bmake ([^)\n]*)", workflow) == ["-s ci/list", "${{ matrix.target }}"]
     assert "target: ${{ fromJSON(needs.list.outputs.targets) }}" in workflow
+
+
+def test_every_path_that_make_gives_pytest_exists():
+    """pytest accepts a `--deselect` of a file that is gone."""
+    paths = set(re.findall(r"\b(?:tests|bench)/[\w/]+(?:\.py)?(?=\s)", (ROOT / "Makefile").read_text()))
+    assert "tests/ptx/test_launch.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_make_ci_runs_every_part_and_prints_its_time(make, tmp_path, fails):
+    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
+    with (tmp_path / "Makefile").open("a") as makefile:
+        makefile.write(f"first:\n\t@echo one >&2; exit {int(fails)}\nsecond:\n\t@echo two\n")
+    (tmp_path / ".venvs/pip").mkdir(parents=True)
+    (tmp_path / ".venvs/pip/ready").touch()
+    command = ["make", "ci", "CI_PARTS=first second", "ALL_READY=.venvs/pip/ready"]
+    done = subprocess.run(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
+    assert (done.returncode != 0) == fails
+    assert ("one" in done.stderr.split(), "two" in done.stdout.split()) == (True, True)
+    rows = re.findall(r"^ +\d+ +\d+  (.*)$", done.stdout, re.M)
+    assert sorted(rows) == ["first FAILED" if fails else "first", "second"]
