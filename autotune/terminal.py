@@ -10,6 +10,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
+_BOX = rich.box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # only a rule under the headings, in ASCII for logs
 _GAP = 2  # between columns: a space of padding, and the box's blank divider
 _LONGEST_WORD = 56  # a longer one, such as a path, is broken
 
@@ -61,7 +62,7 @@ def _side_by_side(columns: Sequence[_Column]) -> list[list[_Column]]:
 def _draw(columns: Sequence[_Column]) -> None:
     """Where room is short, rich may narrow only the first column. It would cut the figures of the others."""
     is_tight = not _fits([column.full_width for column in columns])
-    table = Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    table = Table(box=_BOX, show_edge=False, padding=(0, 1, 0, 0))
     for place, column in enumerate(columns):
         width = column.least_width if is_tight and place > 0 else None
         table.add_column(column.heading, justify="right" if column.is_numeric else "left", width=width, overflow="fold")
