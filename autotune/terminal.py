@@ -10,7 +10,9 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
-_BOX = rich.box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # only a rule under the headings, in ASCII for logs
+_BOX = rich.box.Box(
+    "    \n    \n -- \n" + "    \n" * 5, ascii=True
+)  # only a rule under the headings, in ASCII for logs
 _GAP = 2  # between columns: a space of padding, and the box's blank divider
 _LONGEST_WORD = 56  # a longer one, such as a path, is broken
 

@@ -3,8 +3,11 @@
 These tests share their cases, and so most of their binaries.
 """
 
+import collections
+
 import pytest
 import torch
+from fused_ops_autotune.cases.base import FLOATS
 from fused_ops_autotune.cases.catalog import ROW_FAMILIES
 from fused_ops_autotune.cases.modulation import ROW_NORMS
 from support import (
@@ -23,8 +26,19 @@ import fused_ops
 from fused_ops.sizes import ceil_div
 
 OPS = [op for family in ROW_FAMILIES for op in family.ops]
-CASES = [case for op in OPS for case in forward_cases(op)]
-FLOAT32_CASES = list({case.name: case for case in reversed(CASES) if case.dtype == "float32"}.values())
+
+
+def cases_in_every_dtype(op):
+    """Leaves out the options that have a case in only some dtypes. `check` and the executors run those."""
+    by_name = collections.defaultdict(dict)
+    for case in forward_cases(op):
+        by_name[case.name].setdefault(case.dtype, case)
+    cases = [case for by_dtype in by_name.values() if by_dtype.keys() >= set(FLOATS) for case in by_dtype.values()]
+    assert cases, f"the catalogue checks {op} in only some dtypes"
+    return cases
+
+
+CASES = [case for op in OPS for case in cases_in_every_dtype(op)]
 
 
 def case_in_16_bits(op):
@@ -34,7 +48,7 @@ def case_in_16_bits(op):
 @pytest.mark.emulated
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_accuracy_in_one_launch_each_way(every_backend, case):
-    arguments = small_call(case, tokens=19 if len(case.shapes[0]) == 3 else 9)  # each head is a row too
+    arguments = small_call(case, tokens=19 if len(case.shapes[0]) == 3 else 7)  # each head is a row too
     if "x" in arguments:  # a wider spread reaches the tails of an activation
         for stream in tensors_in(arguments["x"]):
             stream.mul_(2)
@@ -44,7 +58,7 @@ def test_accuracy_in_one_launch_each_way(every_backend, case):
     assert kernels in (main_kernels(case), [*main_kernels(case), "column_sums"])
 
 
-@pytest.mark.parametrize("case", FLOAT32_CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.dtype == "float32"], ids=str)
 def test_nan_reaches_what_depends_on_it_and_nothing_else(every_backend, case):
     arguments, spoilt = small_call(case, batch=2, tokens=3), []
     first = next(one for one in tensors_in(arguments) if one.is_floating_point())

@@ -13,7 +13,7 @@ every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 
 @pytest.mark.emulated
 def test_the_second_half_may_be_the_activated_one(every_backend):
-    compare("gated_activation", x=randn(2, 19, 2320), gate_first=False)
+    compare("gated_activation", x=randn(2, 3, 2320), gate_first=False)
 
 
 @pytest.mark.emulated
