@@ -48,7 +48,7 @@ def case_in_16_bits(op):
 @pytest.mark.emulated
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_accuracy_in_one_launch_each_way(every_backend, case):
-    arguments = small_call(case, tokens=19 if len(case.shapes[0]) == 3 else 7)  # each head is a row too
+    arguments = small_call(case, tokens=19 if len(case.shapes[0]) == 3 else 13)  # each head is a row too
     if "x" in arguments:  # a wider spread reaches the tails of an activation
         for stream in tensors_in(arguments["x"]):
             stream.mul_(2)
