@@ -11,7 +11,7 @@ import pytest
 import torch
 from fused_ops_autotune.benchmarking.memory import saved_bytes
 from fused_ops_autotune.cases import sizing, workloads
-from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import build, covered_by
 from fused_ops_autotune.cases.modulation import ROW_SHAPES, row_case
 from fused_ops_autotune.chips import chip

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import CHIPS

@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from fused_ops_autotune.cases import adam_cases, rules
-from fused_ops_autotune.cases.adam import AdamTrial
+from fused_ops_autotune.cases import adam, rules
+from fused_ops_autotune.cases.adam import AdamTrial, adam_case, adam_variants, default_adam_case
 from fused_ops_autotune.cases.adam8 import Adam8Trial
-from fused_ops_autotune.cases.adam_cases import adam_case, adam_variants, default_adam_case
 from fused_ops_autotune.cases.base import MAX_TENSORS, Case, ListTrial, Shapes
 from fused_ops_autotune.cases.family import Call, Family, form_in, names_in
 from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
@@ -157,9 +156,9 @@ def _recorded(call: Call) -> list[Case]:
     elif op in LIST_OPS:
         allowed = LIST_OPS[op]
     else:
-        options = names_in(call, "options", adam_cases.SWITCHES)
+        options = names_in(call, "options", adam.SWITCHES)
         operands = {"steps": "float32"} | operands
-        allowed = adam_cases.recorded_dtypes(operands, is_coded=op == "adam8")
+        allowed = adam.recorded_dtypes(operands, is_coded=op == "adam8")
     forms = tuple((name, form_in(operands, name, dtypes)) for name, dtypes in allowed.items())
     return [Case(op, "recorded", (shape,) * tensors, forms, options)]
 

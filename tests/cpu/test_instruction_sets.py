@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.modulation import row_case
 from little_kernels import CALLS, assert_conversions_are_exact, assert_one_plus_exp_is_within_two_roundings

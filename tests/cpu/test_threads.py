@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.modulation import row_case
 from support import assert_accurate, python

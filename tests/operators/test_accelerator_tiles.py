@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from fused_ops_autotune.cases import workloads
-from fused_ops_autotune.cases.adam_cases import adam_variants
+from fused_ops_autotune.cases.adam import adam_variants
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.cases.modulation import row_case

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from fused_ops_autotune.cases.adam_cases import adam_variants
+from fused_ops_autotune.cases.adam import adam_variants
 from fused_ops_autotune.cases.catalog import build
 from support import DEVICE, FLOATS, assert_accurate, assert_near, exact, randn, tensor
 

@@ -1,7 +1,7 @@
 import ast
 
 import torch
-from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.base import with_backward
 from fused_ops_autotune.cases.catalog import ROW_FAMILIES, build
 from fused_ops_autotune.cases.lists import LIST_OPS, list_case

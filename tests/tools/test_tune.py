@@ -9,7 +9,7 @@ import torch
 from fused_ops_autotune import tune
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.accuracy import Verdict
-from fused_ops_autotune.cases.adam_cases import adam_case
+from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build
 from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.cases.modulation import row_case
