@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from fused_ops_autotune import auditing, checking, machine
 from fused_ops_autotune.benchmarking import command as benchmarking
-from fused_ops_autotune.benchmarking import model_memory, model_steps, models
+from fused_ops_autotune.benchmarking import model_budgets, model_memory, model_steps, models
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
@@ -105,18 +105,26 @@ def bench(
     ] = None,
     blocks: Annotated[int, typer.Option(min=1, help="Transformer blocks in the --model.")] = 2,
     memory: Annotated[bool, typer.Option("--memory", help="The --model's peak memory with each optimizer.")] = False,
+    budgets: Annotated[
+        bool, typer.Option("--budgets", help="The --model's LoRA step at each checkpoint budget.")
+    ] = False,
 ) -> None:
     """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
     if model is not None:
-        if any(option is not None for option in (op, workload, dtype, shape, shapes, kind, plot, compare, budget)):
-            raise ArgumentError("--model goes only with --blocks, --memory, --no-compile and --json")
-        if memory:
+        others = op, workload, dtype, shape, shapes, kind, compare, budget, None if budgets else plot
+        if any(option is not None for option in others) or (memory and budgets):
+            raise ArgumentError(
+                "--model goes only with --blocks, --no-compile, --json, and --memory or --budgets --plot"
+            )
+        if budgets:
+            model_budgets.run(model, blocks, with_compile, json_path, plot)
+        elif memory:
             model_memory.run(model, blocks, json_path)
         else:
             model_steps.run(model, blocks, with_compile, json_path)
         return
-    if memory:
-        raise ArgumentError("--memory needs a --model")
+    if memory or budgets:
+        raise ArgumentError(f"--{'memory' if memory else 'budgets'} needs a --model")
     if shapes is None:
         cases = workloads.select(op, workload, dtype, shape)
     else:

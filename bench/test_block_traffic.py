@@ -5,6 +5,7 @@ It covers forward and backward in bfloat16, and its unit is the stream: one [tok
 
 import contextlib
 import functools
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -15,10 +16,26 @@ import fused_ops
 
 diffusers = pytest.importorskip("diffusers")
 MODELS = pytest.importorskip("diffusers.models.transformers")
-HEADS, HEAD, IMAGE, TEXT = 8, 128, 56, 8
-WIDTH, TOKENS = HEADS * HEAD, IMAGE + TEXT
+HEAD = 128
 MOST_STREAMS, MOST_UNDER_AUTOCAST = 90, 100
 HEAVY = ("mm", "addmm", "bmm", "_scaled_dot_product")
+
+
+class Sizes(NamedTuple):
+    heads: int
+    image: int  # tokens
+    text: int
+
+    @property
+    def width(self):
+        return self.heads * HEAD
+
+    @property
+    def tokens(self):
+        return self.image + self.text
+
+
+SIZES = Sizes(heads=8, image=56, text=8)
 
 
 def activation(*shape):
@@ -33,52 +50,61 @@ def complex_table(*shape):
     return torch.randn(*shape, HEAD // 2, dtype=torch.complex64)
 
 
-def joint():
-    streams = {"hidden_states": activation(IMAGE, WIDTH), "encoder_hidden_states": activation(TEXT, WIDTH)}
-    return streams | {"temb": activation(WIDTH)}
+def joint(sizes):
+    streams = {
+        "hidden_states": activation(sizes.image, sizes.width),
+        "encoder_hidden_states": activation(sizes.text, sizes.width),
+    }
+    return streams | {"temb": activation(sizes.width)}
 
 
 BLOCKS = {
-    "flux1 double": lambda: (
-        MODELS.transformer_flux.FluxTransformerBlock(WIDTH, HEADS, HEAD),
-        joint() | {"image_rotary_emb": table(TOKENS)},
+    "flux1 double": lambda sizes: (
+        MODELS.transformer_flux.FluxTransformerBlock(sizes.width, sizes.heads, HEAD),
+        joint(sizes) | {"image_rotary_emb": table(sizes.tokens)},
     ),
-    "flux1 single": lambda: (
-        MODELS.transformer_flux.FluxSingleTransformerBlock(WIDTH, HEADS, HEAD),
-        joint() | {"image_rotary_emb": table(TOKENS)},
+    "flux1 single": lambda sizes: (
+        MODELS.transformer_flux.FluxSingleTransformerBlock(sizes.width, sizes.heads, HEAD),
+        joint(sizes) | {"image_rotary_emb": table(sizes.tokens)},
     ),
-    "flux2 single": lambda: (
-        MODELS.transformer_flux2.Flux2SingleTransformerBlock(WIDTH, HEADS, HEAD),
-        {"hidden_states": activation(TOKENS, WIDTH), "encoder_hidden_states": None}
-        | {"temb_mod": activation(3 * WIDTH), "image_rotary_emb": table(TOKENS)},
+    "flux2 single": lambda sizes: (
+        MODELS.transformer_flux2.Flux2SingleTransformerBlock(sizes.width, sizes.heads, HEAD),
+        {"hidden_states": activation(sizes.tokens, sizes.width), "encoder_hidden_states": None}
+        | {"temb_mod": activation(3 * sizes.width), "image_rotary_emb": table(sizes.tokens)},
     ),
-    "qwen-image": lambda: (
-        MODELS.transformer_qwenimage.QwenImageTransformerBlock(WIDTH, HEADS, HEAD),
-        joint() | {"encoder_hidden_states_mask": None, "image_rotary_emb": (complex_table(IMAGE), complex_table(TEXT))},
+    "qwen-image": lambda sizes: (
+        MODELS.transformer_qwenimage.QwenImageTransformerBlock(sizes.width, sizes.heads, HEAD),
+        joint(sizes)
+        | {
+            "encoder_hidden_states_mask": None,
+            "image_rotary_emb": (complex_table(sizes.image), complex_table(sizes.text)),
+        },
     ),
-    "z-image": lambda: (
-        MODELS.transformer_z_image.ZImageTransformerBlock(0, WIDTH, HEADS, HEADS, 1e-5, True),
-        {"x": activation(TOKENS, WIDTH), "attn_mask": None}
-        | {"freqs_cis": complex_table(1, TOKENS), "adaln_input": activation(256)},
+    "z-image": lambda sizes: (
+        MODELS.transformer_z_image.ZImageTransformerBlock(0, sizes.width, sizes.heads, sizes.heads, 1e-5, True),
+        {"x": activation(sizes.tokens, sizes.width), "attn_mask": None}
+        | {"freqs_cis": complex_table(1, sizes.tokens), "adaln_input": activation(256)},
     ),
-    "wan": lambda: (
-        MODELS.transformer_wan.WanTransformerBlock(WIDTH, 2752, HEADS, cross_attn_norm=True),
-        {"hidden_states": activation(TOKENS, WIDTH), "encoder_hidden_states": activation(2, WIDTH)}
-        | {"temb": activation(6, WIDTH), "rotary_emb": [one[None, :, None] for one in table(TOKENS)]},
+    "wan": lambda sizes: (
+        MODELS.transformer_wan.WanTransformerBlock(
+            sizes.width, sizes.width * 43 // 16, sizes.heads, cross_attn_norm=True
+        ),
+        {"hidden_states": activation(sizes.tokens, sizes.width), "encoder_hidden_states": activation(2, sizes.width)}
+        | {"temb": activation(6, sizes.width), "rotary_emb": [one[None, :, None] for one in table(sizes.tokens)]},
     ),
-    "hunyuan-video": lambda: (
-        MODELS.transformer_hunyuan_video.HunyuanVideoTransformerBlock(HEADS, HEAD, 4.0),
-        joint() | {"freqs_cis": table(IMAGE)},
+    "hunyuan-video": lambda sizes: (
+        MODELS.transformer_hunyuan_video.HunyuanVideoTransformerBlock(sizes.heads, HEAD, 4.0),
+        joint(sizes) | {"freqs_cis": table(sizes.image)},
     ),
-    "sd3.5": lambda: (
-        diffusers.models.attention.JointTransformerBlock(WIDTH, HEADS, HEAD, qk_norm="rms_norm"),
-        joint(),
+    "sd3.5": lambda sizes: (
+        diffusers.models.attention.JointTransformerBlock(sizes.width, sizes.heads, HEAD, qk_norm="rms_norm"),
+        joint(sizes),
     ),
 }
 
 
-# diffusers 0.35 has neither.
-LACKING = [] if hasattr(MODELS, "transformer_flux2") else ["flux2 single", "z-image"]
+if not hasattr(MODELS, "transformer_flux2"):  # diffusers 0.35 has neither
+    del BLOCKS["flux2 single"], BLOCKS["z-image"]
 
 
 def stored_bytes(tensor):
@@ -99,7 +125,7 @@ class Traffic(TorchDispatchMode):
             if name == "copy_" or "zeros" in name:
                 read = args[1:]
             tensors = [leaf for leaf in tree_leaves((read, result)) if torch.is_tensor(leaf)]
-            self.streams += sum(map(stored_bytes, tensors)) / (2 * TOKENS * WIDTH)
+            self.streams += sum(map(stored_bytes, tensors)) / (2 * SIZES.tokens * SIZES.width)
         return result
 
 
@@ -126,9 +152,9 @@ def autocast_as_on_cuda():
         yield
 
 
-@pytest.mark.parametrize("name", [name for name in BLOCKS if name not in LACKING])
+@pytest.mark.parametrize("name", BLOCKS)
 def test_a_patched_block(name, report):
-    block, inputs = BLOCKS[name]()
+    block, inputs = BLOCKS[name](SIZES)
     eager = streams_moved(block.bfloat16(), inputs)
     fused_ops.patch(block)
     patched = streams_moved(block, inputs)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 
 import torch
+from fused_ops_autotune.terminal import say
 from torch import Tensor
 
 
@@ -41,6 +42,10 @@ def _addmm(
     return _stored(result, left.dtype, out)
 
 
+def _addmm_(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _addmm(total, left, right, beta=beta, alpha=alpha, out=total)
+
+
 @contextlib.contextmanager
 def in_use() -> Iterator[None]:
     """Replaces the CPU kernels of torch's own operators, so that the models and their graphs stay as they are."""
@@ -50,7 +55,19 @@ def in_use() -> Iterator[None]:
         for overload in ("", ".out"):
             library.impl(f"mm{overload}", _mm, "CPU")
             library.impl(f"addmm{overload}", _addmm, "CPU")
+        library.impl("addmm_", _addmm_, "CPU")
     try:
         yield
     finally:
         del library  # which restores torch's kernels
+
+
+@contextlib.contextmanager
+def where_needed(device: torch.device) -> Iterator[str]:
+    """Yields the name of the dtype that the products run in."""
+    if not are_needed(device):
+        yield "bfloat16"
+        return
+    say("This CPU has no fast bfloat16 matrix products, so every side computes those in float32.")
+    with in_use():
+        yield "float32"

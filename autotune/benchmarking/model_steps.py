@@ -1,6 +1,5 @@
 """`fused-ops bench --model`: whole training and inference steps, patched, through our compile backends, and plain."""
 
-import contextlib
 import functools
 import os
 import statistics
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from fused_ops_autotune import machine
 from fused_ops_autotune.benchmarking import float32_products, memory, report, results
-from fused_ops_autotune.benchmarking.models import build_model, patched_twin, with_adapters
+from fused_ops_autotune.benchmarking.models import build_model, twin_of, with_adapters
 from fused_ops_autotune.terminal import print_table, say
 from fused_ops_autotune.timing import Clock, Timing
 from torch import Tensor
@@ -74,10 +73,12 @@ class _Work(NamedTuple):
     inputs: dict[str, Any]
     optimizer: torch.optim.Optimizer
     trains: bool
+    has_autocast: bool = False
 
     def passes(self, model: _Model) -> None:
         with torch.set_grad_enabled(self.trains):
-            out = model(**self.inputs)[0]
+            with torch.autocast(machine.device().type, torch.bfloat16, enabled=self.has_autocast):
+                out = model(**self.inputs)[0]
             if self.trains:
                 out.float().square().mean().backward()
 
@@ -96,10 +97,16 @@ def _kinds_of_work(model: torch.nn.Module, inputs: dict[str, Any]) -> dict[str, 
 
     def training(plain: torch.nn.Module) -> _Work:
         trained = [param for param in plain.parameters() if param.requires_grad]
-        return _Work(plain, patched_twin(plain), inputs, torch.optim.AdamW(trained, lr=1e-5, fused=True), trains=True)
+        fused_ops.patch(patched := twin_of(plain))
+        return _Work(plain, patched, inputs, torch.optim.AdamW(trained, lr=1e-5, fused=True), trains=True)
 
     whole = training(model)
-    return {"training": whole, "inference": whole._replace(trains=False), "LoRA": training(with_adapters(model))}
+    return {
+        "training": whole,
+        "inference": whole._replace(trains=False),
+        "LoRA": training(with_adapters(model))._replace(has_autocast=True),
+        "float8 LoRA": training(with_adapters(model, is_float8=True))._replace(has_autocast=True),
+    }
 
 
 def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[str, _Model]:
@@ -110,11 +117,7 @@ def _sides(form: str, plain: torch.nn.Module, patched: torch.nn.Module) -> dict[
     fused_ops.register_backends()
     if form == "traced":
         return {"plain": plain, "fused_ops_eager": torch.compile(plain, backend="fused_ops_eager")}
-    return {
-        "plain": torch.compile(plain),
-        "patched": torch.compile(patched),
-        "fused_ops": torch.compile(plain, backend="fused_ops"),
-    }
+    return {"plain": torch.compile(plain), "fused_ops": torch.compile(plain, backend="fused_ops")}
 
 
 def _times(work: _Work, sides: dict[str, _Model], clock: Clock) -> dict[str, dict[str, float | None]]:
@@ -141,8 +144,7 @@ def _measure(work: _Work, form: str, clock: Clock) -> dict[str, dict[str, Any]]:
     sides, figures = _sides(form, work.plain, work.patched), {}
     for side, model in sides.items():
         step = functools.partial(work.step, model)
-        if form != "eager" or not work.optimizer.state:  # it compiles, or makes the state
-            step()
+        step()  # it traces or compiles, and makes the state
         with fused_ops.record_launches() as launches:
             peak = memory.peak_of_step(step, work.plain, work.inputs, work.optimizer if work.trains else None)
         figures[side] = {"launches": len(launches), "configs": results.timed_configs(launches), "peak_bytes": peak}
@@ -167,12 +169,7 @@ def _print(document: results.Document) -> None:
 
 
 def run(name: str, blocks: int, with_compile: bool, json_path: Path | None) -> None:
-    with contextlib.ExitStack() as stack:
-        products = "bfloat16"
-        if float32_products.are_needed(machine.device()):
-            say("This CPU has no fast bfloat16 matrix products, so every side computes those in float32.")
-            stack.enter_context(float32_products.in_use())
-            products = "float32"
+    with float32_products.where_needed(machine.device()) as products:
         _time_steps(name, blocks, products, with_compile, json_path)
 
 

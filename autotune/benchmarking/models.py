@@ -2,6 +2,8 @@
 
 import copy
 import importlib.util
+import math
+import re
 from typing import Any
 
 import torch
@@ -10,14 +12,15 @@ from fused_ops_autotune.machine import CpuWork
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import fused_ops
 from fused_ops import ArgumentError
+from fused_ops.patching.blocks import transformer_blocks
 
 DIT_WIDTH = 1152
 _DIT_HEADS = 16
 _EPS = 1e-6
 NAMES = ("dit-xl", "flux1", "wan-1.3b", "dit-blocks")
 ADAPTER_RANK = 16
+_MODULATION = re.compile("norm|mod")  # in the path of a layer
 
 
 class _Block(nn.Module):
@@ -34,46 +37,42 @@ class _Block(nn.Module):
         query, key, value = self.qkv(x).unflatten(-1, (3, _DIT_HEADS, -1)).permute(2, 0, 3, 1, 4)
         return self.projection(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
-    def forward(self, x: Tensor, condition: Tensor, fused: bool) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(F.silu(condition))[:, None].chunk(6, dim=-1)
-        if fused:
-            update = self._attend(fused_ops.ada_layer_norm(x, scale1, shift1, eps=_EPS))
-            normed, x = fused_ops.gated_residual_ada_layer_norm(x, update, gate1, scale2, shift2, eps=_EPS)
-            return fused_ops.gated_residual(x, self.mlp(normed), gate2)
         x = x + gate1 * self._attend(F.layer_norm(x, (DIT_WIDTH,), eps=_EPS) * (1 + scale1) + shift1)
         return x + gate2 * self.mlp(F.layer_norm(x, (DIT_WIDTH,), eps=_EPS) * (1 + scale2) + shift2)
 
 
 class DitBlocks(nn.Module):
-    """DiT-XL's transformer blocks in plain PyTorch, for a machine without diffusers.
-
-    With `fused` set, it makes the calls that `patch` gives diffusers' block.
-    """
+    """Holds DiT-XL's transformer blocks in plain PyTorch, for a machine without diffusers."""
 
     def __init__(self, blocks: int) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(_Block() for _ in range(blocks))
-        self.fused = False
         self._is_checkpointed = False
 
     def enable_gradient_checkpointing(self) -> None:
         self._is_checkpointed = True
 
+    def disable_gradient_checkpointing(self) -> None:
+        self._is_checkpointed = False
+
     def forward(self, hidden_states: Tensor, condition: Tensor) -> tuple[Tensor]:
         for block in self.blocks:
             if self._is_checkpointed:
-                hidden_states = checkpoint(block, hidden_states, condition, self.fused, use_reentrant=False)
+                hidden_states = checkpoint(block, hidden_states, condition, use_reentrant=False)
             else:
-                hidden_states = block(hidden_states, condition, self.fused)
+                hidden_states = block(hidden_states, condition)
         return (hidden_states,)
 
 
 def build_model(
-    name: str, blocks: int, device: torch.device, work: CpuWork | None
+    name: str, blocks: int, device: torch.device, work: CpuWork | None, is_long: bool = False
 ) -> tuple[torch.nn.Module, dict[str, Any]]:
     """Builds it in bfloat16.
 
-    The batch and sequence are the model's usual ones on an accelerator, and smaller on a CPU.
+    The batch and sequence are the model's usual ones on an accelerator, and smaller on a CPU. There, `is_long` gives a
+    video four times the frames, so that attention is most of the work, as it is at the usual size.
     """
     if name not in NAMES:
         raise ArgumentError(f"model is {name!r}; expected one of {', '.join(NAMES)}")
@@ -104,7 +103,7 @@ def build_model(
             inputs |= {"pooled_projections": noise(1, 768), "timestep": torch.rand(1)}
             inputs |= {"img_ids": torch.rand(image, 3), "txt_ids": torch.zeros(text, 3)}
         else:
-            video = {None: (21, 60, 104), CpuWork.REAL: (2, 32, 64), CpuWork.TINY: (2, 4, 8)}[work]
+            video = {None: (21, 60, 104), CpuWork.REAL: (8 if is_long else 2, 32, 64), CpuWork.TINY: (2, 4, 8)}[work]
             text = 8 if work is CpuWork.TINY else 512
             model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=blocks)
             inputs = {"hidden_states": noise(1, 16, *video), "encoder_hidden_states": noise(1, text, 4096)}
@@ -112,39 +111,58 @@ def build_model(
     return model.bfloat16(), inputs | {"return_dict": False}
 
 
-def patched_twin(model: torch.nn.Module) -> torch.nn.Module:
-    """Returns a patched copy that shares the model's weights and buffers."""
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
-    if isinstance(twin, DitBlocks):
-        twin.fused = True
-    else:
-        fused_ops.patch(twin)
-    return twin
+def twin_of(model: nn.Module) -> nn.Module:
+    """Returns a copy that shares the model's weights and buffers."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
+
+
+class _Float8Linear(nn.Module):
+    """Holds float8 weights with a scale for every 64 of a row, as trainers do to save memory."""
+
+    scales: Tensor
+
+    def __init__(self, dense: nn.Linear) -> None:
+        super().__init__()
+        groups = dense.weight.detach().float().unflatten(1, (-1, math.gcd(64, dense.in_features)))
+        scales = groups.abs().amax(-1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+        self.weight = nn.Parameter((groups / scales).flatten(1).to(torch.float8_e4m3fn), requires_grad=False)
+        self.bias = dense.bias
+        self.register_buffer("scales", scales.to(dense.weight.dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups = self.weight.to(self.scales.dtype).view(*self.scales.shape[:2], -1)
+        return F.linear(x, (groups * self.scales).view(self.weight.shape), self.bias)
 
 
 class _Adapted(nn.Module):
-    def __init__(self, base: nn.Linear) -> None:
+    """Has a float32 adapter, and casts x up for it, as PEFT does."""
+
+    def __init__(self, base: nn.Linear, rank: int, is_float8: bool) -> None:
         super().__init__()
-        like: dict[str, Any] = {"bias": False, "device": base.weight.device, "dtype": base.weight.dtype}
-        self.base = base
-        self.down, self.up = (
-            nn.Linear(base.in_features, ADAPTER_RANK, **like),
-            nn.Linear(ADAPTER_RANK, base.out_features, **like),
-        )
+        self.base, self.scale = _Float8Linear(base) if is_float8 else base, 0.5
+        self.down = nn.Linear(base.in_features, rank, bias=False, device=base.weight.device)
+        self.up = nn.Linear(rank, base.out_features, bias=False, device=base.weight.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.up(self.down(x))
+        result = self.base(x)
+        return (result + self.up(self.down(x.to(self.down.weight.dtype))) * self.scale).to(result.dtype)
 
 
-def with_adapters(model: nn.Module) -> nn.Module:
-    """Returns a copy as most people fine-tune it: frozen, checkpointed, and with low-rank adapters on its attention.
+def adapt(block: nn.Module, rank: int, is_float8: bool) -> None:
+    """Gives an adapter to each of a block's linear layers that works on tokens, and so to all but the modulation's."""
+    for path, module in list(block.named_modules()):
+        if isinstance(module, nn.Linear) and not _MODULATION.search(path):
+            block.set_submodule(path, _Adapted(module, rank, is_float8))
 
-    The frozen weights share the model's memory.
+
+def with_adapters(model: nn.Module, is_float8: bool = False) -> nn.Module:
+    """Returns a copy as most people fine-tune it: frozen, checkpointed, and with adapters in every block.
+
+    Its dense weights share the model's memory. It must run under autocast.
     """
     frozen = {id(param): nn.Parameter(param.detach(), requires_grad=False) for param in model.parameters()}
     adapted: Any = copy.deepcopy(model, frozen)
-    for path, module in list(adapted.named_modules()):
-        if isinstance(module, nn.Linear) and path.endswith(("to_q", "to_k", "to_v", "to_out.0", "qkv", "projection")):
-            adapted.set_submodule(path, _Adapted(module))
+    for block in transformer_blocks(adapted).values():
+        adapt(block, ADAPTER_RANK, is_float8)
     adapted.enable_gradient_checkpointing()
     return adapted

@@ -75,3 +75,25 @@ def draw(document: Document, path: Path) -> None:
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(4, len(legend)), frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
+
+
+def draw_budgets(document: Document, path: Path) -> None:
+    """Draws each step's time against its peak memory. A line joins the budgets."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="peak memory, MiB", ylabel="seconds for a LoRA step")
+    points = {one["name"]: (one["peak_bytes"] / 2**20, one["wall_seconds"]) for one in document["results"]}
+    budgets = [points[one["name"]] for one in document["results"] if one["has_a_budget"]]
+    axes.plot(*zip(*budgets, strict=True), "o-", label="patch, with a budget for each block")
+    for name, point in points.items():
+        if point in budgets:
+            axes.annotate(name, point, (6, 4), textcoords="offset points", fontsize=8, color="C0")
+        else:
+            axes.plot(*point, "s" if "checkpointed" in name else "^", label=name)
+    axes.margins(0.1)
+    axes.grid(alpha=0.25)
+    axes.legend(fontsize=8, frameon=False)
+    figure.suptitle(f"{document['results'][0]['workload']}, {caption(document)}", fontsize=9, wrap=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)

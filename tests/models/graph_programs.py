@@ -18,6 +18,15 @@ STREAMS = ("x", "y")
 SMALL = {"sample": (SIZE, 1, SIZE), "token": (SIZE,) * 3, "matrix": (SIZE, SIZE), "row": (SIZE,), "column": (SIZE, 1)}
 _PACKED = {"pair": (SIZE, 2, SIZE)}  # two operands in one tensor, as a block's modulation comes
 _VIEWS = ("{x}.flatten(0, 1).unflatten(0, (SIZE, SIZE))", "{x}[None][0]", "{x}.unsqueeze(1).flatten(1, 2).float()")
+_CODES = ("torch.float8_e4m3fn", "torch.float8_e5m2", "torch.int8")
+# The last of each is a near miss.
+_DECODINGS = (
+    "{w}.float() * 0.125",
+    "{w}.float() * column.detach().float()",
+    "({w}.float().view(SIZE, 2, 4) * matrix.detach().float()[:, :2, None]).view(SIZE, SIZE)",
+    "{w}.float() * column.float()",
+)
+_FACTORS = ("{} * 0.5", "2 * {}", "{} / 4", "{} * row[0].float()", "{} * row.float()")
 _NORMS = (
     "F.layer_norm({x}, (SIZE,), eps=0.5)",
     "F.layer_norm({x}.float(), (SIZE,), row.float(), row.float(), 0.5)",
@@ -156,7 +165,37 @@ class _Writer:
         active = self.let(self.random.choice(_ACTIVATIONS).format(x=gate))
         return self.binary("mul", active, self.let(f"{up}.tanh()") if self.chance(0.3) else up)
 
+    def weight(self):
+        if self.chance(0.6):
+            return self.let("matrix.float()")
+        codes = self.let(f"(8 * matrix.detach()).to({self.random.choice(_CODES)})")
+        return self.let(self.random.choice(_DECODINGS).format(w=codes))
+
+    def adapter(self, x):
+        """Its matrices are cuts of the inputs, so that all adapters' gradients are compared."""
+        down, up = self.let("token[0, :2].float()"), self.let("token[1, :, :2].float()")
+        low = self.fresh(f"F.linear({self.let(f'F.dropout({x}, 0.5)') if self.chance(0.2) else x}, {down})")
+        if self.chance(0.2):
+            low = self.fresh(self.random.choice(("{} * 0.5", "{} * row[:2].float()", "{}.tanh()")).format(low))
+        term = self.fresh(f"F.linear({low}, {up}{', row.float()' if self.chance(0.1) else ''})")
+        while self.chance(0.5):
+            term = self.fresh(self.random.choice(_FACTORS).format(term))
+        return term
+
+    def layers(self, x):
+        x, results = self.let(f"{x}.float()"), []
+        for _ in range(self.random.choice((1, 1, 2))):
+            bias = ", row.float()" if self.chance(0.5) else ""
+            result = self.fresh(f"F.linear({x}, {self.weight()}{bias})" if self.chance(0.85) else f"{x}.tanh() * 2")
+            for _ in range(self.random.choice((0, 1, 1, 2))):
+                result = self.binary("add", result, self.adapter(x))
+            results.append(result)
+        return self.let(f"({' - '.join(results)}).tanh()")
+
     def step(self):
+        if self.has_layers and self.chance(0.6):
+            self.streams.append(self.layers(self.stream()))
+            return
         steps = self.norm, self.gate, self.modulation, self.other, self.prologue, self.activation
         (step,) = self.random.choices(steps, (4, 4, 1, 2, 3, 1))
         self.streams.append(step(self.stream()))
@@ -210,9 +249,10 @@ class Program(NamedTuple):
         return variables["program"]
 
 
-def make_program(seed, coarsest, steps=6, breaks_the_graph=False):
+def make_program(seed, coarsest, steps=6, breaks_the_graph=False, has_layers=False):
     """Each input is float32 or `coarsest`."""
     writer = _Writer(seed)
+    writer.has_layers = has_layers
     source, inputs = writer.source(steps, breaks_the_graph), {}
     for name, shape in (dict.fromkeys(STREAMS, (SIZE,) * 3) | SMALL | _PACKED).items():
         value = randn(*shape, dtype=coarsest if writer.chance(0.7) else torch.float32) * (1 if name in STREAMS else 0.4)

@@ -23,12 +23,12 @@ from fused_ops.rewrite.regions import runnable
 from fused_ops.rewrite.rewriting import rewrite
 
 
-def run_programs(seeds, coarsest, **options):
+def run_programs(seeds, coarsest, has_layers=False, **options):
     """Returns the report of each."""
     reports = []
     for seed in seeds:
         torch.compiler.reset()
-        program = make_program(seed, coarsest)
+        program = make_program(seed, coarsest, steps=3 if has_layers else 6, has_layers=has_layers)
         print(f"# seed {seed}\n{program.source}")
         reports.append(compare(program.function(), program.inputs, precision=coarsest, **options).report)
     return reports
@@ -48,6 +48,20 @@ def assert_both_outcomes(reports):
 )
 def test_the_eager_backend(seeds, coarsest):
     assert_both_outcomes(run_programs(seeds, coarsest))
+
+
+@pytest.mark.usefixtures("formulas")
+@pytest.mark.parametrize(
+    ("seeds", "backend"),
+    [
+        pytest.param(range(400, 425), "fused_ops_eager", id="eager"),
+        pytest.param(range(425, 429), without_code_generation, id="for_inductor"),
+        pytest.param(range(430, 600), "fused_ops_eager", id="eager, more", marks=pytest.mark.slow),
+    ],
+)
+def test_layers_with_adapters_and_coded_weights(seeds, backend):
+    reports = run_programs(seeds, torch.float32, has_layers=True, backend=backend)
+    assert {"linear", "dequantize"} <= {expression.operator for report in reports for expression in report.fused}
 
 
 @pytest.mark.usefixtures("quick_kernels")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fused_ops_autotune import checking, info, machine, tune
-from fused_ops_autotune.benchmarking import model_steps, models, operators
+from fused_ops_autotune.benchmarking import model_steps, operators
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
@@ -19,7 +19,7 @@ from fused_ops_autotune.cases.rules import RULE_OPS, rule_case
 from fused_ops_autotune.cli import app
 from fused_ops_autotune.timing import Clock, Timing
 from fused_ops_autotune.tuning import contest
-from support import DEVICE, ROOT, python, randn, unwrapped
+from support import DEVICE, ROOT, python, unwrapped
 from torch.profiler import profile
 from typer.testing import CliRunner
 
@@ -321,8 +321,8 @@ def test_model_bench(tmp_path, monkeypatch):
     )
     document = json.loads((tmp_path / "m.json").read_text())
     assert document["saved_bytes"]["patched"] < document["saved_bytes"]["plain"]
-    assert [result["launches"] for result in document["results"]] == [0, 11, 0, 4, 0, 11]
-    training, inference, lora = (result["peak_bytes"] for result in document["results"][::2])
+    assert [result["launches"] for result in document["results"]][:6] == [0, 11, 0, 4, 0, 11]
+    training, inference, lora, _ = (result["peak_bytes"] for result in document["results"][::2])
     assert training > lora > inference > 0
     assert all(result["outside_seconds"] > 0 for result in document["results"])
 
@@ -358,16 +358,17 @@ def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_
     with pytest.raises(KeyboardInterrupt):
         model_steps.run("dit-blocks", 1, True, tmp_path / "m.json")
     results = json.loads((tmp_path / "m.json").read_text())["results"]
-    assert [bool(result["configs"]) for result in results] == [False, True] * 3
+    assert [bool(result["configs"]) for result in results] == [False, True] * 4
     assert "eager inference" in capsys.readouterr().out
 
 
-def test_the_plain_blocks_compute_the_same_fused():
-    model = models.DitBlocks(1).to(DEVICE)
-    inputs = randn(2, 5, models.DIT_WIDTH), randn(2, models.DIT_WIDTH)
-    plain = model(*inputs)
-    model.fused = True
-    torch.testing.assert_close(model(*inputs), plain)
+def test_the_sweep_of_budgets(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
+    files = "--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"
+    assert command("bench", "--model", "dit-blocks", "--budgets", "--no-compile", *files).exit_code == 0
+    peaks = {one["name"]: one["peak_bytes"] for one in json.loads((tmp_path / "b.json").read_text())["results"]}
+    assert peaks["0 streams"] < peaks["no limit"] < peaks["eager"]
+    assert (tmp_path / "b.png").stat().st_size > 0
 
 
 @pytest.mark.parametrize(
