@@ -1,6 +1,6 @@
 """What a block costs in the usual fine-tune: float32 adapters on frozen weights, bfloat16 autocast and checkpointing.
 
-These are counts, not speeds. The width, the tokens and the rank are an eighth of FLUX.1's, so that each count in streams
+These are counts, not speeds. The width, the tokens and the rank are an eighth of FLUX.1's, so each count in streams
 is that of the real block.
 """
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from fused_ops_autotune.benchmarking import models
+from fused_ops_autotune.benchmarking import float32_products, models
 from test_block_traffic import BLOCKS, Sizes, stored_bytes
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,6 +22,12 @@ import fused_ops
 SIZES, RANK = Sizes(heads=3, image=512, text=64), 2
 STREAM = 2 * SIZES.tokens * SIZES.width
 MOST_STREAMS, MOST_ON_FLOAT8 = 190, 265
+
+
+@pytest.fixture(autouse=True)
+def _quick_products():
+    with float32_products.where_needed(torch.device("cpu")):
+        yield
 
 
 class Counter(TorchDispatchMode):

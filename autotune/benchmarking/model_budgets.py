@@ -42,9 +42,9 @@ def _seconds(step: Callable[[], None]) -> float:
 def _bytes_of_a_stream(model: nn.Module, inputs: dict[str, Any], block: str) -> int:
     """Returns the bytes of all the tokens that a block puts out."""
     outputs: list[Any] = []
-    with model.get_submodule(block).register_forward_hook(lambda _module, _inputs, out: outputs.append(out)):
-        with torch.no_grad(), torch.autocast(machine.device().type, torch.bfloat16):
-            model(**inputs)
+    hook = model.get_submodule(block).register_forward_hook(lambda _module, _inputs, out: outputs.append(out))
+    with hook, torch.no_grad(), torch.autocast(machine.device().type, torch.bfloat16):
+        model(**inputs)
     return sum(one.nbytes for one in (outputs[0] if isinstance(outputs[0], tuple) else outputs))
 
 
