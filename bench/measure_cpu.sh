@@ -26,6 +26,8 @@ measure() {
     default-allocator) THP_MEM_ALLOC_ENABLE=0 bench --op ada_layer_norm --workload sd3.5 ;;
     lists) bench --kind lists --workload dit-xl --no-compile ;;
     flux1) bench --model flux1 --blocks 2 ;;
+    flux1-budgets | wan-1.3b-budgets) bench --model "${result%-budgets}" --budgets --plot "$out/$result.png" ;;
+    tracing) "$python" -m pytest -q bench/test_patch_overhead.py --figures "$out/tracing.json" ;;
     memory) bench --model dit-xl --blocks 28 --memory ;;
     host) "$python" -m pytest -q bench/test_{host,launch}_overhead.py --figures "$out/host.json" ;;
     streams) "$python" -m pytest -q bench/test_block_traffic.py --figures "$out/streams.json" ;;
@@ -35,7 +37,8 @@ measure() {
   esac
 }
 
-all=(rows float16 float32 transposed head-sizes default-allocator lists flux1 memory host 8bit streams error-ratios)
+all=(rows float16 float32 transposed head-sizes default-allocator lists flux1 flux1-budgets wan-1.3b-budgets
+  tracing memory host 8bit streams error-ratios)
 results=("${@:2}")
 [ $# -gt 1 ] || results=("${all[@]}")
 for result in "${results[@]}"; do measure; done

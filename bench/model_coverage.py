@@ -1,4 +1,4 @@
-"""Counts what the "fused_ops_eager" backend fuses in diffusers' models, and compares their results with eager's.
+"""Counts what `patch` fuses in diffusers' models, and compares their results with eager's.
 
     python bench/model_coverage.py MODELS.json RESULTS.json
 
@@ -74,15 +74,17 @@ def launch_counts(plans: list[Plan]) -> dict[str, int]:
 
 def measure(name: str, described: dict[str, Any]) -> dict[str, Any]:
     torch.manual_seed(0)
-    torch.compiler.reset()
     model, inputs, plans = built(name, described["config"]), decoded(described["inputs"]), []
     theirs = outcome(model, inputs)
     with scope.changed(observer=lambda plan, _: plans.append(plan)):
-        ours = outcome(torch.compile(model, backend="fused_ops_eager"), inputs)
+        report = fused_ops.patch(model)
+        ours = outcome(model, inputs)
     real_modules = [path for path, module in model.named_modules() if type(module) is not torch.nn.Identity]
     return {
         "model": name,
         **{f"difference_of_{part}": ((ours[part] - theirs[part]).norm() / theirs[part].norm()).item() for part in ours},
+        "blocks": len(report.blocks),
+        "fused_blocks": len(report.fused.keys() & report.blocks),
         "modulations": described["modulations"],
         "has_qk_norm": any(map(_Q_NORM.search, real_modules)),
         **launch_counts(plans),
@@ -94,12 +96,11 @@ def main() -> None:
     parser.add_argument("models", type=Path)
     parser.add_argument("results", type=Path)
     paths = parser.parse_args()
-    fused_ops.register_backends()
     models = json.loads(paths.models.read_bytes())
     document = {
         "device": machine.device_name(torch.device("cpu")),
         "versions": machine.installed() | {"diffusers": diffusers.__version__},
-        "results": [measure(name, described) for name, described in track(models.items(), "compiling")],
+        "results": [measure(name, described) for name, described in track(models.items(), "tracing")],
     }
     paths.results.write_text(json.dumps(document, indent=1) + "\n")
 

@@ -2,27 +2,37 @@
 
 import copy
 import json
+import math
+import statistics
 import subprocess
 import sys
 import time
 
 import pytest
 import torch
+from fused_ops_autotune.benchmarking import models
 
 import fused_ops
 
 diffusers = pytest.importorskip("diffusers")
 
 
-def tiny_flux():
-    """Returns a step's forward and backward on each of two models. They have as many blocks as FLUX.1."""
+def tiny_flux(**options):
+    """Returns a model with as many blocks as FLUX.1, unless the options say otherwise."""
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "in_channels": 4}
-    model = diffusers.FluxTransformer2DModel(**sizes, joint_attention_dim=8, pooled_projection_dim=8)
+    return diffusers.FluxTransformer2DModel(**sizes, **options, joint_attention_dim=8, pooled_projection_dim=8)
+
+
+def step_of(model):
     inputs = {"hidden_states": torch.randn(1, 9, 4), "encoder_hidden_states": torch.randn(1, 5, 8)}
     inputs |= {"pooled_projections": torch.randn(1, 8), "timestep": torch.rand(1)}
     inputs |= {"img_ids": torch.rand(9, 3), "txt_ids": torch.rand(5, 3)}
-    fused_ops.patch(twin := copy.deepcopy(model))
-    return [lambda one=one: one(**inputs).sample.sum().backward() for one in (model, twin)]
+    return lambda: model(**inputs).sample.sum().backward()
+
+
+def patched(model, **options):
+    fused_ops.patch(twin := copy.deepcopy(model), **options)
+    return twin
 
 
 def seconds(step):
@@ -31,21 +41,39 @@ def seconds(step):
     return time.perf_counter() - start
 
 
+def ratio(step, other):
+    return statistics.median(seconds(step) / seconds(other) for _ in range(9))
+
+
 def measure():
-    eager, patched = tiny_flux()
+    eager, ours = step_of(model := tiny_flux()), step_of(patched(model))
     with fused_ops.record_fusions() as traced:
-        first = seconds(patched) - seconds(eager)
-    ratios = sorted(seconds(patched) / seconds(eager) for _ in range(15))
-    return {"first": first, "later": ratios[len(ratios) // 2], "graphs": traced.graphs}
+        first = seconds(ours) - seconds(eager)
+    later = ratio(ours, eager)
+    return {"first": first, "later": later, "graphs": traced.graphs}
 
 
 def test_a_patched_flux(report):
     """It runs in a new process, which has traced nothing. This one builds the kernels first."""
-    tiny_flux()[1]()
+    step_of(patched(tiny_flux(num_layers=2, num_single_layers=2)))()
     figures = json.loads(subprocess.run([sys.executable, __file__], capture_output=True, check=True).stdout)
     report("seconds that patch adds to a FLUX's first step", figures["first"], "at most 10")
     report("host time of a later step, over eager's", figures["later"], "at most 1")
     assert figures["graphs"] <= 5  # for 57 blocks
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_a_budget_beside_plain_checkpointing(has_adapters, report):
+    model = tiny_flux(num_layers=4, num_single_layers=8)
+    model = models.with_adapters(model) if has_adapters else model
+    model.enable_gradient_checkpointing()
+    plain = step_of(patched(model))
+    for budget in (0, math.inf):
+        ours = step_of(twin := patched(model, checkpoint_budget=budget))
+        plain(), ours()
+        name = f"host time at a budget of {budget}{' with adapters' * has_adapters}, over plain checkpointing's"
+        report(name, ratio(ours, plain), "at most 1.2")
+        assert bool(fused_ops.patch(twin).checkpoints.kept) == bool(budget)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,8 @@ class Site:
         return 2 * result.numel() * max(keys.shape[:-1], default=1)
 
     def _first(self, checkpoint: Checkpoint, holders: list[Holder], args: Any, kwargs: dict[str, Any]) -> Any:
-        checkpoint.saved = saved = []
+        saved: list[Tensor] = []
+        checkpoint.saved = saved
         try:
             with running_as(None):  # no dear call inside this one counts
                 result = self.function(*args, **kwargs)

@@ -188,7 +188,8 @@ class _Reader:
 
 def _with_its_down(term: Term, x: Node, dtype: torch.dtype) -> Term:
     """Takes in the first product too, if that reads x."""
-    node, factors, between = term.up.x, term.factors, []
+    node, factors = term.up.x, term.factors
+    between: list[Node] = []
     while len(node.users) == 1:
         down = product_at(node)
         if down is not None:

@@ -1,6 +1,7 @@
 """Removes the casts that change no result."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -33,7 +34,7 @@ def spell_copies_as_casts(graph: Graph) -> None:
     """Reads `empty_like(x, dtype=dtype).copy_(x)` as the cast that it is."""
     for node in list(graph.nodes):
         given = arguments(node, "copy_", "input", "other")
-        blank = given and given["input"]
+        blank: Any = given and given["input"]
         if (
             not given
             or not arguments(blank, "empty_like", "input", "dtype", "device")
