@@ -40,11 +40,17 @@ def _inside(live, cols, H: tl.constexpr):
 
 
 @triton.jit
+def load_stored(start, row_stride, col_stride, live, cols, H: tl.constexpr, EVICT: tl.constexpr):
+    """Returns the tile whose first row is at `start`, in the dtype that it has in memory."""
+    offsets = tl.arange(0, live.shape[0])[:, None] * row_stride + cols[None, :] * col_stride
+    return tl.load(start + offsets, _inside(live, cols, H), other=0.0, eviction_policy=EVICT)
+
+
+@triton.jit
 def load_strided(pointer, batch_stride, row_stride, col_stride, sample, row, live, cols,
                  H: tl.constexpr, EVICT: tl.constexpr):
     start = pointer + (sample * batch_stride + row * row_stride)
-    offsets = tl.arange(0, live.shape[0])[:, None] * row_stride + cols[None, :] * col_stride
-    return widen(tl.load(start + offsets, _inside(live, cols, H), other=0.0, eviction_policy=EVICT))
+    return widen(load_stored(start, row_stride, col_stride, live, cols, H, EVICT))
 
 
 @triton.jit

@@ -94,7 +94,7 @@ class RowProblem(Problem):
         return is_near(self.width, tuned_width) if backend.tiles_suit_nearby_widths else self.width == tuned_width
 
 
-def _column_block(width: int, widest: int) -> int:
+def column_block(width: int, widest: int) -> int:
     """Returns the widest block that wastes at most a twentieth of its lanes."""
     block = min(widest, max(16, power_of_two_above(width)))
     while block > 64 and -width % block > width / 20:
@@ -126,7 +126,7 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
             return self.gpu_tile(target, columns, rows)
         if problem.transposed:
             return self.gpu_tile(target, columns=64, rows=32)
-        columns = _column_block(problem.width, 256)
+        columns = column_block(problem.width, 256)
         tile = self.gpu_tile(target, columns, rows=2048 // columns)
         if problem.may_sum_columns:
             return self.loading_ahead(tile, problem, target, programs=3)

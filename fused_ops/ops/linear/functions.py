@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor, is_number
 from fused_ops.errors import ArgumentError
-from fused_ops.ops.dequantize.functions import CODED, check_coded
+from fused_ops.ops.dequantize.functions import CODED, check_coded, scale_as_tensor
 from fused_ops.ops.linear.autograd import run_layers
 from fused_ops.ops.linear.products import Operands, Settings
 from fused_ops.runtime.registration import constant, is_unobserved, register_composite
@@ -45,7 +45,7 @@ def _check_operand(name: str, tensor: Any, x: Tensor, shape: Sequence[int] | Non
         check_shape(name, tensor.shape, shape)
 
 
-def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, block: Any) -> None:
+def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | float | None, block: Any) -> None:
     _check_operand("x", x, x)
     check_tensor("weight", weight)
     check_dtype("weight", weight.dtype, (*FLOATS, *CODED))
@@ -55,8 +55,8 @@ def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor |
             f"x has shape {list(x.shape)} and weight {list(weight.shape)}; expected [..., K] and [N, K]"
         )
     if weight.dtype in CODED:
-        check_coded(weight, scale, block)
-        if scale is not None and scale.requires_grad and torch.is_grad_enabled():
+        check_coded(weight, scale, block, "weight_scale")
+        if isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled():
             raise ArgumentError("weight_scale requires grad, but linear gives it no gradient; detach it")
     elif scale is not None or block is not None:
         raise ArgumentError("weight_scale or block is given, but weight is not coded; expected float8 or int8")
@@ -123,7 +123,7 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    weight_scale: Tensor | None = None,
+    weight_scale: Tensor | float | None = None,
     block: Sequence[int] | None = None,
     adapters: Sequence[Adapter] = (),
 ) -> Tensor:
@@ -153,5 +153,6 @@ def linear(
     lows = [_low_of(adapter, x, _product_dtype(x)) for adapter in adapters]
     downs = [adapter.down if low is None else None for adapter, low in zip(adapters, lows, strict=True)]
     scales = [1.0 if isinstance(adapter.scale, Tensor) else constant(adapter.scale) for adapter in adapters]
+    weight_scale = scale_as_tensor(weight_scale, weight.device)
     layer = _layer if is_unobserved((x, weight)) else _OP
     return layer(x, weight, bias, weight_scale, block, downs, lows, [adapter.up for adapter in adapters], scales)
