@@ -95,7 +95,7 @@ sanitize() {
     return
   fi
   local file job jobs=() status=0
-  for file in tests/operators/test_{every_row_operator,rows,norm_rope,gated_activation,gelu_tanh}.py \
+  for file in tests/operators/test_{every_row_operator,rows,norm_rope,gated_activation,gelu_tanh,dequantize}.py \
     tests/operators/test_{lists,foreach,list_norms,aclnn,properties}.py tests/optimizers/test_{fused_options,adafactor}.py; do
     # Side by side, as each is slow. Without the caching allocator, every tensor has bounds of its own.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 within 100 compute-sanitizer --tool memcheck --error-exitcode 1 \

@@ -11,7 +11,7 @@ from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.timing import rotation
 
 ON_CPU = machine.device().type == "cpu"
-WORKLOAD_OF = {"norm_rope": "flux1", "gated_activation": "z-image", "gelu_tanh": "flux1"}
+WORKLOAD_OF = {"norm_rope": "flux1", "gated_activation": "z-image", "gelu_tanh": "flux1", "dequantize": "flux1"}
 CASES = workloads.select()
 if ON_CPU:
     chosen = [

@@ -8,7 +8,13 @@ from fused_ops_autotune.cases.rows import RowFamily, RowTrial
 
 from fused_ops.runtime.specs import KERNELS, AnyKernel
 
-ROW_FAMILIES = (modulation.FAMILY, norm_rope.FAMILY, activations.GATED_FAMILY, activations.GELU_FAMILY, dequantize.FAMILY)
+ROW_FAMILIES = (
+    modulation.FAMILY,
+    norm_rope.FAMILY,
+    activations.GATED_FAMILY,
+    activations.GELU_FAMILY,
+    dequantize.FAMILY,
+)
 FAMILIES: tuple[RowFamily | ListFamily, ...] = (*ROW_FAMILIES, lists.FAMILY)
 FAMILY_OF = {op: family for family in FAMILIES for op in family.ops}
 

@@ -17,6 +17,7 @@ from fused_ops.sizes import ceil_div
 _E4M3, _E5M2 = "float8_e4m3fn", "float8_e5m2"
 _CODINGS = (_E4M3, _E5M2, "int8")
 _SHAPES: dict[str, Shape] = {"flux1": (1, 3072, 3072), "flux1-mlp": (1, 12288, 3072)}
+_SMALL = 1, 130, 1160
 _BLOCKS = {"tensor": (0, 0), "rows": (1, 0), "columns": (0, 1), "groups": (1, 64), "blocks": (128, 128)}
 
 
@@ -102,7 +103,11 @@ def _recorded(call: Call) -> list[Case]:
     shape, operands, block = call["shape"], call["operands"], call["block"]
     if not operands.keys() <= {"out", "weight", "scale"}:
         raise ValueError(f"the operands are {', '.join(operands)}; expected out, weight, scale")
-    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and 0 <= side < 2**63 for side in block):
+    if (
+        not isinstance(block, list)
+        or len(block) != 2
+        or not all(type(side) is int and 0 <= side < 2**63 for side in block)
+    ):
         raise ValueError(f"block is {block!r}; expected two sizes")
     dtype, coding = form_in(operands, "out", FLOATS), form_in(operands, "weight", _CODINGS)
     if "scale" not in operands:
@@ -118,7 +123,10 @@ FAMILY = RowFamily(
     constants=("weight", "scale"),
     workloads=_SHAPES,
     cases_at=_cases_at,
-    checked=_every_layout("small", (1, 130, 1160)),
+    checked=[
+        *(_case("small", _SMALL, dtype, _E4M3, _BLOCKS["blocks"], "float32") for dtype in ("float32", "float16")),
+        *_every_layout("small", _SMALL),
+    ],
     audited=[
         *_every_layout("layouts", (1, 200, 3420)),
         _case("ones", (1, 1, 1), "bfloat16", _E4M3, _BLOCKS["tensor"], "bfloat16"),

@@ -172,6 +172,8 @@ def shortcut(value: Value) -> tuple[str, Value] | None:
 def _template(operation: Operation, on_vectors: bool) -> str | None:
     name = operation.name
     elements = {value.element for value in (*operation.operands, operation.result)}
+    if name == "arith.sitofp" and on_vectors and "i8" in elements and elements & _HALVES.keys():
+        return "narrow_{type}(CONVERT(widen_i8({0}), vf32))"  # Triton has folded a cast through float32
     if name not in _ON_HALVES and elements & _HALVES.keys():
         return None
     if name == "arith.truncf" and on_vectors and "bf16" in elements and _fits_bfloat16(operation.operands[0]):

@@ -24,7 +24,9 @@ def _has_groups(problem: RowProblem) -> bool:
 
 class DecodeTiling(RowTiling):
     def tiles_to_try(self, problem: RowProblem, default: RowConfig) -> ChangeGroup:
-        return grid(block_h=around(default.head), block_rows=[1] if _has_groups(problem) else around(default.block_rows))
+        return grid(
+            block_h=around(default.head), block_rows=[1] if _has_groups(problem) else around(default.block_rows)
+        )
 
     def on_gpu(self, problem: RowProblem, target: Target) -> RowConfig:
         if _has_groups(problem):
