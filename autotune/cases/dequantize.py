@@ -1,7 +1,7 @@
 """Cases of `dequantize`.
 
-A shape of `(B, S, K)` stands for a weight of `B * S` rows. A case's dtype is the result's. Its settings are the sides of
-the block that one scale serves, where 0 stands for the weight's own.
+A shape of `(B, S, K)` stands for a weight of `B * S` rows. A case's dtype is the result's. Its settings are the sides
+of the block that one scale serves, where 0 stands for the weight's own.
 """
 
 from collections.abc import Sequence

@@ -3,7 +3,7 @@
 import numpy as np
 from emulation.errors import Fault
 
-from ptx.executor.bits import dtype_of, width_of
+from ptx.executor.bits import dtype_of, join, split, width_of
 from ptx.executor.instructions.registry import INTEGER, handles, one_of
 
 OPERATIONS = {
@@ -31,6 +31,13 @@ COMPARISONS = {
 @handles(rf"{one_of(OPERATIONS)}({INTEGER}|\.pred)")
 def operate(blocks, instruction):
     blocks.set_result(instruction, OPERATIONS[instruction.opcode](*blocks.sources(instruction)))
+
+
+@handles(r"add\.[su]16x2")
+def add_pairs(blocks, instruction):
+    """Each half wraps by itself."""
+    left, right = (split(source, 2) for source in blocks.sources(instruction))
+    blocks.set_result(instruction, join([one + other for one, other in zip(left, right, strict=True)]))
 
 
 @handles(rf"(div|rem){INTEGER}")
