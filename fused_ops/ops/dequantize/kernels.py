@@ -47,7 +47,7 @@ def _row_of_scales(scale, start, col, H: tl.constexpr, HEAD: tl.constexpr, SPAN:
 
 
 @triton.jit(do_not_specialize=["height", "seq", "chunks", "chunk_rows", "tasks"])
-def decode(
+def decode_weight(
     codes, scale, out, codes_row, height, seq, chunks, chunk_rows, tasks, origin,
     FORMAT: tl.constexpr, SCALES: tl.constexpr, SPAN: tl.constexpr, SCALE_ROW: tl.constexpr,
     H: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr, COLUMN_BLOCKS: tl.constexpr,

@@ -21,7 +21,9 @@ _REVISION = 1
 _WHOLE_ROW = 2**30  # a span that no row exceeds
 _LEAST_SPAN = 32  # other than 1. The CPU's translator reshapes no narrower tile
 
-KERNEL = row_kernel("dequantize", _REVISION, DecodeTiling(), JitFunction("fused_ops.ops.dequantize.kernels", "decode"))
+KERNEL = row_kernel(
+    "dequantize", _REVISION, DecodeTiling(), JitFunction("fused_ops.ops.dequantize.kernels", "decode_weight")
+)
 
 
 class Layout(NamedTuple):
