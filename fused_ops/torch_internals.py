@@ -30,7 +30,8 @@ HigherOrderOp = torch._ops.HigherOrderOperator
 # As Dynamo's graphs name them
 FUNCTIONAL_MODULE = "torch._C._nn"
 AUTOCAST_SWITCHES = ("_enter_autocast", "_exit_autocast")
-MODE_SWITCHES = (*AUTOCAST_SWITCHES, "_set_grad_enabled")
+GRAD_SWITCH = "_set_grad_enabled"
+MODE_SWITCHES = (*AUTOCAST_SWITCHES, GRAD_SWITCH)
 # It starts each of vmap, torch.func's derivatives and forward mode with one of these calls.
 TRANSFORM_STARTS = ("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
 

@@ -82,7 +82,8 @@ def joined(*names: str) -> str:
 
 def takes_a_time(kind: type[nn.Module]) -> bool:
     """Returns whether its `forward` is told the noise level, which a text encoder's and an autoencoder's are not."""
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    forward = getattr(kind, "forward", None)  # a scripted module's class has none
+    code = getattr(forward and inspect.unwrap(forward), "__code__", None)
     return code is not None and any(map(_TIME.fullmatch, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]))
 
 

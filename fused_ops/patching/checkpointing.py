@@ -8,7 +8,7 @@ single results only under a dispatch mode, which makes every call pay for Python
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +66,7 @@ class _AllFilled(Exception):
 class Recomputation:
     def __init__(self, slots: Sequence["weakref.ref[_Slot]"], calls: Sequence[Any]) -> None:
         self._slots, self._count = slots, 0
-        self._calls = iter(calls)
+        self._calls, self._functions = iter(calls), {id(call.site.function) for call in calls}
 
     def save(self, tensor: Tensor) -> Tensor:
         slot, value = self._slots[self._count](), tensor.detach()
@@ -79,10 +79,14 @@ class Recomputation:
             raise _AllFilled
         return value
 
-    def next_call(self, site: object) -> Any:
+    def expects(self, site: Any) -> bool:
+        """Returns whether the forward noted any call of this site's function."""
+        return id(site.function) in self._functions
+
+    def next_call(self, site: Any) -> Any:
         """Returns what the forward noted about its next dear call, which must be of the same kind."""
         call = next(self._calls, None)
-        if call is None or call.site.function is not site.function:  # type: ignore[attr-defined]
+        if call is None or call.site.function is not site.function:
             raise RuntimeError(_DIFFERS)
         return call
 
@@ -112,6 +116,7 @@ class Checkpoint:
 
     def __init__(self, run: Callable[[], Any], inputs: object, budget: Budget) -> None:
         self.budget, self._run = budget, run
+        self.is_one_graph = False
         self.calls: list[Any] = []  # one for each dear call
         self.saved: list[Tensor] | None = None  # collects what one dear call saves
         self.entries: list[Entry] = []
@@ -137,8 +142,12 @@ class Checkpoint:
 
     def replay_as(self, run: Callable[..., Any], inputs: Sequence[Any]) -> None:
         """Says that the whole block is this one graph. No later change to the user's objects can then reach it."""
-        self._run = lambda: run(*inputs)
-        self._inputs += [one for one in inputs if isinstance(one, torch.nn.Parameter)]
+        self._run, self.is_one_graph = lambda: run(*inputs), True
+        self.watch(one for one in inputs if isinstance(one, torch.nn.Parameter))
+
+    def watch(self, weights: Iterable[Tensor]) -> None:
+        """Makes the recomputation refuse to run if any of these is written to from now on."""
+        self._inputs += weights
         self._versions += map(torch_internals.version_of, self._inputs[len(self._versions) :])
 
     def _check_inputs(self) -> None:

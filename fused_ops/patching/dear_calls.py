@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
-from fused_ops.patching.budget import NOT_NEEDED, Entry, Holder
+from fused_ops.patching.budget import NOT_NEEDED, UNSAFE, Entry, Holder
 from fused_ops.patching.checkpointing import Checkpoint, RandomState, Recomputation, running, running_as
 
 _identity = torch_internals.storage_identity
@@ -95,6 +95,8 @@ class Site:
         if isinstance(now, Checkpoint):
             now.calls.append(call := _Call(self, []))
             return self._first(now, call.holders, args, kwargs)
+        if not now.expects(self):  # a custom function that got its site after the forward
+            return self.function(*args, **kwargs)
         return self._again(now, now.next_call(self).holders, args, kwargs)
 
     def _work(self, arguments: Sequence[Tensor], result: Tensor) -> int:
@@ -104,6 +106,8 @@ class Site:
         return 2 * result.numel() * max(keys.shape[:-1], default=1)
 
     def _first(self, checkpoint: Checkpoint, holders: list[Holder], args: Any, kwargs: dict[str, Any]) -> Any:
+        arguments = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
+        versions = list(map(torch_internals.version_of, arguments)) if self._kind == "attention" else None
         saved: list[Tensor] = []
         checkpoint.saved = saved
         try:
@@ -111,13 +115,15 @@ class Site:
                 result = self.function(*args, **kwargs)
         finally:
             checkpoint.saved = None
-        arguments = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
         leaves, structure = torch_internals.flattened(result)
         results = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not results or not arguments:
             return result
         entry = Entry(self._kind, self._work(arguments, results[0]), 0)
         checkpoint.entries.append(entry)
+        if versions is not None and versions != list(map(torch_internals.version_of, arguments)):
+            entry.fate = UNSAFE  # passing over the call would leave out its write
+            return result
         is_needed = self._are_needed[0]
         if is_needed and not checkpoint.budget.nbytes:
             return result

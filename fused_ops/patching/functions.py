@@ -33,7 +33,7 @@ def _models(target: Any) -> dict[str, Module]:
 def _drop_spare_forward(module: Module) -> None:
     """A removed hook leaves the class's forward bound on the instance, where it would hide a new switch."""
     own: Any = module.__dict__.get("forward")
-    of_class = type(module).forward
+    of_class: Any = getattr(type(module), "forward", None)  # a scripted module's class has none
     is_bound = getattr(own, "__self__", None) is module
     if is_old_forward(own) or (is_bound and own.__func__ in (of_class, switch.ORIGINALS.get(of_class))):
         del module.__dict__["forward"]

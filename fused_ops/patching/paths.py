@@ -136,7 +136,10 @@ class Paths:
                 return self._on(tracer, call, is_again)
 
         checkpoint = checkpointing.Checkpoint(run, (call.args, call.kwargs), budget)
-        return checkpoint.forward(), checkpoint.entries
+        result = checkpoint.forward()
+        if not checkpoint.is_one_graph:  # a single graph has named its weights already
+            checkpoint.watch(call.block.parameters())
+        return result, checkpoint.entries
 
     def _forward(self, call: _Call) -> Any:
         mark, block = call.mark, call.block

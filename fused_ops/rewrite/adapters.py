@@ -93,6 +93,21 @@ def uncast(node: Node, dtype: torch.dtype) -> Node:
     return uncast(source, dtype) if source is not None and example(node).dtype in (torch.float32, dtype) else node
 
 
+def casts_passed_over(layer: Layer) -> list[Node]:
+    """Returns the casts between the x that the fused call reads and the products that it replaces."""
+    if not isinstance(layer.base, Product):
+        return []
+    casts = []
+    for product in (layer.base, *[term.down for term in layer.terms if term.down is not None]):
+        as_written = product_at(product.node)
+        assert as_written is not None
+        node = as_written.x
+        while node is not layer.base.x:
+            casts.append(node)
+            node = node.all_input_nodes[0]
+    return casts
+
+
 def is_an_up_product(product: Product) -> bool:
     """Returns whether it widens the result of another product, perhaps after dropout or a scale."""
     width, rank = (traced_value(size) or 0 for size in example(product.weight).shape)
@@ -233,7 +248,7 @@ def why_it_was_left(up: Product) -> str | None:
             others = [example(one).dtype for one in node.all_input_nodes if one is not source and is_tensor(one)]
             if others and others[0] != example(up.node).dtype:
                 reason = reason or "its adapter computes in another dtype than its layer does"
-            return reason or "a value inside it is used elsewhere, or is overwritten"
+            return reason or "a value inside it is used elsewhere or overwritten, or autocast or grad mode changes"
         if name_of(node) == "mul" and not _without_a_factor(node):
             reason = reason or "its adapter's result is multiplied by a tensor, as in DoRA"
         elif not (cast_input(node) or _without_a_factor(node) or name_of(node) == "dropout"):

@@ -109,9 +109,15 @@ def _compute_example_again(node: Node) -> None:
 def drop_undone_casts(graph: Graph) -> None:
     """Drops each cast to float32 that autocast undoes, as it does before a linear layer."""
     effects = Effects(graph)
+    # A cast under `no_grad` stops a gradient that its later uses would otherwise give.
+    switches_grad_mode = any(
+        getattr(node.target, "__name__", "") == torch_internals.GRAD_SWITCH for node in graph.nodes
+    )
     for node in list(graph.nodes):
         source = widened_input(node)
         if source is None or not _is_always_rounded(node, example(source).dtype):
+            continue
+        if example(source).requires_grad and not example(node).requires_grad and switches_grad_mode:
             continue
         passers = sorted(set(_passers(node)), key=effects.position.__getitem__)
         # After a second cast, code may rely on having a copy.

@@ -31,11 +31,15 @@ def _option(node: Node, name: str) -> object:
     return node.kwargs.get(name, dict(zip(parameters, node.args, strict=False)).get(name))
 
 
+def _switches_autocast(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") in torch_internals.AUTOCAST_SWITCHES
+
+
 def _written(node: Node) -> list[Node] | None:
     """Returns the inputs that the node may write to, or None if it surely has no effect at all."""
     if node.op in ("placeholder", "get_attr", "output"):
         return None
-    if getattr(node.target, "__name__", "") in torch_internals.AUTOCAST_SWITCHES:  # the examples' dtypes show theirs
+    if _switches_autocast(node):  # the examples' dtypes show theirs
         return None
     if isinstance(node.target, (torch_internals.Op, torch_internals.Overloads)):
         return None if torch_internals.is_pure(node.target) else node.all_input_nodes
@@ -66,6 +70,7 @@ class Effects:
     def __init__(self, graph: Graph) -> None:
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self._writes = {node: storages(inputs) for node in graph.nodes if (inputs := _written(node)) is not None}
+        self._autocast_switches = list(filter(_switches_autocast, graph.nodes))
 
     def writes(self, node: Node) -> bool:
         """Returns whether the node may write to a tensor."""
@@ -76,6 +81,10 @@ class Effects:
         positions = [self.position[node] for node in nodes]
         first, last = min(positions), max(positions)
         return [node for node in self._writes if first < self.position[node] < last and node not in nodes]
+
+    def switches_autocast_between(self, one: Node, other: Node) -> bool:
+        first, last = sorted((self.position[one], self.position[other]))
+        return any(first < self.position[node] < last for node in self._autocast_switches)
 
     def _writers_after(self, start: Node, values: Iterable[Node]) -> list[Node]:
         memory = storages(values)

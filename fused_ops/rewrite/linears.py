@@ -12,6 +12,7 @@ from fused_ops.rewrite.adapters import (
     Layer,
     Product,
     Term,
+    casts_passed_over,
     is_an_up_product,
     layer_at,
     product_at,
@@ -39,14 +40,40 @@ def _is_worth_it(layer: Layer) -> bool:
     return bool(layer.terms) or (layer.weight is not None and layer.weight.is_coded)
 
 
+def _multiplies_the_low_input(factor: Factor, with_inductor: bool) -> bool:
+    """Returns whether the factor cannot be passed to our op as a number."""
+    return is_tensor(factor.value) or (with_inductor and isinstance(factor.value, Node))
+
+
 class _Chooser:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._effects = graph, Effects(graph)
+    def __init__(self, graph: Graph, with_inductor: bool) -> None:
+        self._graph, self._with_inductor, self._effects = graph, with_inductor, Effects(graph)
         self._escapes, self._position = Escapes(graph, self._effects), self._effects.position
+
+    def _can_pass_over(self, cast: Node, layer: Layer) -> bool:
+        """Returns whether the cast's source still has its values, and gets the same gradient, at the layer's end."""
+        source = cast.all_input_nodes[0]
+        stops_a_gradient = example(source).requires_grad and not example(cast).requires_grad
+        if stops_a_gradient and example(layer.root).requires_grad:
+            return False
+        return not self._effects.writes_after(cast, [cast, source])
+
+    def _would_change_autocast(self, layer: Layer, end: Node) -> bool:
+        """Returns whether a plain product, written again at that end, would run under another autocast."""
+        return any(
+            self._effects.switches_autocast_between(term.down.node, end)
+            for term in layer.terms
+            if term.down is not None
+            and any(_multiplies_the_low_input(factor, self._with_inductor) for factor in term.factors)
+        )
 
     def _is_safe(self, layer: Layer) -> bool:
         result, tensors = example(layer.root), list(filter(is_tensor, _reads(layer)))
         if result.is_meta or not all(torch_internals.is_plain_fake(example(node)) for node in tensors):
+            return False
+        if not all(self._can_pass_over(cast, layer) for cast in casts_passed_over(layer)):
+            return False
+        if self._would_change_autocast(layer, layer.root):
             return False
         nodes = {*layer.inner, *(layer.weight.inner if layer.weight else ())}
         # The call reads its inputs where the expression ends, and keeps them for backward.
@@ -76,6 +103,8 @@ class _Chooser:
             return False
         results = [example(one.root) for one in (first, layer)]
         if len({(result.dtype, result.requires_grad) for result in results}) > 1:
+            return False
+        if self._would_change_autocast(layer, first.root):
             return False
         # Code outside could differentiate by one of them alone, and then by the other.
         if any(self._escapes.is_returned(one.root) for one in (first, layer)) and results[0].requires_grad:
@@ -117,7 +146,7 @@ class _Writer:
         scale: Any = 1.0
         late = []
         for factor in term.factors:
-            if is_tensor(factor.value) or (self._with_inductor and isinstance(factor.value, Node)):
+            if _multiplies_the_low_input(factor, self._with_inductor):
                 late.append(factor)
             else:
                 scale = self._times(scale, factor)
@@ -183,7 +212,7 @@ def _expressions(group: list[Layer]) -> list[Expression]:
 
 def replace_linears(graph: Graph, with_inductor: bool) -> list[Expression]:
     """Returns what was fused, and the adapters that were left."""
-    chooser, position = _Chooser(graph), {node: index for index, node in enumerate(graph.nodes)}
+    chooser, position = _Chooser(graph, with_inductor), {node: index for index, node in enumerate(graph.nodes)}
     groups, expressions = chooser.groups(chooser.layers()), []
     replaced = {node for group in groups for layer in group for node in layer.inner}
     for product in filter(None, map(product_at, graph.nodes)):

@@ -3,13 +3,15 @@
 from torch.fx import Graph, Node
 
 from fused_ops.ops.norm_rope.formula import TABLE_DTYPES
-from fused_ops.rewrite.nodes import RESHAPES, cast_input, constant, example, is_tensor, name_of, view_input
+from fused_ops.rewrite.effects import Effects
+from fused_ops.rewrite.nodes import cast_input, constant, example, is_tensor, name_of, view_input
 
 
 def join_partners_first(graph: Graph) -> None:
     """Splits a reshape that joins a head's pairs and also the heads, so that a rotation ends in whole heads."""
+    effects = Effects(graph)
     for node in list(graph.nodes):
-        source = view_input(node) if name_of(node) in RESHAPES else None
+        source = view_input(node) if name_of(node) in ("view", "reshape", "flatten") else None
         if source is None or not is_tensor(source) or example(source).dim() not in (4, 5):
             continue
         pairs, is_flatten = example(source), name_of(node) == "flatten"
@@ -22,13 +24,15 @@ def join_partners_first(graph: Graph) -> None:
         with pairs.fake_mode:
             heads.meta = source.meta | {"example_value": pairs.flatten(-2)}
         node.update_arg(0, heads)
-        _cast_before(graph, node, heads)
+        _cast_before(graph, node, heads, effects)
 
 
-def _cast_before(graph: Graph, reshape: Node, heads: Node) -> None:
+def _cast_before(graph: Graph, reshape: Node, heads: Node, effects: Effects) -> None:
     """Moves a cast that follows the reshape in front of it, where it ends the rotation."""
-    cast, *others = reshape.users or [reshape]
-    if others or cast_input(cast, TABLE_DTYPES) is not reshape:
+    if len(reshape.users) != 1:
+        return
+    (cast,) = reshape.users
+    if cast_input(cast, TABLE_DTYPES) is not reshape or effects.among({reshape, cast}):
         return
     with graph.inserting_before(reshape):
         early = graph.call_method("to", (heads, example(cast).dtype))

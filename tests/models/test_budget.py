@@ -285,6 +285,49 @@ def test_a_result_that_is_overwritten_is_computed_again_and_reported():
     assert "2 results were overwritten" in str(spending)
 
 
+class ScalingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v, scratch):
+        scratch.mul_(2)
+        return v.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def test_an_attention_that_writes_to_an_argument_is_computed_again():
+    def attend(q, k, v):
+        scratch = k.detach().clone()
+        return ScalingAttention.apply(v, scratch) * scratch
+
+    assert assert_nothing_changes(attending_with(attend), budgets=[math.inf]).unsafe == 2
+
+
+def test_an_attention_that_is_first_traced_between_a_forward_and_its_backward():
+    class LateAttention(ScalingAttention):
+        pass
+
+    def attend(q, k, v):
+        return LateAttention.apply(v, k.detach().clone())
+
+    untraced = torch.compiler.disable(attend)
+    model = attending_with(lambda q, k, v: untraced(q, k, v))
+    model.blocks[1] = attending_with(attend).blocks[1]
+    fused_ops.patch(plain := copy.deepcopy(model))
+    fused_ops.patch(model, checkpoint_budget=math.inf)
+    torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+
+
+def test_a_weight_that_is_overwritten_is_refused_after_a_graph_break_too():
+    fused_ops.patch(model := with_a_break(denoiser()), checkpoint_budget=0)
+    out = model(*inputs())
+    with torch.no_grad():
+        model.blocks[0].up.weight.add_(1)
+    with pytest.raises(RuntimeError, match="input or weight has been modified"):
+        out.sum().backward()
+
+
 def test_an_input_that_is_overwritten_is_refused():
     fused_ops.patch(model := denoiser(), checkpoint_budget=0)
     x, time, angles = inputs()

@@ -115,7 +115,29 @@ def overwritten(x, w, a, u):
     return base + low(own, a, u)
 
 
+def cast_is_overwritten(x, w, a, u):
+    wide = x.bfloat16().float()
+    wide[:, 0] = 0
+    return F.linear(wide, w) + low(wide, a, u)
+
+
+def cast_has_no_gradient(x, w, a, u):
+    narrow = x.bfloat16()
+    with torch.no_grad():
+        wide = narrow.float()
+    return F.linear(wide, w) + low(wide, a, u) + x.sum()
+
+
+def summed_under_autocast(x, w, a, u, alpha):
+    base, term = F.linear(x, w), low(x, a, u) * alpha
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return base + term
+
+
 NEAR_MISSES = {
+    "x's cast is overwritten": (cast_is_overwritten, "overwritten"),
+    "x's cast has no gradient": (cast_has_no_gradient, "overwritten"),
+    "autocast starts before the sum": (summed_under_autocast, "autocast"),
     "DoRA": (lambda x, w, a, u, gain: F.linear(x, w) + gain * low(x, a, u), "as in DoRA"),
     "a bias on up": (lambda x, w, a, u, b: F.linear(x, w) + F.linear(F.linear(x, a), u, b), "has a bias"),
     "a term that is used": (lambda x, w, a, u: (F.linear(x, w) + (term := low(x, a, u)), term), None),
@@ -146,3 +168,20 @@ def test_float32_adapters_are_not_narrowed_without_autocast():
         [],
         [True],
     )
+
+
+def test_casts_and_reshapes_stay_where_moving_them_would_show():
+    def function(x, w):
+        narrow, pairs = x.bfloat16(), x.detach().view(2, 5, K // 2, 2).sin()
+        with torch.no_grad():
+            wide = narrow.float()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            product = F.linear(wide, w)
+        flat = pairs.view(2, -1)
+        pairs.mul_(2)
+        return product, flat.bfloat16(), pairs[:1, :1].squeeze()
+
+    x, w = inputs_of(function).values()
+    got = torch.compile(function, backend="fused_ops_eager")(x, w.detach())
+    torch.testing.assert_close(got, function(x, w.detach()), rtol=0, atol=0)
+    assert not got[0].requires_grad
