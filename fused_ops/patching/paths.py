@@ -157,11 +157,14 @@ class Paths:
 
     def _again(self, call: _Call, node: Any) -> Any:
         """Recomputes a forward inside backward, for a checkpoint that is around this call."""
-        path = call.mark.logs[self._original].path_before(node) or _Path(None, is_checkpointed=False)
+        log = call.mark.logs[self._original]
+        path = log.path_before(node) or _Path(None, is_checkpointed=False)
         if path is PathLog.ANY:
             if call.mark.family.budget is not None:
                 call.mark.findings[Findings(obstacle=_REENTRANT)] = None
-            return self._on(self._chosen(call.mark, call.block), call, is_again=False)
+            tracer = self._chosen(call.mark, call.block)
+            log.note(_Path(tracer, is_checkpointed=False))  # for a checkpoint inside the reentrant one
+            return self._on(tracer, call, is_again=False)
         if path.is_checkpointed:  # the checkpoint around it must again see nothing saved
             return self._checkpointed(path.tracer, call, Budget(0))[0]
         return self._on(path.tracer, call, is_again=True)

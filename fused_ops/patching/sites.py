@@ -37,6 +37,8 @@ def _requires_grad(value: object) -> bool:
 
 def _saves_nothing_of(user: Node, value: Node) -> bool:
     """Returns whether no gradient of the call reads the value, and nothing but its result depends on it."""
+    if "out" in user.kwargs:
+        return False
     others = [one for one in user.all_input_nodes if one is not value]
     if user.target in _GATED_RESIDUALS:
         _, branch, gate = user.args

@@ -328,6 +328,23 @@ def test_a_weight_that_is_overwritten_is_refused_after_a_graph_break_too():
         out.sum().backward()
 
 
+def test_a_product_that_is_only_written_to_the_users_tensor_is_needed():
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.cache = nn.Linear(4, 4, device=DEVICE).requires_grad_(False), torch.zeros(3, 4).to(DEVICE)
+
+        def forward(self, x):
+            torch.add(self.layer(x.detach()), 1, out=self.cache)
+            return F.silu(x) * x.sin()
+
+    report = fused_ops.patch(model := Caching(), checkpoint_budget=0)
+    x = torch.ones(3, 4, device=DEVICE, requires_grad=True)
+    model(x).sum().backward()
+    assert report.checkpoints.not_needed == 0
+    torch.testing.assert_close(model.cache, model.layer(x.detach()) + 1)
+
+
 def test_an_input_that_is_overwritten_is_refused():
     fused_ops.patch(model := denoiser(), checkpoint_budget=0)
     x, time, angles = inputs()

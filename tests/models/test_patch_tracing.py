@@ -1,5 +1,6 @@
 """What `patch` promises about tracing: the user's code always runs, and nothing about Dynamo stops a run."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -530,3 +531,15 @@ def test_a_model_may_hold_a_scripted_module():
     assert fused_ops.patch(model).patched == ["blocks.0", "blocks.1"]
     pipeline = types.SimpleNamespace(components={"transformer": model, "scorer": model.embedding})
     assert fused_ops.patch(pipeline).patched == ["transformer.blocks.0", "transformer.blocks.1"]
+
+
+def test_a_checkpoint_inside_a_reentrant_one_whose_backward_has_its_own_thread():
+    """A GPU's backward has one, in which autograd numbers its nodes from zero."""
+    model, twin, _ = make(own.SelfCheckpointingBlock, reentrant=True, depth=1)
+    expected, _ = outcome(model)
+    given = inputs()
+    for _ in range(200):
+        given[0].sin()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(loss_of(twin, given).backward).result()
+    torch.testing.assert_close(given[0].grad, expected[1], rtol=1e-4, atol=1e-5)
