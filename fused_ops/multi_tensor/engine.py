@@ -159,11 +159,11 @@ class Batch:
         return _plan(self.roles, self.sublist, walk, context_for(self.sublist.device), self.staged_bytes)
 
     def prepare(self, op: str, walk: Walk) -> None:
-        """Call this on every batch before running any, so that an impossible config stops the call whole."""
+        """Plans the walk. Call it on every batch before any runs, so that an impossible config stops the whole call."""
         if shape_log.is_on():
             _note_call(op, self.sublist, walk, self.context)
         if self.has_kernels:
-            self.plan(walk)
+            _plan(self.roles, self.sublist, walk, self.context, self.staged_bytes)
 
     def manifest(self, tags: Tags, chunk: int = 1) -> Tensor:
         """Returns the manifest, on the device. A kernel that has its own tasks needs no `chunk`."""

@@ -108,6 +108,17 @@ def test_compiles():
     assert torch.equal(*params)
 
 
+def test_the_options_of_other_optimizers_change_nothing():
+    param, others = tensor([3.0]), {"weight_decay": 0.5, "max_grad_norm": 0.1, "max_tensor_norm": 0.1, "ema_decay": 0.5}
+    optimizer = AccumulatingAdam([{"params": [param], **others}], lr=1.0, betas=(0.5, 0.5), eps=0)
+    param.grad = tensor([2.0])
+    optimizer.step()
+    assert_near(param, [2])
+    assert_near(optimizer.state[param]["exp_avg"], [1])
+    assert optimizer.state[param].keys() == {"exp_avg", "exp_avg_sq"}
+    assert optimizer.defaults.keys() == {"lr", "betas", "eps", "rows"}
+
+
 @pytest.mark.parametrize(("shape", "rows"), [((2,), "middle"), ((), "upper")])
 def test_bad_rows(shape, rows):
     with pytest.raises(fused_ops.ArgumentError, match="rows is"):

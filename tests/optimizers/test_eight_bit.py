@@ -241,6 +241,16 @@ def test_a_compiled_step_gives_the_same_bits():
     assert_same_state(stepped(compiled, 3), stepped(optimizer(), 3))
 
 
+@pytest.mark.parametrize("key", ["exp_avg_sq_codes", "exp_avg_units", "block_order"])
+def test_codes_that_lack_a_part_are_refused(key):
+    optimizer = stepped(AdamW8bit([param := randn(4096)]), 1)
+    before = param.clone()
+    del optimizer.state[param][key]
+    with pytest.raises(ArgumentError, match="state lacks a key"):
+        stepped(optimizer, 1)
+    assert torch.equal(param, before)
+
+
 def test_what_is_refused():
     with pytest.raises(ArgumentError, match="amsgrad is not supported with 8-bit"):
         AdamW([randn(3)], amsgrad=True, state_dtype=torch.int8)

@@ -48,7 +48,7 @@ _CLIP_THRESHOLD = tl.constexpr(int(Column.OWN + Own.CLIP_THRESHOLD))
 _SCALE_PARAMETER = tl.constexpr(int(Column.OWN + Own.SCALE_PARAMETER))
 _RELATIVE_STEP = tl.constexpr(int(Column.OWN + Own.RELATIVE_STEP))
 _WARMUP_INIT = tl.constexpr(int(Column.OWN + Own.WARMUP_INIT))
-_COUNTS = ["entries", "count", "search_steps", "tasks", "bands", "term_count"]
+_COUNTS = ["entries", "count", "search_steps", "tasks"]
 _RUN = tl.constexpr(32)  # tiles, which are few enough to add up plainly
 
 
@@ -159,7 +159,7 @@ def _updated(moments, offsets, mask, squares, count, rate, eps):
     return new
 
 
-@triton.jit(do_not_specialize=_COUNTS[:4])
+@triton.jit(do_not_specialize=_COUNTS)
 def tiled_ys(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf,
     entries, count, search_steps, tasks, max_norm, GRADS: tl.constexpr, STEPS: tl.constexpr, STEPS_AT: tl.constexpr,
@@ -193,7 +193,7 @@ def tiled_ys(
                 _y = _updated(ys + column, lanes, lanes < width - column, total, height, rate, eps)
 
 
-@triton.jit(do_not_specialize=_COUNTS[:4])
+@triton.jit(do_not_specialize=_COUNTS)
 def tiled_xs(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, partials,
     entries, count, search_steps, tasks, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr, STEPS: tl.constexpr,
@@ -242,7 +242,7 @@ def tiled_xs(
                     tl.store(partials + tasks + task, tl.sum(weight_sums, 0))
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit(do_not_specialize=[*_COUNTS, "bands", "term_count"])
 def tiled_totals(
     manifest, table, squares, found_inf, partials, means, terms, entries, count, search_steps, tasks, bands, term_count,
     SUMS_WEIGHTS: tl.constexpr, LISTS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
@@ -264,7 +264,7 @@ def tiled_totals(
             tl.store(term + term_count, add_up(own + bands, own_bands, 1.0, LANES))
 
 
-@triton.jit(do_not_specialize=[*_COUNTS[:4], "term_count"])
+@triton.jit(do_not_specialize=[*_COUNTS, "term_count"])
 def stacked(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, terms,
     entries, count, search_steps, tasks, term_count, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr,
@@ -417,7 +417,7 @@ def _settings(piece, entry, entries, group_floats, group_integers, sizes, clip, 
     return scale, tl.load(own + entries), rate1, ema_rate, tl.cast(stochastic, tl.int32), key, index
 
 
-@triton.jit(do_not_specialize=_COUNTS[:4])
+@triton.jit(do_not_specialize=_COUNTS)
 def update_tiled(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, sizes, means,
     entries, count, search_steps, tasks, max_norm,
@@ -452,7 +452,7 @@ def update_tiled(
                            PARAMS, GRADS, EXP_AVGS, EMAS, COMPENSATIONS, EXP_AVGS_AT, EMAS_AT, STOCHASTIC, path)
 
 
-@triton.jit(do_not_specialize=_COUNTS[:4])
+@triton.jit(do_not_specialize=_COUNTS)
 def update_stacked(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, sizes,
     entries, count, search_steps, tasks, max_norm,
