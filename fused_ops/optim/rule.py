@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from fused_ops.multi_tensor.engine import Batch, Tags, Walk
 from fused_ops.optim.groups import SHARED_SETTINGS, Group, ParamGroup, Scheduled, Setting, is_on, upload_settings
 from fused_ops.runtime.specs import AnyKernel
 
+_WRITTEN = Role(written=True)
 STEP_DTYPES = (torch.float32, torch.int64)
 # float32 cannot count past the limit, and the rounding noise must go on changing. So a count there goes back a little.
 STEP_LIMIT = 2.0**24
@@ -33,14 +34,15 @@ class Tag(enum.IntEnum):
     NUMBER = 2  # of the entry in the lists, where its norm is
 
 
-class State(NamedTuple):
+@dataclasses.dataclass(frozen=True)  # torch 2.7 cannot compile the properties of a named tuple
+class State:
     """Declares a tensor that a rule keeps for each parameter. It starts as zeros."""
 
     key: str  # in the optimizer's state
     is_wanted: Callable[[ParamGroup], bool] | None = None  # if only some groups keep it
     # If it has another shape than the parameter's, or none for some parameters. It is then float32.
     shape_for: Callable[[torch.Size], Sequence[int] | None] | None = None
-    role: Role = Role(written=True)
+    role: Role = _WRITTEN
 
     @property
     def list_name(self) -> str:
