@@ -79,7 +79,7 @@ class Guarded:
 
     def check(self):
         for buffer, inside in self._buffers:
-            assert buffer[~inside].isnan().all(), "a guard was overwritten"
+            assert buffer.isnan()[~inside].all(), "a guard was overwritten"
 
 
 LIST_SHAPES = st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 8, 11]), max_size=2).map(tuple), min_size=1, max_size=4)
