@@ -1,16 +1,18 @@
 """Compiles a job for an Ascend with no chip and no CANN, as far as its last HIVM, and inspects that code.
 
-Triton-Ascend's stages differ between releases, so they all run as they are, through `triton.compile`. Two things are
-replaced, which every release has: the class that asks CANN for the chip's name, and the call of bishengir-compile.
+Triton-Ascend's stages differ between releases, so they all run as they are, through `triton.compile`. Three things are
+replaced: the class that asks CANN about the chip, the call of bishengir-compile, and if CANN is absent, its version.
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
+import platform
 import re
 import subprocess
-import types
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from fused_ops.backends.base import Target
 _run_process = subprocess.run
 _Definitions = dict[str, tuple[str, list[str], str]]  # value -> operation, operands, the rest of its line
 _RESHAPES = ("tt.broadcast", "tt.expand_dims")
+_ASSUMED_CANN = "9.3.0"  # the one that Triton-Ascend 3.6 recommends
 
 
 class Lowered(NamedTuple):
@@ -70,24 +73,57 @@ def _cache_for(compiler: Path) -> Path:
     return home / "hivm" / hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
+@dataclasses.dataclass
+class _AbsentChip:
+    """Answers what Triton-Ascend's compiler asks of its class NPUUtils."""
+
+    target: Target
+
+    def get_arch(self) -> str:
+        return self.target.arch
+
+    def get_aivector_core_num(self) -> int:
+        return self.target.cores
+
+    def get_aicore_num(self) -> int:
+        return self.target.cores // 2  # each cube core has two vector cores
+
+    def get_device_limit(self) -> tuple[bool, int, int]:
+        is_limited = False
+        return is_limited, self.get_aicore_num(), self.get_aivector_core_num()
+
+
 @contextlib.contextmanager
-def stopping_at_hivm(arch: str) -> Iterator[None]:
+def _cann_home() -> Iterator[str]:
+    """Gives CANN's folder, or one that has only a version. Triton-Ascend 3.6 chooses the compiler's options by that."""
+    if installed := os.environ.get("ASCEND_HOME_PATH"):
+        yield installed
+        return
+    with tempfile.TemporaryDirectory() as home:
+        record = Path(home, f"{platform.machine()}-linux", "ascend_toolkit_install.info")
+        record.parent.mkdir()
+        record.write_text(f"version={_ASSUMED_CANN}\n")
+        yield home
+
+
+@contextlib.contextmanager
+def stopping_at_hivm(target: Target) -> Iterator[None]:
     """Triton keeps what it compiles here in memory too, so no real launch may follow in this process."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+
     compiler = bishengir.compiler_path()
-    chip = types.SimpleNamespace(get_arch=lambda: arch)
     environment = {
         "PATH": f"{compiler.parent}{os.pathsep}{os.environ['PATH']}",
         "TRITON_CACHE_DIR": str(_cache_for(compiler)),
     }
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import make_backend
-
     # Triton 3.2 loads a backend's module under a private name, so that an import would give another copy.
-    backend_names = make_backend(GPUTarget("npu", arch, 0)).add_stages.__globals__
+    backend_names = make_backend(GPUTarget("npu", target.arch, 0)).add_stages.__globals__
     with (
-        mock.patch.dict(backend_names, NPUUtils=lambda: chip),
+        _cann_home() as cann,
+        mock.patch.dict(backend_names, NPUUtils=lambda: _AbsentChip(target)),
         mock.patch.object(subprocess, "run", functools.partial(_run_to_hivm, compiler)),
-        mock.patch.dict(os.environ, environment),
+        mock.patch.dict(os.environ, environment, ASCEND_HOME_PATH=cann),
     ):
         yield
 
@@ -99,7 +135,7 @@ def _text(stage: str | bytes) -> str:
 def lower(job: Job) -> Lowered:
     arch = job.target.arch
     use_stand_in_driver("npu", arch, 0, device=f"{arch} {bishengir.compiler_path()}")
-    with stopping_at_hivm(arch):
+    with stopping_at_hivm(job.target):
         stages = job.compile().asm
     return Lowered(ttir=_text(stages["ttir"]), linalg=_text(stages["ttadapter"]), hivm=_text(stages["npubin"]))
 

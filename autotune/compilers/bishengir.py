@@ -55,7 +55,7 @@ def _last_dump(log: str) -> str:
     """The exit code tells little, since the last stage, hivmc, is missing without CANN."""
     dumps = [dump.partition("\n")[2] for dump in log.split(_DUMP_HEADING)[1:] if "hacc.entry" in dump]
     after_dumps = log.rpartition(_DUMP_HEADING)[2]
-    if dumps and not re.search(r"(?m)^loc\(.*error(?!.*hivmc)", after_dumps):
+    if dumps and not re.search(r"(?m)^loc\(.*error(?!.*(?:hivmc|BiShengLIR))", after_dumps):
         module = re.search(r"(?ms).*?^\}.*?$", dumps[-1])  # it ends at the first line that is not indented
         if module is not None:
             return module[0]

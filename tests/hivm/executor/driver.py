@@ -15,6 +15,7 @@ from fused_ops_autotune.compilers.mlir import memref_type, parse_kernel
 from triton.backends.compiler import GPUTarget
 
 import hivm.executor.rules  # noqa: F401
+from fused_ops.backends.base import Target
 from hivm.executor.core import Core, Counts
 from hivm.executor.memory import GlobalMemory, Memref
 
@@ -91,5 +92,8 @@ class Driver:
 @contextlib.contextmanager
 def emulating(driver):
     """Every Triton launch inside the block goes to this driver."""
-    with stopping_at_hivm(driver.arch), mock.patch.object(triton.runtime.driver, "active", driver):
+    with (
+        stopping_at_hivm(Target("ascend", driver.arch, driver.arch, driver.cores)),
+        mock.patch.object(triton.runtime.driver, "active", driver),
+    ):
         yield driver
