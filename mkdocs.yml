@@ -27,11 +27,11 @@ plugins:
 nav:
   - Overview: README.md
   - Using it:
-      - docs/operators.md
+      - docs/trainers.md
       - docs/models.md
       - docs/optimizers.md
       - docs/memory.md
-      - docs/trainers.md
+      - docs/operators.md
       - docs/api.md
   - Hardware:
       - docs/backends.md
@@ -41,7 +41,8 @@ nav:
       - docs/performance.md
       - docs/benchmarking.md
       - docs/tuning.md
-  - The project:
-      - docs/architecture.md
+  - For contributors:
       - CONTRIBUTING.md
-      - CHANGELOG.md
+      - docs/architecture.md
+      - docs/testing.md
+  - CHANGELOG.md

@@ -15,7 +15,7 @@ These raise `Fault`, with the operation and its line:
 - A scalar store to global memory, and integer division by zero.
 
 The unified buffer reads as NaN until it is written, and so does an operation's scratch space. An unknown operation or
-mode raises `Unsupported`: give it a rule in `rules/`. docs/backends.md says what a run does not prove.
+mode raises `Unsupported`: give it a rule in `rules/`. docs/testing.md says what a run does not prove.
 """
 
 from hivm.executor.driver import Driver, emulating

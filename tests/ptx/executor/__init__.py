@@ -17,7 +17,7 @@ These raise `Fault`, with the instruction and its source line:
 
 Registers and shared memory read as NaN until they are written. An unknown instruction raises `Unsupported` before
 anything runs: give it a handler in `instructions/`, and a test in test_instructions.py. There are none for atomics,
-matrix products, TMA, function calls or local memory. docs/backends.md says what a run does not prove.
+matrix products, TMA, function calls or local memory. docs/testing.md says what a run does not prove.
 """
 
 from emulation.errors import Fault, Unsupported
