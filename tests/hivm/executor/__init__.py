@@ -9,7 +9,7 @@ It stands in for Triton-Ascend's driver, so a launch is specialised, compiled an
 These raise `Fault`, with the operation and its line:
 
 - An access outside every reachable tensor, or outside its allocation in the unified buffer.
-- Two pipes that touch the same block of that buffer, with no flag or barrier between them.
+- Two pipes that touch the same 32-byte block of that buffer, with no flag or barrier between them.
 - A wait for a flag that is not set, and a flag that is set twice or left set.
 - A result that overwrites its own input before that is read, and a view that is not what its type says.
 - A scalar store to global memory, and integer division by zero.

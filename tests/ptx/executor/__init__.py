@@ -12,7 +12,7 @@ These raise `Fault`, with the instruction and its source line:
   arguments, and the live tensors whose address is a value in an int64 argument.
 - A shared access that is misaligned, or beyond the kernel's allocation.
 - A shared read or write that no barrier or `cp.async` wait has ordered after another thread's access.
-- One store that puts different values in one place.
+- One store that puts different values in one place, unless they come from one warp and go to shared memory.
 - Integer division by zero.
 
 Registers and shared memory read as NaN until they are written. An unknown instruction raises `Unsupported` before
