@@ -5,15 +5,20 @@ import importlib.util
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Sequence
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fused_ops_autotune.compilers.jobs import MissingCompiler
 
 NAME = "bishengir-compile"
-INSTALL = "in an environment without triton: pip install triton-ascend ascendnpu-ir pybind11"
+INSTALL = "in an environment of its own: pip install triton-ascend"
 _DUMP_HEADING = "// -----// IR Dump"
+_NO_CANN = re.compile(r"\[ERROR\] Cannot find (bisheng|hivmc\S*) under")
+_TIMEOUT = 600  # seconds
 
 
 def _folder_in(package: str, folder: str) -> Path | None:
@@ -33,15 +38,52 @@ def compiler_path() -> Path:
     )
     found = shutil.which(NAME, path=folder)
     if found is None:
-        raise MissingCompiler(f"{NAME} is not in {folder or 'PATH'}. Run, {INSTALL}")
+        raise MissingCompiler(f"{NAME} is not in {folder or 'PATH'}. Triton-Ascend 3.2 needs: pip install ascendnpu-ir")
     return Path(found).absolute()
 
 
+def _environment_of(program: str | Path) -> dict[str, str]:
+    """The compiler starts the programs that lie beside it."""
+    return os.environ | {"PATH": f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
 def _run(command: Sequence[str | Path], given: str = "") -> str:
-    # It starts the programs that lie beside it.
-    environment = os.environ | {"PATH": f"{Path(command[0]).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(command, input=given, env=environment, capture_output=True, text=True, timeout=600)
+    environment = _environment_of(command[0])
+    done = subprocess.run(command, input=given, env=environment, capture_output=True, text=True, timeout=_TIMEOUT)
     return done.stdout + done.stderr
+
+
+def _until_cann(log: Iterable[str]) -> Iterator[str]:
+    """Gives a log's lines, up to where the compiler has a kernel for CANN and finds that missing."""
+    has_dump = False
+    for line in log:
+        has_dump = has_dump or line.startswith(_DUMP_HEADING)
+        if has_dump and _NO_CANN.match(line):
+            return
+        yield line
+
+
+def _run_until_cann(command: Sequence[str | Path]) -> str:
+    """Left to run on, the 950's compiler would blame its own code, and try again in ways that no chip would get."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,  # which it gets no chance to tidy
+        subprocess.Popen(
+            command,
+            env=_environment_of(command[0]) | {"TMPDIR": scratch},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        ) as process,
+    ):
+        stop = functools.partial(os.killpg, process.pid, signal.SIGKILL)
+        watchdog = threading.Timer(_TIMEOUT, stop)
+        watchdog.start()
+        try:
+            return "".join(_until_cann(process.stdout or ()))
+        finally:
+            watchdog.cancel()
+            stop()
 
 
 @functools.cache
@@ -52,10 +94,10 @@ def release(compiler: Path) -> str:
 
 
 def _last_dump(log: str) -> str:
-    """The exit code tells little, since the last stage, hivmc, is missing without CANN."""
+    """The exit code tells little, since the last stage fails without CANN."""
     dumps = [dump.partition("\n")[2] for dump in log.split(_DUMP_HEADING)[1:] if "hacc.entry" in dump]
     after_dumps = log.rpartition(_DUMP_HEADING)[2]
-    if dumps and not re.search(r"(?m)^loc\(.*error(?!.*(?:hivmc|BiShengLIR))", after_dumps):
+    if dumps and not re.search(r"(?m)^loc\(.*error(?!.*hivmc)", after_dumps):
         module = re.search(r"(?ms).*?^\}.*?$", dumps[-1])  # it ends at the first line that is not indented
         if module is not None:
             return module[0]
@@ -68,7 +110,9 @@ def final_hivm(compiler: Path, arguments: Sequence[str]) -> str:
     """Returns the last HIVM in generic form: memory is planned, flags are set and double buffers are selected."""
     generic = "--mlir-print-op-generic"
     if release(compiler) != "1.0.0":
-        return _last_dump(_run([compiler, *arguments, "--mlir-print-ir-before=convert-hivm-to-std", generic]))
+        return _last_dump(
+            _run_until_cann([compiler, *arguments, "--mlir-print-ir-before=convert-hivm-to-std", generic])
+        )
     # This release can print only after an earlier pass, so the one that remains is run apart.
     synchronised = _last_dump(_run([compiler, *arguments, "--bishengir-print-ir-after=hivm-inject-sync"]))
     return _run([compiler.with_name("bishengir-opt"), "--hivm-enable-multi-buffer", generic], synchronised)

@@ -1,6 +1,6 @@
 """Compiles jobs in parallel, in other processes: their stand-in driver and their crashes stay there."""
 
-import os
+import functools
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fused_ops_autotune.compilers import ascend, cpu, gpu
 from fused_ops_autotune.compilers.jobs import Job, Outcome
+from fused_ops_autotune.compilers.old_ascend import OldStack, compile_in
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 
@@ -31,9 +32,7 @@ def require(target: Target) -> str:
     return COMPILERS[target.backend].require(target)
 
 
-def _compile(job: Job, bishengir: str | None) -> Outcome:
-    if bishengir is not None:
-        os.environ["BISHENGIR_BIN"] = bishengir
+def _compile(job: Job) -> Outcome:
     try:
         return COMPILERS[job.target.backend].compile_job(job)
     except Exception as error:
@@ -53,13 +52,14 @@ class Pool:
         # Not the standard library's: its workers run the caller's script again, and with it the call to `tune`.
         # Nor can they be killed at Ctrl-C, and it counts cores without regard to a container's quota.
         self._executor = ProcessPoolExecutor(cpu_count(), env={"TRITON_INTERPRET": "0"})
-        self._futures: dict[tuple[Job, str | None], Future[Outcome]] = {}
+        self._futures: dict[tuple[Job, OldStack | None], Future[Outcome]] = {}
 
-    def submit(self, job: Job, bishengir: str | None = None) -> "Future[Outcome]":
-        """`bishengir` is a folder that takes the place of BISHENGIR_BIN."""
-        if (job, bishengir) not in self._futures:
-            self._futures[job, bishengir] = self._executor.submit(_compile, job, bishengir)
-        return self._futures[job, bishengir]
+    def submit(self, job: Job, stack: OldStack | None = None) -> "Future[Outcome]":
+        """With no `stack`, the compilers are those of this environment."""
+        if (job, stack) not in self._futures:
+            compile_job = _compile if stack is None else functools.partial(compile_in, stack, _compile)
+            self._futures[job, stack] = self._executor.submit(compile_job, job)
+        return self._futures[job, stack]
 
     def __enter__(self) -> "Pool":
         return self

@@ -1,9 +1,10 @@
 """Rebuilds a shipped Ascend table: for each workload, the tile with the best counts. Nothing is timed.
 
-    python -m fused_ops_autotune.tuning.shipped_tables TARGET BISHENGIR_BIN...
+    python -m fused_ops_autotune.tuning.shipped_tables TARGET [OLD_PYTHON BISHENGIR_BIN...]
 
-A tile must pass the audit with every compiler named, and gets its worst counts. An entry of its kernel's current
-revision is kept as it is. The table is replaced only once every other entry has been found.
+A tile must pass the audit with this Triton-Ascend, and with that of OLD_PYTHON and each compiler named. It gets its
+worst counts. An entry of its kernel's current revision is kept as it is. The table is replaced only once every other
+entry has been found.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers.counts import Shortfall, vector_counts
 from fused_ops_autotune.compilers.jobs import jobs_of
+from fused_ops_autotune.compilers.old_ascend import OldStack
 from fused_ops_autotune.compilers.pool import Pool
 from fused_ops_autotune.terminal import say
 
@@ -44,7 +46,7 @@ def _wanted(target: Target) -> dict[tuned_tables.Key, _Wanted]:
     return wanted
 
 
-def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequence[str]) -> Shortfall | None:
+def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, stacks: Sequence[OldStack | None]) -> Shortfall | None:
     """Returns None if the config does not pass."""
     kernel, target = wanted.configured.kernel, wanted.configured.context.target
     try:
@@ -53,12 +55,12 @@ def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequen
     except fused_ops.ArgumentError:  # it cannot fit
         return None
     worst = Shortfall()
-    for folder, (plan, job) in itertools.product(folders, planned):
+    for stack, (plan, job) in itertools.product(stacks, planned):
         if plan.kernel is not kernel:
             continue
         if plan.config.describe_tile() in _UNRELIABLE_TILES.get((target.name, kernel.name), []):
             return None
-        outcome = compilers.submit(job, folder).result()
+        outcome = compilers.submit(job, stack).result()
         if outcome.errors or outcome.slowdowns:
             return None
         if counts := vector_counts(plan, outcome):
@@ -66,13 +68,13 @@ def _shortfall(wanted: _Wanted, values: Values, compilers: Pool, folders: Sequen
     return worst
 
 
-def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tables.TunedEntry:
+def _fit(wanted: _Wanted, compilers: Pool, stacks: Sequence[OldStack | None]) -> tuned_tables.TunedEntry:
     kernel, problem, target = wanted.configured.kernel, wanted.configured.problem, wanted.configured.context.target
     default = kernel.tiling.heuristic(problem, target)
     passing: list[tuple[Shortfall, Values]] = []
     for changes in [*kernel.tiling.tiles_to_fit(problem, default), {}]:
         values = default.values(target.backend) | changes
-        shortfall = _shortfall(wanted, values, compilers, folders)
+        shortfall = _shortfall(wanted, values, compilers, stacks)
         if shortfall is not None:
             passing.append((shortfall, values))
         if shortfall == Shortfall():
@@ -83,7 +85,8 @@ def _fit(wanted: _Wanted, compilers: Pool, folders: Sequence[str]) -> tuned_tabl
     return tuned_tables.new_entry(wanted.configured, best, method="fitted, not timed")
 
 
-def main(name: str, *folders: str) -> None:
+def main(name: str, old_python: str = "", *folders: str) -> None:
+    stacks = [None, *(OldStack(old_python, folder) for folder in folders)]
     target = chip(name)
     path = tuned_tables.path_in(tuned_tables.SHIPPED_DIR, target)
     wanted = _wanted(target)
@@ -94,7 +97,7 @@ def main(name: str, *folders: str) -> None:
         if tuned_tables.key(entry) in current
     }
     with Pool() as compilers, ThreadPoolExecutor(8) as threads:
-        fitted = list(threads.map(lambda key: _fit(wanted[key], compilers, folders), wanted.keys() - kept.keys()))
+        fitted = list(threads.map(lambda key: _fit(wanted[key], compilers, stacks), wanted.keys() - kept.keys()))
     tuned_tables.write(path, target, [*kept.values(), *fitted])
     say(f"{len(kept)} entries kept and {len(fitted)} fitted, in {path}")
 

@@ -14,6 +14,7 @@ from fused_ops_autotune.cases.modulation import row_case
 from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers import ascend, bishengir
 from fused_ops_autotune.compilers.jobs import jobs_of
+from hivm.executor.driver import IS_3_2
 
 from fused_ops.ops.modulation.operators import OPERATORS
 
@@ -65,7 +66,8 @@ def front_end(tmp_path_factory):
             mock.patch.object(ascend, "_cache_for", return_value=cache),
         ):
             linalg = ascend.lower(job).linalg
-        job.function.load().cache.clear()
+        kernel = job.function.load()
+        (kernel.cache if IS_3_2 else kernel.device_caches).clear()
         return linalg
 
     def check(case):

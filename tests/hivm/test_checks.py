@@ -62,9 +62,10 @@ def test_an_unsigned_shift_keeps_the_sign(driver):
     assert torch.equal(result_of("unsigned shift", x, x), x >> 16)
 
 
-def test_integer_division_goes_through_float32(driver):
+def test_the_older_compilers_divide_integers_through_float32(driver):
     x = torch.full((256,), 2**30 + 5, dtype=torch.int32)
-    assert 0 < (result_of("division", x, x) - x // 3).abs().min() <= 32
+    error = (result_of("division", x, x) - x // 3).abs()
+    assert 0 < error.min() <= 32 if RELEASE.startswith("1.") else error.max() == 0
 
 
 def test_a_mask_that_is_no_range_guards_nothing(driver):

@@ -16,14 +16,21 @@ def _quotient(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
+def _remainder(a: int, b: int) -> int:
+    return a - _quotient(a, b) * b
+
+
 _SIGNED = {
     "arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli": operator.mul, "arith.divsi": _quotient,
-    "arith.remsi": lambda a, b: a - _quotient(a, b) * b, "arith.minsi": min, "arith.maxsi": max,
+    "arith.remsi": _remainder, "arith.minsi": min, "arith.maxsi": max,
     "arith.andi": operator.and_, "arith.ori": operator.or_, "arith.xori": operator.xor,
     "arith.shli": operator.lshift, "arith.shrsi": operator.rshift,
     "arith.trunci": int, "arith.index_cast": int,
 }  # fmt: skip
-_UNSIGNED = {"arith.shrui": operator.rshift, "arith.extui": int, "arith.index_castui": int}
+_UNSIGNED = {
+    "arith.divui": _quotient, "arith.remui": _remainder, "arith.shrui": operator.rshift,
+    "arith.extui": int, "arith.index_castui": int,
+}  # fmt: skip
 _FLOAT = {
     "arith.addf": np.add, "arith.subf": np.subtract, "arith.mulf": np.multiply, "arith.divf": np.divide,
     "arith.maximumf": np.maximum, "arith.minimumf": np.minimum, "math.sqrt": np.sqrt, "math.absf": np.abs,

@@ -56,6 +56,12 @@ def pointer_cast(core, op, *operands):
     return memref._replace(limit=-(-memref.span()[1] // BLOCK) * BLOCK)
 
 
+@rule("memref.alloca")
+def variable(core, op):
+    kind = memref_type(op.result_types[0])
+    return core.spaces["stack"].allocate(kind.element, kind.shape)
+
+
 @rule("memref.reinterpret_cast")
 def reinterpret_cast(core, op, *operands):
     source, (offset,), shape, strides = _layout(op, operands)
