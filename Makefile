@@ -9,15 +9,15 @@ unexport PYTHONDONTWRITEBYTECODE
 export TRITON_CACHE_DIR ?= $(or $(TRITON_HOME),$(HOME))/.triton/cache
 
 DEV := .venvs/dev
-ASCEND := .venvs/ascend
+ASCEND := .venvs/ascend-3.6
+OLD_ASCEND := .venvs/ascend-3.2
 OLDEST := .venvs/oldest
 NEWEST := .venvs/newest
 OLD_TRITON := .venvs/triton-3.6
 WINDOWS_TRITON := .venvs/triton-3.8
 OLD_DIFFUSERS := .venvs/diffusers-0.35
-# Ascend's compilers. The newest is also that of the Ascend environment.
+# Ascend's older compilers, which OLD_ASCEND uses. ASCEND has its own inside.
 NPU_IRS := 1.0.0 1.1.0 1.2.0
-ASCEND_READY := $(NPU_IRS:%=.venvs/npu-ir-%/ready) $(ASCEND)/ready
 bishengir = $(abspath .venvs)/npu-ir-$(1)/ascendnpuir/bin
 
 # Every part and share turns with the commit, so that no case is always left out. Outside a checkout, the turn is 0.
@@ -27,11 +27,16 @@ endif
 export TURN
 # Every test runs on the development stack. Each other stack repeats a part of them, or with FULL=1 all.
 part = --part $(if $(FULL),1/1,$(1)) --turn $(TURN)
+# One of the older compilers has its turn, or with FULL=1 all. It stays for 27 turns, and so meets every part and share.
+OLD_COMPILERS := $(if $(FULL),$(NPU_IRS),$(word $(shell echo $$(($(TURN) / 27 % 3 + 1))),$(NPU_IRS)))
+ASCEND_READY := $(OLD_COMPILERS:%=.venvs/npu-ir-%/ready) $(OLD_ASCEND)/ready $(ASCEND)/ready
+# Runs OLD_ASCEND's Python with each of those compilers, whose version is then `$$version`.
+on_old_ascend = set -e; for version in $(OLD_COMPILERS); do \
+  BISHENGIR_BIN=$(call bishengir,$$version) $(OLD_ASCEND)/bin/python $(1); done
 WORKERS := 2
 PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
 # The executors run on CPU tensors, even beside a GPU.
 ptx_pytest = CUDA_VISIBLE_DEVICES= $(1)/bin/python $(PYTEST) --ptx
-hivm_pytest = BISHENGIR_BIN=$(call bishengir,$(1)) $(ASCEND)/bin/python $(PYTEST) --hivm
 
 # These folders, and the tests marked `integration`, spend their time in other libraries and compilers.
 INTEGRATION := tests/models tests/tools tests/trainers
@@ -84,13 +89,15 @@ bench: $(DEV)/ready
 
 audit: ci/audit-gpu ci/audit-cpu ci/audit-ascend
 
+FIT_TABLE := $(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables
+SAVE_COUNTS := -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py
 # After a kernel's revision is raised, or a workload is added. The first table serves every Ascend 910.
-tables: $(ASCEND_READY)
-	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend910B2 \
-	  $(foreach version,$(NPU_IRS),$(call bishengir,$(version)))
-	$(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables Ascend950PR $(call bishengir,1.2.0)
-	set -e; for version in $(NPU_IRS); do BISHENGIR_BIN=$(call bishengir,$$version) \
-	  $(ASCEND)/bin/python -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py; done
+tables: OLD_COMPILERS := $(NPU_IRS)
+tables: $(ASCEND_READY) $(NPU_IRS:%=.venvs/npu-ir-%/ready)
+	$(FIT_TABLE) Ascend910B2 $(OLD_ASCEND)/bin/python $(foreach version,$(NPU_IRS),$(call bishengir,$(version)))
+	$(FIT_TABLE) Ascend950PR $(OLD_ASCEND)/bin/python $(call bishengir,1.2.0)
+	$(ASCEND)/bin/python $(SAVE_COUNTS)
+	$(call on_old_ascend,$(SAVE_COUNTS))
 
 # Each core takes whole parts. So no part starts workers, or lets idle threads spin on the other's core. Inductor is
 # also told that the C++ compiler works, which each process would otherwise find out by starting several more.
@@ -146,9 +153,10 @@ ci/counts: $(DEV)/ready
 ci/install: $(DEV)/ready
 	.ci/test_install.sh $(abspath $(DEV))/bin/python
 
-ci/slow: $(DEV)/ready $(ASCEND)/ready
+ci/slow: $(DEV)/ready $(ASCEND_READY) .venvs/npu-ir-1.2.0/ready
 	$(DEV)/bin/python $(PYTEST) -m slow
 	$(ASCEND)/bin/python $(PYTEST) -m slow tests/ascend/test_subsets.py
+	BISHENGIR_BIN=$(call bishengir,1.2.0) $(OLD_ASCEND)/bin/python $(PYTEST) -m slow tests/ascend/test_subsets.py
 
 # ---- Parts of CI on the other stacks ----
 
@@ -178,16 +186,15 @@ ci/old-diffusers: $(DEV)/ready $(OLD_DIFFUSERS)/ready
 	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python -m pytest -q -p no:huggingface_hub bench/test_block_traffic.py
 
 ci/ascend: $(ASCEND_READY)
-	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/6)
-	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py --turn $(TURN)
-	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python -m pytest -q tests/ascend/test_audit_checks.py
+	$(ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,2/12)
+	$(ASCEND)/bin/python $(PYTEST) tests/ascend/*.py $(call part,1/2)
+	$(OLD_ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,3/24)
+	$(call on_old_ascend,$(PYTEST) tests/ascend/*.py $(call part,2/2))
 
-# Each compiler takes a third of the cases, so that every case runs once.
-HIVM_TESTS := tests/hivm $(if $(FULL),tests/operators tests/optimizers)
+HIVM_TESTS := --hivm tests/hivm $(if $(FULL),tests/operators tests/optimizers)
 ci/hivm: $(ASCEND_READY)
-	$(call hivm_pytest,1.0.0) $(HIVM_TESTS) $(call part,1/3)
-	$(call hivm_pytest,1.1.0) $(HIVM_TESTS) $(call part,2/3)
-	$(call hivm_pytest,1.2.0) $(HIVM_TESTS) $(call part,3/3)
+	$(ASCEND)/bin/python $(PYTEST) $(HIVM_TESTS)
+	$(call on_old_ascend,$(PYTEST) $(HIVM_TESTS) $(call part,1/9))
 
 # ---- The audit: one process for each compiler, and .ci/audit.py says which targets and launches that gets ----
 
@@ -204,9 +211,8 @@ ci/audit-cpu: $(DEV)/ready
 	CC=clang $(DEV)/bin/python $(AUDIT) clang
 
 ci/audit-ascend: $(ASCEND_READY)
-	BISHENGIR_BIN=$(call bishengir,1.0.0) $(ASCEND)/bin/python $(AUDIT) npu-ir-1.0.0
-	BISHENGIR_BIN=$(call bishengir,1.1.0) $(ASCEND)/bin/python $(AUDIT) npu-ir-1.1.0
-	BISHENGIR_BIN=$(call bishengir,1.2.0) $(ASCEND)/bin/python $(AUDIT) npu-ir-1.2.0
+	$(ASCEND)/bin/python $(AUDIT) triton-ascend
+	$(call on_old_ascend,$(AUDIT) npu-ir-$$version)
 
 # ---- Environments ----
 
@@ -240,19 +246,28 @@ $(NEWEST)/ready: pyproject.toml requirements-newest.txt | $(DEV)/ready
 	$(call alone,checkout) $(DEV)/bin/uv pip install -q --python $(NEWEST)/bin/python -r requirements-newest.txt
 	touch $@
 
-# torch 2.7.1 without the Triton that its CUDA build brings: conda-forge's CPU build if micromamba is here.
+ASCEND_TOOLS := filelock joblib rich typer typing-extensions hypothesis pytest pytest-xdist
+
+# torch_npu 2.13.0 goes with this torch. It comes first, since a CUDA build brings a Triton that must be overwritten.
 $(ASCEND)/ready: pyproject.toml
-	rm -rf $(ASCEND)
+	$(PYTHON) -m venv --clear $(ASCEND)
+	$(ASCEND)/bin/python $(PIP_INSTALL) torch==2.13.0
+	$(ASCEND)/bin/python $(PIP_INSTALL) triton-ascend==3.6.0.post4 $(ASCEND_TOOLS)
+	$(call alone,checkout) $(ASCEND)/bin/python $(PIP_INSTALL) --no-deps -e .
+	touch $@
+
+# torch 2.7.1 without the Triton that its CUDA build brings: conda-forge's CPU build if micromamba is here.
+$(OLD_ASCEND)/ready: pyproject.toml
+	rm -rf $(OLD_ASCEND)
 	if command -v micromamba >/dev/null; then \
-	  $(call alone,micromamba) micromamba create -q -y -p $(abspath $(ASCEND)) -c conda-forge \
+	  $(call alone,micromamba) micromamba create -q -y -p $(abspath $(OLD_ASCEND)) -c conda-forge \
 	    python=3.11 'pytorch=2.7.1=cpu*' 'numpy<2' pip; \
 	else \
-	  $(PYTHON) -m venv $(ASCEND) && $(ASCEND)/bin/python $(PIP_INSTALL) torch==2.7.1 && \
-	  $(ASCEND)/bin/python -m pip uninstall -q -y triton; \
+	  $(PYTHON) -m venv $(OLD_ASCEND) && $(OLD_ASCEND)/bin/python $(PIP_INSTALL) torch==2.7.1 && \
+	  $(OLD_ASCEND)/bin/python -m pip uninstall -q -y triton; \
 	fi
-	$(ASCEND)/bin/python $(PIP_INSTALL) triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2' \
-	  filelock joblib rich typer typing-extensions hypothesis pytest pytest-xdist
-	$(call alone,checkout) $(ASCEND)/bin/python $(PIP_INSTALL) --no-deps -e .
+	$(OLD_ASCEND)/bin/python $(PIP_INSTALL) triton-ascend==3.2.0 pybind11 'numpy<2' $(ASCEND_TOOLS)
+	$(call alone,checkout) $(OLD_ASCEND)/bin/python $(PIP_INSTALL) --no-deps -e .
 	touch $@
 
 # A pip of their own, so that the folders below wait for no other environment.

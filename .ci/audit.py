@@ -12,10 +12,12 @@ GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942")
 CPUS = ("cpu-avx512-bf16", "cpu-avx512", "cpu-avx2", "cpu-x86_64", "cpu-aarch64")
 NPUS = ("Ascend910B2", "Ascend910B4", "Ascend910_9382")
 C_COMPILERS = ("gcc", "clang")
+TRITON_ASCEND = "triton-ascend"  # 3.6, with its own compiler
+# Behind Triton-Ascend 3.2.0. Only the last compiles for the 950.
 NPU_IRS = ("npu-ir-1.0.0", "npu-ir-1.1.0", "npu-ir-1.2.0")
 # sm_90 gets the Triton of a plain install, and sm_120 the oldest that has a direct launch.
 OTHER_TRITONS = {"sm_90": "newest-triton", "sm_120": "old-triton"}
-COMPILERS = ("triton", *OTHER_TRITONS.values(), *C_COMPILERS, *NPU_IRS)
+COMPILERS = ("triton", *OTHER_TRITONS.values(), *C_COMPILERS, TRITON_ASCEND, *NPU_IRS)
 
 
 class Share(NamedTuple):
@@ -32,13 +34,23 @@ def _dealt(targets: tuple[str, ...], compilers: tuple[str, ...], parts: int, tur
     ]
 
 
+def _ascend_shares(turn: int, every: int) -> list[Share]:
+    """The older compilers all have the same share, since the Makefile runs only the one whose turn it is."""
+    shares = [
+        *_dealt(("Ascend950PR",), (TRITON_ASCEND,), 12 * every, turn),
+        *_dealt(("Ascend950PR",), NPU_IRS[-1:], 12 * every, turn),
+    ]
+    for older in NPU_IRS:
+        shares += _dealt(NPUS, (TRITON_ASCEND, TRITON_ASCEND, older), len(NPUS) * every, turn)
+    return list(dict.fromkeys(shares))
+
+
 def shares_of_a_turn(turn: int, every: int) -> list[Share]:
     gpus = _dealt(GPUS, ("triton",), len(GPUS) * every, turn)
     return [
         *(share._replace(compiler=OTHER_TRITONS.get(share.target, share.compiler)) for share in gpus),
         *_dealt(CPUS, C_COMPILERS, len(CPUS) * every, turn),
-        *_dealt(NPUS, NPU_IRS, len(NPUS) * every, turn),
-        *_dealt(("Ascend950PR",), NPU_IRS[-1:], 12 * every, turn),
+        *_ascend_shares(turn, every),
     ]
 
 
@@ -48,8 +60,8 @@ def full_shares() -> list[Share]:
         *(("triton", target) for target in GPUS),
         *((compiler, target) for target, compiler in OTHER_TRITONS.items()),
         *((compiler, target) for compiler in C_COMPILERS for target in CPUS),
-        *((compiler, target) for compiler in NPU_IRS for target in NPUS),
-        (NPU_IRS[-1], "Ascend950PR"),
+        *((compiler, target) for compiler in (TRITON_ASCEND, *NPU_IRS) for target in NPUS),
+        *((compiler, "Ascend950PR") for compiler in (TRITON_ASCEND, NPU_IRS[-1])),
     ]
     return [Share(compiler, target, "1/1") for compiler, target in pairs]
 

@@ -84,7 +84,7 @@ def audit():
     return types.SimpleNamespace(**runpy.run_path(str(ROOT / ".ci/audit.py")))
 
 
-@pytest.mark.parametrize(("vendor", "compilers"), [("GPUS", 1), ("CPUS", 2), ("NPUS", 3)])
+@pytest.mark.parametrize(("vendor", "compilers"), [("GPUS", 1), ("CPUS", 2), ("NPUS", 4)])
 def test_each_target_and_compiler_of_the_audit_meets_every_share(audit, vendor, compilers):
     targets = getattr(audit, vendor)
     parts, seen = 3 * len(targets), set()
@@ -96,10 +96,19 @@ def test_each_target_and_compiler_of_the_audit_meets_every_share(audit, vendor, 
     assert len(seen) == len(targets) * compilers * parts
 
 
+def audit_compilers(commands):
+    """Returns the compilers that these commands give to .ci/audit.py."""
+    commands = commands.replace("\\\n", "")
+    older = re.search(r"for version in ([^;]*);.*\.ci/audit\.py .* npu-ir-\$version;", commands)[1].split()
+    return {*re.findall(r"\.ci/audit\.py .* ([\w-]+)(?<!done)$", commands, re.M), *(f"npu-ir-{one}" for one in older)}
+
+
 def test_make_runs_every_share_of_the_audit(audit, make):
-    run = re.findall(r"\.ci/audit\.py .* (\S+)$", make("-n", "audit"), re.M)
-    for shares in (audit.shares_of_a_turn(0, every=3), audit.full_shares()):
-        assert sorted(run) == sorted({share.compiler for share in shares})
+    assert audit_compilers(make("-n", "audit", "FULL=1")) == {share.compiler for share in audit.full_shares()}
+    for turn, older in zip((26, 27, 54), audit.NPU_IRS, strict=True):
+        waiting = set(audit.NPU_IRS) - {older}
+        dealt = {share.compiler for share in audit.shares_of_a_turn(turn, every=3)}
+        assert audit_compilers(make("-n", "audit", f"TURN={turn}")) == dealt - waiting
 
 
 def test_github_runs_the_commands_of_make_ci(make):
