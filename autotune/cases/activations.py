@@ -4,13 +4,15 @@ A shape is that of what is activated. An option names a gated activation, unless
 `gelu_tanh` has a prefix.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from fused_ops_autotune.cases import npu_operators
 from fused_ops_autotune.cases.base import FLOATS, Case, label_of, with_backward
 from fused_ops_autotune.cases.family import Call, form_in, names_in
-from fused_ops_autotune.cases.rows import Arguments, Oracle, Random, RowFamily, Shape, Tensors, as_recorded
+from fused_ops_autotune.cases.rows import Arguments, Function, Oracle, Random, RowFamily, Shape, Tensors, as_recorded
 from torch import Tensor
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
@@ -33,6 +35,10 @@ def _gated_operands(case: Case, random: Random) -> Tensors:
 
 def _gated_arguments(case: Case, operands: Tensors, tokens: slice) -> Arguments:
     return {**operands, "activation": next((name for name in ACTIVATIONS if name in case.options), "silu")}
+
+
+def _gated_peers(case: Case, device: torch.device) -> dict[str, Function]:
+    return {npu_operators.PEER: npu_operators.gated_activation} if npu_operators.can_run(device) else {}
 
 
 def gated_case(workload: str, shape: Sequence[int], dtype: str, activation: str = "silu", up: str = "") -> Case:
@@ -72,6 +78,7 @@ GATED_FAMILY = RowFamily(
     oracles={"gated_activation": Oracle(_gated_activation)},
     operands=_gated_operands,
     arguments=_gated_arguments,
+    other_peers=_gated_peers,
     workloads=_GATED_SHAPES,
     first_workloads=tuple(_GATED_SHAPES),
     cases_at=_gated_cases_at,
@@ -83,9 +90,14 @@ GATED_FAMILY = RowFamily(
 )
 
 
-def _gelu_tanh(x: Tensor, prefix: Tensor | None = None) -> Tensor:
-    activated = F.gelu(x, approximate="tanh")
+def _gelu_tanh(x: Tensor, prefix: Tensor | None = None, gelu: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    activated = F.gelu(x, approximate="tanh") if gelu is None else gelu(x)
     return activated if prefix is None else torch.cat([prefix, activated], -1)
+
+
+def _gelu_peers(case: Case, device: torch.device) -> dict[str, Function]:
+    theirs = functools.partial(_gelu_tanh, gelu=npu_operators.gelu_tanh)
+    return {npu_operators.PEER: theirs} if npu_operators.can_run(device) else {}
 
 
 def _prefix_width(case: Case) -> int:
@@ -121,6 +133,7 @@ def _recorded_gelu(call: Call) -> list[Case]:
 GELU_FAMILY = RowFamily(
     oracles={"gelu_tanh": Oracle(_gelu_tanh)},
     operands=_gelu_operands,
+    other_peers=_gelu_peers,
     result_shape=_gelu_result_shape,
     workloads={"flux1": (1, 4608, 12288)},
     cases_at=lambda workload, shape, dtype, with_unused: _gelu_cases(workload, shape, [dtype]),

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fused_ops_autotune.cases import accuracy
+from fused_ops_autotune.cases import accuracy, npu_operators
 from fused_ops_autotune.cases.base import FLOATS, Case, ListTrial, Peers, Shapes
 from fused_ops_autotune.cases.sampling import Sample
 from torch import Tensor
@@ -128,6 +128,7 @@ class AdamTrial(ListTrial):
         self.bytes_held = sum(sizes.values())
         self.steps = [torch.full((), _STEP, dtype=step_dtype, device=device) for _ in case.shapes]
         self.optimizer = None if self.is_recorded or "functional" in case.options else self._ours()
+        self._taken = _STEP - 1 if self.optimizer is None else _STEP  # an optimizer counts the step, and others read t
 
     @staticmethod
     def covers(case: Case) -> list[AnyKernel]:
@@ -228,10 +229,9 @@ class AdamTrial(ListTrial):
 
         return step
 
-    def _npu_step(self) -> None:
-        scalars = *(beta**_STEP for beta in _BETAS), _LR, _DECAY, *_BETAS, _EPS
-        for param, grad, m, v in zip(*self.lists.values(), strict=True):
-            torch.ops.npu.npu_apply_adam_w.out(*scalars, grad, None, False, False, var=param, m=m, v=v)
+    def _npu_step(self) -> Callable[[], object]:
+        entries = list(zip(*self.lists.values(), strict=True))
+        return functools.partial(npu_operators.adamw_step_, entries, self._taken, _LR, _BETAS, _DECAY, _EPS)
 
     def _optimi_step(self) -> Callable[[], object]:
         import optimi
@@ -245,10 +245,11 @@ class AdamTrial(ListTrial):
             "compile": lambda: torch.compile(step(capturable=self.device.type != "cpu")),
             "native": lambda: step(fused=True),
         }
-        if len(self.lists) == 4 and "clip" not in self.case.options:
-            if self.device.type == "npu":
-                peers["npu_apply_adam_w"] = lambda: self._npu_step
-            elif importlib.util.find_spec("optimi"):
+        if len(self.lists) == 4 and not {"clip", "l2", "eps_in_root", "scaled"} & set(self.case.options):
+            has_one_dtype = len({tensors[0].dtype for tensors in self.lists.values()}) == 1
+            if has_one_dtype and npu_operators.can_run(self.device):
+                peers[npu_operators.PEER] = self._npu_step
+            if importlib.util.find_spec("optimi"):
                 peers["optimi"] = self._optimi_step
         return peers
 
@@ -280,7 +281,7 @@ class AdamTrial(ListTrial):
     def _stepped(self, start: dict[str, Tensor]) -> dict[str, Tensor]:
         """Takes PyTorch's step from `start`, which it overwrites, at the precision of its parameters."""
         params = start["params"]
-        taken = _STEP - 1 if self.optimizer is None else _STEP  # an optimizer counts the step, and the others read t
+        taken = self._taken
         start |= {name: start[name].to(params.dtype) for name in ("grads", *_STATE) if name in start}
         start["grads"] *= self._grad_factor()
         if "eps_in_root" not in self.case.options:

@@ -7,9 +7,10 @@ of the block that one scale serves, where 0 stands for the weight's own.
 from collections.abc import Sequence
 
 import torch
+from fused_ops_autotune.cases import npu_operators
 from fused_ops_autotune.cases.base import DTYPES, FLOATS, Case, label_of
 from fused_ops_autotune.cases.family import Call, form_in
-from fused_ops_autotune.cases.rows import Arguments, Oracle, Random, RowFamily, Shape, Tensors
+from fused_ops_autotune.cases.rows import Arguments, Function, Oracle, Random, RowFamily, Shape, Tensors
 from torch import Tensor
 
 from fused_ops.sizes import ceil_div
@@ -71,7 +72,14 @@ def _arguments(case: Case, operands: Tensors, tokens: slice) -> Arguments:
     return {**operands, "weight": weight, "dtype": DTYPES[case.dtype], "block": _block(case) if has_blocks else None}
 
 
-def _case(workload: str, shape: Sequence[int], dtype: str, coding: str, block: Sequence[int], scale: str) -> Case:
+def _other_peers(case: Case, device: torch.device) -> dict[str, Function]:
+    suits = "int8" in case.options and {"tensor", "columns"} & set(case.options) and case.dtype != "float32"
+    return {npu_operators.PEER: npu_operators.dequantize} if suits and npu_operators.can_run(device) else {}
+
+
+def dequantize_case(
+    workload: str, shape: Sequence[int], dtype: str, coding: str, block: Sequence[int], scale: str
+) -> Case:
     """`scale` is that operand's dtype, or is empty if there is none."""
     operands = (("out", dtype), ("weight", coding), *([("scale", scale)] if scale else []))
     layout = next((name for name, sides in _BLOCKS.items() if sides == tuple(block)), label_of(block))
@@ -85,17 +93,20 @@ def _cases_at(workload: str, shape: Shape, dtype: str, with_unused: bool) -> lis
     """A shape of the user's is that of a stream, unless this operator is named."""
     if workload not in _SHAPES and not with_unused:
         return []
-    return [_case(workload, shape, dtype, _E4M3, _BLOCKS[name], "float32") for name in ("tensor", "groups", "blocks")]
+    return [
+        dequantize_case(workload, shape, dtype, _E4M3, _BLOCKS[name], "float32")
+        for name in ("tensor", "groups", "blocks")
+    ]
 
 
 def _every_layout(workload: str, shape: Shape) -> list[Case]:
     """Between them, these have every coding, dtype and kind of scale."""
     return [
-        _case(workload, shape, "bfloat16", _E4M3, _BLOCKS["blocks"], "float32"),
-        _case(workload, shape, "bfloat16", _E5M2, _BLOCKS["rows"], "float16"),
-        _case(workload, shape, "float16", _E5M2, _BLOCKS["tensor"], ""),
-        _case(workload, shape, "float32", _E4M3, _BLOCKS["columns"], "float32"),
-        _case(workload, shape, "float32", "int8", _BLOCKS["groups"], "bfloat16"),
+        dequantize_case(workload, shape, "bfloat16", _E4M3, _BLOCKS["blocks"], "float32"),
+        dequantize_case(workload, shape, "bfloat16", _E5M2, _BLOCKS["rows"], "float16"),
+        dequantize_case(workload, shape, "float16", _E5M2, _BLOCKS["tensor"], ""),
+        dequantize_case(workload, shape, "float32", _E4M3, _BLOCKS["columns"], "float32"),
+        dequantize_case(workload, shape, "float32", "int8", _BLOCKS["groups"], "bfloat16"),
     ]
 
 
@@ -111,27 +122,31 @@ def _recorded(call: Call) -> list[Case]:
         raise ValueError(f"block is {block!r}; expected two sizes")
     dtype, coding = form_in(operands, "out", FLOATS), form_in(operands, "weight", _CODINGS)
     if "scale" not in operands:
-        return [_case(label_of(shape), shape, dtype, coding, _BLOCKS["tensor"], "")]
-    return [_case(label_of(shape), shape, dtype, coding, block, form_in(operands, "scale", FLOATS))]
+        return [dequantize_case(label_of(shape), shape, dtype, coding, _BLOCKS["tensor"], "")]
+    return [dequantize_case(label_of(shape), shape, dtype, coding, block, form_in(operands, "scale", FLOATS))]
 
 
 FAMILY = RowFamily(
     oracles={"dequantize": Oracle(_dequantize)},
     operands=_operands,
     arguments=_arguments,
+    other_peers=_other_peers,
     kernels=lambda case: ["dequantize"],
     constants=("weight", "scale"),
     workloads=_SHAPES,
     cases_at=_cases_at,
     checked=[
-        *(_case("small", _SMALL, dtype, _E4M3, _BLOCKS["blocks"], "float32") for dtype in ("float32", "float16")),
+        *(
+            dequantize_case("small", _SMALL, dtype, _E4M3, _BLOCKS["blocks"], "float32")
+            for dtype in ("float32", "float16")
+        ),
         *_every_layout("small", _SMALL),
     ],
     audited=[
         *_every_layout("layouts", (1, 200, 3420)),
-        _case("ones", (1, 1, 1), "bfloat16", _E4M3, _BLOCKS["tensor"], "bfloat16"),
-        _case("narrow", (1, 130, 200), "bfloat16", _E4M3, _BLOCKS["groups"], "float32"),
-        _case("past-2^31", (1, 2**18, 13824), "bfloat16", _E4M3, (512, 512), "float32"),
+        dequantize_case("ones", (1, 1, 1), "bfloat16", _E4M3, _BLOCKS["tensor"], "bfloat16"),
+        dequantize_case("narrow", (1, 130, 200), "bfloat16", _E4M3, _BLOCKS["groups"], "float32"),
+        dequantize_case("past-2^31", (1, 2**18, 13824), "bfloat16", _E4M3, (512, 512), "float32"),
     ],
     emulated=_every_layout("small", (1, 19, 1160)),
     recorded=_recorded,

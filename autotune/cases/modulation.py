@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fused_ops_autotune.cases import npu_operators
 from fused_ops_autotune.cases.base import FLOATS, Case, label_of, with_backward
 from fused_ops_autotune.cases.family import Call, form_in, names_in
 from fused_ops_autotune.cases.rows import (
@@ -17,11 +18,13 @@ from fused_ops_autotune.cases.rows import (
     Function,
     Oracle,
     Random,
+    RmsNorm,
     RowFamily,
     Shape,
     Tensors,
     as_recorded,
     own_kernel,
+    plain_rms_norm,
 )
 from torch import Tensor
 
@@ -51,6 +54,7 @@ _MODULATION = {"wan-1.3b": "float32", "wan-5b": "float32 per-token"}
 TRANSPOSED_RESULT = "transposed-result"  # an option
 _STREAMS = ("x", "residual")
 _LAYOUTS = ("transposed", "per-token", "per-position", "shared")
+_LAYER_EPS, _RMS_EPS = 1e-5, 1e-6  # the defaults of the public functions
 _SHAPE = (2, 100, 1152)
 _WIDE = (2, 100, 48000)
 _GATED_NORM = "gated_residual_ada_layer_norm"
@@ -75,11 +79,11 @@ def _gated_residual(residual: Tensor, x: Tensor, gate: Tensor | None = None, tra
 
 def _layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, **modulation: Any) -> Tensor:
     weight, bias = (None if one is None else one.to(x.dtype) for one in (weight, bias))
-    return _modulate(F.layer_norm(x, x.shape[-1:], weight, bias, 1e-5), **modulation)
+    return _modulate(F.layer_norm(x, x.shape[-1:], weight, bias, _LAYER_EPS), **modulation)
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None = None, **modulation: Any) -> Tensor:
-    return _modulate(F.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), 1e-6), **modulation)
+def _rms_norm(x: Tensor, weight: Tensor | None = None, rms_norm: RmsNorm = plain_rms_norm, **modulation: Any) -> Tensor:
+    return _modulate(rms_norm(x, weight, _RMS_EPS), **modulation)
 
 
 def _after_a_residual(norm: Callable[..., Tensor]) -> Oracle:
@@ -114,12 +118,33 @@ def _liger(op: str, x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -
 
     if op == "ada_rms_norm":
         return functional.liger_modulated_rms_norm(x, affine.get("weight"), scale[:, 0], shift[:, 0], in_place=False)
-    return functional.liger_layer_norm(x, scale[0, 0].to(x.dtype), shift[0, 0].to(x.dtype), 1e-5)
+    return functional.liger_layer_norm(x, scale[0, 0].to(x.dtype), shift[0, 0].to(x.dtype), _LAYER_EPS)
 
 
-def _mindiesd(x: Tensor, scale: Tensor, shift: Tensor, **affine: Tensor) -> Tensor:
-    importlib.import_module("mindiesd")
-    return torch.ops.mindiesd.adaln_v2(x, scale, shift, affine.get("weight"), affine.get("bias"), 1e-5)[0]
+def _npu_gated_norm(
+    op: str, residual: Tensor, x: Tensor, gate: Tensor | None, scale: Tensor | None, shift: Tensor | None, **affine: Any
+) -> tuple[Tensor, Tensor]:
+    update = (x if gate is None else _against(x, gate) * x).to(residual.dtype)
+    if op == _GATED_NORM:
+        out, total = npu_operators.add_layer_norm(residual, update, **affine, eps=_LAYER_EPS)
+    else:
+        out, total = npu_operators.add_rms_norm(residual, update, **affine, eps=_RMS_EPS)
+    return _modulate(out, scale, shift), total
+
+
+def _npu_peers(case: Case, device: torch.device) -> dict[str, Function]:
+    """torch_npu has nothing that modulates, so plain PyTorch does that. Its plain layer norm is in the peer `eager`."""
+    is_forward, forms = "backward" not in case.options, dict(case.operands)
+    if case.op == "ada_layer_norm":
+        per_sample = [forms[name] for name in ("scale", "shift") if name in forms]
+        suits = len(per_sample) == 2 and not any("shared" in form or "per-position" in form for form in per_sample)
+        has_peer = is_forward and suits and npu_operators.has_mindiesd(device)
+        return {"mindiesd": npu_operators.MindieAdaLayerNorm(_LAYER_EPS)} if has_peer else {}
+    if case.op == _GATED_NORM or (case.op == "gated_residual_ada_rms_norm" and is_forward):
+        return {npu_operators.PEER: functools.partial(_npu_gated_norm, case.op)}
+    if case.op.endswith("rms_norm"):
+        return {npu_operators.PEER: functools.partial(_ORACLES[case.op].function, rms_norm=npu_operators.rms_norm)}
+    return {}
 
 
 def _other_peers(case: Case, device: torch.device) -> dict[str, Function]:
@@ -129,9 +154,8 @@ def _other_peers(case: Case, device: torch.device) -> dict[str, Function]:
     is_plain_norm = case.op in ("ada_layer_norm", "ada_rms_norm")
     if device.type == "cuda" and is_plain_norm and importlib.util.find_spec("liger_kernel"):
         functions["liger"] = functools.partial(_liger, case.op)
-    is_adaln = case.op == "ada_layer_norm" and "backward" not in case.options
-    if device.type == "npu" and is_adaln and importlib.util.find_spec("mindiesd"):
-        functions["mindiesd"] = _mindiesd
+    if npu_operators.can_run(device):
+        functions |= _npu_peers(case, device)
     return functions
 
 

@@ -5,17 +5,21 @@ A table may be "half" as wide as what turns, "stepped" as a complex one is, "per
 "layer", "no-norm" and "halves". The settings are `rotary_dim`, and `start`, before which no token turns.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fused_ops_autotune.cases import npu_operators
 from fused_ops_autotune.cases.base import FLOATS, Case, label_of, with_backward
 from fused_ops_autotune.cases.family import Call, form_in, names_in
 from fused_ops_autotune.cases.rows import (
     Arguments,
+    Function,
     Oracle,
     Random,
+    RmsNorm,
     RowFamily,
     RowTrial,
     Shape,
@@ -23,6 +27,7 @@ from fused_ops_autotune.cases.rows import (
     as_recorded,
     joined_shape,
     own_kernel,
+    plain_rms_norm,
 )
 from torch import Tensor
 
@@ -43,12 +48,14 @@ _TABLE_LAYOUTS = (
 )
 
 
-def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, norm: str | None) -> Tensor:
+def _normalised(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, norm: str | None, rms_norm: RmsNorm
+) -> Tensor:
     is_across = any(one is not None and len(one) != x.shape[-1] for one in (weight, bias))
     rows = x.flatten(2) if is_across else x
     weight, bias = (None if one is None else one.to(x.dtype) for one in (weight, bias))
     if norm == "rms":
-        rows = F.rms_norm(rows, rows.shape[-1:], weight, eps)
+        rows = rms_norm(rows, weight, eps)
     elif norm == "layer":
         rows = F.layer_norm(rows, rows.shape[-1:], weight, bias, eps)
     return rows.reshape(x.shape)
@@ -62,8 +69,6 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     else:
         first, second = x.chunk(2, -1)
         partners = torch.cat([-second, first], -1)
-    if cos.shape[-1] != x.shape[-1]:
-        cos, sin = (one.repeat_interleave(2, -1) if interleaved else torch.cat([one, one], -1) for one in (cos, sin))
     return (x * cos + partners * sin).to(x.dtype)
 
 
@@ -78,16 +83,20 @@ def _norm_rope(
     interleaved: bool = True,
     rotary_dim: int | None = None,
     start: int = 0,
+    rms_norm: RmsNorm = plain_rms_norm,
+    rotated: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = _rotated,
 ) -> Tensor:
     streams = x if isinstance(x, tuple) else (x,)
     weights, biases = (one if isinstance(one, tuple) else (one,) * len(streams) for one in (weight, bias))
-    normalised = [_normalised(*one, eps, norm) for one in zip(streams, weights, biases, strict=True)]
+    normalised = [_normalised(*one, eps, norm, rms_norm) for one in zip(streams, weights, biases, strict=True)]
     out = torch.cat(normalised, 1) if len(streams) > 1 else normalised[0]
     if cos is None or sin is None:
         return out
     cos, sin = (table if table.dim() == 4 else table[None, :, None] for table in (cos, sin))
     stop, rotary_dim = start + cos.shape[1], rotary_dim or out.shape[-1]
-    turned = _rotated(out[:, start:stop, :, :rotary_dim], cos, sin, interleaved)
+    if cos.shape[-1] != rotary_dim:
+        cos, sin = (one.repeat_interleave(2, -1) if interleaved else torch.cat([one, one], -1) for one in (cos, sin))
+    turned = rotated(out[:, start:stop, :, :rotary_dim], cos, sin, interleaved)
     if rotary_dim < out.shape[-1]:
         turned = torch.cat([turned, out[:, start:stop, :, rotary_dim:]], -1)
     if start:
@@ -98,6 +107,15 @@ def _norm_rope(
 def _copied(x: _PerStream, **_: Any) -> Tensor:
     """Only moves x to a new tensor, which is the least that any implementation does."""
     return torch.cat(x, 1) if isinstance(x, tuple) else x.clone()
+
+
+def _other_peers(case: Case, device: torch.device) -> dict[str, Function]:
+    functions: dict[str, Function] = {} if "backward" in case.options else {"copy": _copied}
+    has_rms_norm = not {"layer", "no-norm"} & set(case.options)
+    if npu_operators.can_run(device) and (has_rms_norm or "cos" in dict(case.operands)):
+        theirs = functools.partial(_norm_rope, rms_norm=npu_operators.rms_norm, rotated=npu_operators.rotated)
+        functions[npu_operators.PEER] = theirs
+    return functions
 
 
 def _start(case: Case) -> int:
@@ -277,7 +295,7 @@ FAMILY = RowFamily(
     first_tokens=lambda case: {"last_x": case.shapes[0][1], "cos": _start(case), "sin": _start(case)},
     kernels=_kernels,
     bytes_spared=_bytes_spared,
-    other_peers=lambda case, device: {} if "backward" in case.options else {"copy": _copied},
+    other_peers=_other_peers,
     workloads=_SHAPES,
     first_workloads=tuple(_SHAPES),
     cases_at=lambda workload, shape, dtype, with_unused: with_backward([_workload_case(workload, shape, dtype)]),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from fused_ops_autotune.cases import accuracy
 from fused_ops_autotune.cases.base import DTYPES, Case, Peers, Trial, with_backward
 from fused_ops_autotune.cases.family import Call, Family, names_in
@@ -23,6 +24,7 @@ Tensors = dict[str, Tensor]
 Arguments = dict[str, Any]  # of a public function, by keyword
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
 Random = Callable[[Sequence[int], str], Tensor]  # makes a tensor of that shape and dtype
+RmsNorm = Callable[[Tensor, Tensor | None, float], Tensor]  # takes x, a weight and eps. A peer may bring its own
 
 
 class Oracle(NamedTuple):
@@ -31,6 +33,10 @@ class Oracle(NamedTuple):
     function: Function  # with the arguments and the results of the public function
     results: tuple[str, ...] = ("out",)
     stored: str | None = None  # a result whose rounded value the others depend on. `function` then takes it as `stored`
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
 
 
 def joined_shape(case: Case) -> Shape:
