@@ -16,6 +16,7 @@ NEWEST := .venvs/newest
 OLD_TRITON := .venvs/triton-3.6
 WINDOWS_TRITON := .venvs/triton-3.8
 OLD_DIFFUSERS := .venvs/diffusers-0.35
+NPU_WHEELS := .venvs/npu-wheels
 # Ascend's older compilers, which OLD_ASCEND uses. ASCEND has its own inside.
 NPU_IRS := 1.0.0 1.1.0 1.2.0
 bishengir = $(abspath .venvs)/npu-ir-$(1)/ascendnpuir/bin
@@ -105,7 +106,7 @@ TWO_AT_A_TIME := --jobs=2 --keep-going --output-sync --no-print-directory IN_CI=
   OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
 # In this order, one core installs what needs no lock while the other makes the development environment.
 ALL_READY := $(DEV)/ready $(OLD_TRITON)/ready $(WINDOWS_TRITON)/ready $(OLD_DIFFUSERS)/ready $(ASCEND_READY) \
-  $(OLDEST)/ready $(NEWEST)/ready
+  $(NPU_WHEELS)/ready $(OLDEST)/ready $(NEWEST)/ready
 
 # The environments come first, since make would pass over a long part whose environment is not ready yet. For the same
 # reason, the pip that most of them need comes before them.
@@ -132,8 +133,8 @@ ci/patch: $(DEV)/ready
 ci/graphs: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) tests/models tests/trainers $(addprefix --ignore=,$(PATCH_TESTS))
 
-ci/tools: $(DEV)/ready
-	$(DEV)/bin/python $(PYTEST) tests/tools
+ci/tools: $(DEV)/ready $(NPU_WHEELS)/ready
+	NPU_WHEELS=$(abspath $(NPU_WHEELS)) $(DEV)/bin/python $(PYTEST) tests/tools
 
 ci/integration: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
@@ -288,6 +289,11 @@ $(OLD_DIFFUSERS)/ready: | .venvs/pip/ready
 # Only the wheel's programs are used, so any Python can take the wheel for 3.11.
 .venvs/npu-ir-%/ready: | .venvs/pip/ready
 	$(INSTALL_IN_FOLDER) --python-version 3.11 ascendnpu-ir==$*
+	touch $@
+
+# The peers on an NPU. A test reads their files, and nothing imports them.
+$(NPU_WHEELS)/ready: | .venvs/pip/ready
+	$(INSTALL_IN_FOLDER) --python-version 3.11 torch-npu==2.13.0 mindiesd==3.4.1
 	touch $@
 
 # Tools that read the source need the command's folder under its installed name.
