@@ -20,11 +20,11 @@ from fused_ops.rows.operator import RowOperator
 @functools.cache
 def launcher(operator: RowOperator) -> Callable[..., Any]:
     """Returns a function that is called as the operator's op is. It costs less, and has a second derivative."""
-    count, has_one_result = len(operator.arguments), len(operator.results) == 1
+    has_one_result = len(operator.results) == 1
 
     def launch(*arguments: Any) -> Any:
-        operands = operator.operands(**dict(zip(operator.arguments, arguments, strict=False)))
-        results = call(operator, operands, arguments[count:], has_second_derivative=True)
+        operands, settings = operator.unpacked(arguments)
+        results = call(operator, operands, settings, has_second_derivative=True)
         return results[0] if has_one_result else results
 
     launch.__name__ = launch.__qualname__ = operator.name

@@ -1,5 +1,6 @@
 """A row operator as torch.library ops with their autograd, and the way from a public function to those."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fused_ops import torch_internals
 from fused_ops.rows.launching import backward, forward, incoming
-from fused_ops.rows.operands import Output, Outputs, Record, Settings, given, metas_of
+from fused_ops.rows.operands import Output, Outputs, Record, Settings, metas_of
 from fused_ops.rows.operator import RowOperator, Tensors
 from fused_ops.runtime.registration import (
     Op,
@@ -43,7 +44,7 @@ def _register_backward(operator: RowOperator) -> None:
     def fake(*arguments: Any) -> list[Tensor]:
         tensors, wanted, settings = unpacked(arguments)
         operator.check_backward(operator.backward_inputs._make(metas_of(tensors)), wanted, settings)
-        return [incoming(tensors).new_empty(output.shape, dtype=output.dtype) for output in wanted.values()]
+        return [output.allocate(incoming(tensors)) for output in wanted.values()]
 
     parameters = [f"Tensor? {name}" for name in inputs]
     parameters += [f"SymInt[]? {name}_shape, ScalarType? {name}_dtype" for name in operator.arguments]
@@ -58,62 +59,72 @@ def _through_the_op(operator: RowOperator, inputs: Record, wanted: Outputs, sett
 
 
 def _save(ctx: _Context, operator: RowOperator, operands: Record, results: Tensors, settings: Settings) -> None:
+    operator.check_constants(operands)
     ctx.operator, ctx.settings, ctx.has_second_derivative = operator, settings, False
-    ctx.wanted = {name: Output(one.shape, one.dtype) for name, one in given(operands).items() if one.requires_grad}
+    ctx.wanted = {
+        name: Output(tensor.shape, tensor.dtype)
+        for name, tensor in zip(operands._fields, operands, strict=True)
+        if tensor is not None and tensor.requires_grad
+    }
     ctx.save_for_backward(*operator.saved(operands, results, ctx.wanted))
-    ctx.mark_non_differentiable(*[results[name] for name in operator.statistics])
     ctx.set_materialize_grads(False)
 
 
-def _is_batched(gradient: Tensor | None) -> bool:
-    """Returns whether vmap has given the gradient a hidden dimension, as in `jacobian(..., vectorize=True)`."""
-    return gradient is not None and torch_internals.is_batched(gradient)
+def _compute(ctx: _Context, is_batched: bool, operator: RowOperator, inputs: Record, wanted: Outputs) -> Tensors:
+    """Computes the wanted gradients: directly, through the op, or by the formula."""
+    settings, builds_a_graph = ctx.settings if operator.settings else (), torch.is_grad_enabled()
+    if not wanted:
+        return {}
+    if builds_a_graph and is_batched and not ctx.has_second_derivative:
+        _refuse_second_derivative()
+    if is_batched or (builds_a_graph and ctx.has_second_derivative):
+        values = operator.gradient_formula(inputs, wanted, settings)
+        return {name: values[name].to(output.dtype) for name, output in wanted.items()}
+    if not builds_a_graph and is_unobserved(inputs):
+        return backward(operator, inputs, wanted, settings)
+    return _through_the_op(operator, inputs, wanted, settings)
+
+
+def _any_is_batched(gradients: Sequence[Tensor | None]) -> bool:
+    """Returns whether vmap has given a gradient a hidden dimension, as in `jacobian(..., vectorize=True)`."""
+    for gradient in gradients:  # noqa: SIM110 (a generator takes longer)
+        if gradient is not None and torch_internals.is_batched(gradient):
+            return True
+    return False
 
 
 def _gradients(ctx: _Context, of_results: Sequence[Tensor | None]) -> Tensors:
     """Returns the wanted gradients by their operands' names."""
-    builds_a_graph, is_batched = torch.is_grad_enabled(), any(map(_is_batched, of_results))
-
-    def compute(operator: RowOperator, inputs: Record, wanted: Outputs) -> Tensors:
-        settings = ctx.settings if operator.settings else ()
-        if not wanted:
-            return {}
-        if builds_a_graph and is_batched and not ctx.has_second_derivative:
-            _refuse_second_derivative()
-        if is_batched or (builds_a_graph and ctx.has_second_derivative):
-            values = operator.gradient_formula(inputs, wanted, settings)
-            return {name: values[name].to(output.dtype) for name, output in wanted.items()}
-        if not builds_a_graph and is_unobserved(inputs):
-            return backward(operator, inputs, wanted, settings)
-        return _through_the_op(operator, inputs, wanted, settings)
-
     operator: RowOperator = ctx.operator
-    named = zip(operator.results, of_results, strict=True)
-    used = {f"d_{name}": gradient for name, gradient in named if name not in operator.statistics}
-    return operator.gradients(operator.backward_inputs._make(ctx.saved_tensors)._replace(**used), ctx.wanted, compute)
+    inputs = operator.with_incoming(ctx.saved_tensors, of_results)
+    return operator.gradients(inputs, ctx.wanted, functools.partial(_compute, ctx, _any_is_batched(of_results)))
 
 
 _Operator = TypeVar("_Operator", bound=RowOperator)
 _OPS: dict[str, Op] = {}
+_Options = tuple[
+    RowOperator, Settings, bool, bool
+]  # the other arguments of `call`, as one input for autograd to pass over
 
 
 class _EagerFunction(torch.autograd.Function):
     """Gives the registered ops' autograd, without the dispatcher's cost."""
 
     @staticmethod
-    def forward(
-        ctx: Any, operator: RowOperator, settings: Settings, has_second_derivative: bool, *tensors: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, options: _Options, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        operator, settings, with_stats, has_second_derivative = options
         operands = operator.operands._make(tensors)
-        operator.check_constants(operands)
-        results = forward(operator, operands, settings, with_stats=True)
+        results = forward(operator, operands, settings, True)
         _save(ctx, operator, operands, results, settings)
         ctx.has_second_derivative = has_second_derivative
+        if not with_stats:  # autograd takes time over each result
+            return tuple(results.values())[: len(operator.differentiable_results)]
+        ctx.mark_non_differentiable(*[results[name] for name in operator.statistics])
         return tuple(results.values())
 
     @staticmethod
     def backward(ctx: Any, *of_results: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *map(_gradients(ctx, of_results).get, ctx.operator.operands._fields)
+        return None, *map(_gradients(ctx, of_results).get, ctx.operator.operands._fields)
 
 
 def _schema(operator: RowOperator) -> str:
@@ -129,28 +140,24 @@ def register_operator(operator: _Operator, with_backward: bool = True) -> _Opera
 
     An operator whose `gradients` are all another's needs no op for its backward.
     """
-    has_one_result, tensor_count = len(operator.results) == 1, len(operator.arguments)
-
-    def unpacked(arguments: Sequence[Any]) -> tuple[Record, Settings]:
-        operands = operator.operands(**dict(zip(operator.arguments, arguments, strict=False)))
-        return operands, tuple(arguments[tensor_count:])
+    has_one_result = len(operator.results) == 1
 
     def returned(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
         return results[0] if has_one_result else tuple(results)
 
     def implementation(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        return returned(list(forward(operator, *unpacked(arguments), with_stats=True).values()))
+        return returned(list(forward(operator, *operator.unpacked(arguments), with_stats=True).values()))
 
     def fake(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        operands, settings = unpacked(arguments)
+        operands, settings = operator.unpacked(arguments)
         outputs = operator.outputs(operator.operands._make(metas_of(operands)), settings)
         return returned([operator.new_result(operands[0], output) for output in outputs.values()])
 
     def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        operands, settings = unpacked(inputs)
-        operator.check_constants(operands)
+        operands, settings = operator.unpacked(inputs)
         results = dict(zip(operator.results, (output,) if has_one_result else output, strict=True))
         _save(ctx, operator, operands, results, settings)
+        ctx.mark_non_differentiable(*[results[name] for name in operator.statistics])
 
     def backward(ctx: Any, *of_results: Tensor | None) -> tuple[Tensor | None, ...]:
         return *map(_gradients(ctx, of_results).get, operator.arguments), *[None] * len(operator.settings)
@@ -186,7 +193,7 @@ def call(
             if getattr(operands, name) is None:
                 operator.check_types(operands)
         if needs_gradient(operands):
-            return _EagerFunction.apply(operator, settings, has_second_derivative, *operands)
+            return _EagerFunction.apply((operator, settings, with_stats, has_second_derivative), *operands)
         return tuple(forward(operator, operands, settings, with_stats).values())
     operator.check_types(operands)
     tensors = [getattr(operands, name) for name in operator.arguments]

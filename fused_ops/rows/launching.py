@@ -1,16 +1,18 @@
 """Runs the forward and the backward of any row operator, with a cached plan or with the plain formula."""
 
+import dataclasses
 import functools
 
 import torch
 from torch import Tensor
 
 from fused_ops.errors import ArgumentError
-from fused_ops.rows.operands import MetasKey, Output, Outputs, Record, Settings, given, key_of, metas_in, with_copies
+from fused_ops.rows.operands import Copy, Output, Outputs, Record, Settings, given, is_contiguous, with_copies
 from fused_ops.rows.operator import RowOperator, Tensors
 from fused_ops.rows.plans import RowPlan
+from fused_ops.rows.reading import Description, read
 from fused_ops.rows.reductions import SUM_SLOTS
-from fused_ops.runtime import memory, shape_log
+from fused_ops.runtime import shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
 from fused_ops.runtime.plans import LaunchContext
 from fused_ops.runtime.scope import context_for
@@ -18,10 +20,10 @@ from fused_ops.runtime.scope import context_for
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(
-    operator: RowOperator, key: MetasKey, settings: Settings, with_stats: bool, context: LaunchContext
+    operator: RowOperator, description: Description, settings: Settings, with_stats: bool, context: LaunchContext
 ) -> tuple[Outputs, RowPlan | None]:
     """Returns the results' shapes and dtypes, and the plan. Empty input and the torch backend have no plan."""
-    metas = operator.operands._make(metas_in(key))
+    metas = operator.operands._make(description.metas)
     outputs = operator.outputs(metas, settings)
     outputs = {name: output for name, output in outputs.items() if with_stats or name not in operator.statistics}
     if 0 in outputs[operator.results[0]].shape:
@@ -52,12 +54,11 @@ def forward(
     lead = operands[0]
     context = context_for(lead.device)
     try:
-        operands = memory.all_readable(operator.labels_in_order, operands, context.executor)
-        key = key_of(operands)
+        operands, description = read(operator.labels_in_order, operands, context.executor)
     except (RuntimeError, ArgumentError):  # sparse and nested tensors have no strides, and deserve their own message
         operator.check_types(operands)
         raise
-    outputs, plan = _plan_forward(operator, key, settings, with_stats, context)
+    outputs, plan = _plan_forward(operator, description, settings, with_stats, context)
     results = {}
     for name, output in outputs.items():
         if name == "out" and out is not None:
@@ -80,40 +81,49 @@ def forward(
 
 def incoming(inputs: Record) -> Tensor:
     """Returns the gradient of the first result that has one."""
-    return next(tensor for tensor in inputs if tensor is not None)
+    for tensor in inputs:
+        if tensor is not None:
+            return tensor
+    raise ArgumentError("a backward needs the gradient of a result")
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_backward(
     operator: RowOperator,
-    key: MetasKey,
+    description: Description,
     gradients: tuple[tuple[str, Output], ...],
     settings: Settings,
     context: LaunchContext,
 ) -> RowPlan | None:
     """Returns None for empty input, and on the torch backend."""
-    metas, wanted = operator.backward_inputs._make(metas_in(key)), dict(gradients)
+    metas, wanted = operator.backward_inputs._make(description.metas), dict(gradients)
     operator.check_backward(metas, wanted, settings)
     if 0 in incoming(metas).shape or not context.backend.has_kernels:
         return None
     if shape_log.is_on() and (call := operator.recorded_backward(metas, wanted, settings)):
         shape_log.note(call)
-    return operator.plan_backward(metas, wanted, settings, context)
+    plan = operator.plan_backward(metas, wanted, settings, context)
+    # The kernels take no strides for the statistics, which a hook on saved tensors may have laid out anew.
+    scattered = {
+        name: Copy(meta.shape, meta.shape, meta.dtype)
+        for name, meta in given(metas).items()
+        if name in operator.statistics and not is_contiguous(meta)
+    }
+    return dataclasses.replace(plan, copies={**plan.copies, **scattered})
 
 
 def _launch_backward(
-    operator: RowOperator, plan: RowPlan, inputs: Record, wanted: Outputs, settings: Settings
+    operator: RowOperator, plan: RowPlan, inputs: Record, wanted: Outputs, settings: Settings, lead: Tensor
 ) -> dict[str, Tensor]:
-    lead, reductions = incoming(inputs), plan.reductions
-    totals, destinations = {}, {}
+    reductions, totals, destinations = plan.reductions, {}, {}
     sum_pointers: list[Tensor | None] = []
     for name, gradient in wanted.items():
         reduction = reductions.get(name)
         total = gradient if reduction is None else reduction.total
-        totals[name] = destinations[name] = lead.new_empty(total.shape, dtype=total.dtype)
+        totals[name] = destinations[name] = total.allocate(lead)
         plan.context.executor.prepare_output(totals[name])
         if reduction is not None and reduction.partials:
-            destinations[name] = lead.new_empty(reduction.partials, dtype=torch.float32)
+            destinations[name] = lead.new_empty(*reduction.partials, dtype=torch.float32)
             sum_pointers += [destinations[name], totals[name]]
     inputs = with_copies(inputs, plan.copies)
     launch(plan, *operator.backward_pointers(inputs, destinations, settings))
@@ -132,12 +142,10 @@ def backward(operator: RowOperator, inputs: Record, wanted: Outputs, settings: S
     """Returns the wanted gradients in their order."""
     lead = incoming(inputs)
     context = context_for(lead.device)
-    inputs = memory.all_readable(inputs._fields, inputs, context.executor)
-    statistics = {name: tensor.contiguous() for name, tensor in given(inputs).items() if name in operator.statistics}
-    inputs = inputs._replace(**statistics)
-    plan = _plan_backward(operator, key_of(inputs), tuple(wanted.items()), settings, context)
+    inputs, description = read(inputs._fields, inputs, context.executor)
+    plan = _plan_backward(operator, description, tuple(wanted.items()), settings, context)
     if plan is not None:
-        return _launch_backward(operator, plan, inputs, wanted, settings)
+        return _launch_backward(operator, plan, inputs, wanted, settings, lead)
 
     gradients = {name: lead.new_zeros(output.shape, dtype=output.dtype) for name, output in wanted.items()}
     if lead.numel() and announce_torch(operator.backward_kernel):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fused_ops.backends.base import Backend
 from fused_ops.checks import dtype_name
+from fused_ops.runtime.addresses import contiguous_strides
 from fused_ops.sizes import power_of_two_below
 
 Record = Any  # an operator's named tuple, of tensors or of their `Meta`. An absent one is None
@@ -26,20 +27,8 @@ class Meta(NamedTuple):
     device: torch.device
 
 
-# The fields of a Meta for each tensor. A cached plan is found by these, since bare tuples take half as long to make.
-MetasKey = tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device] | None, ...]
-
-
-def key_of(tensors: Iterable[Tensor | None]) -> MetasKey:
-    return tuple([None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-
-
-def metas_in(key: MetasKey) -> list[Meta | None]:
-    return [None if fields is None else Meta(*fields) for fields in key]
-
-
-def metas_of(tensors: Iterable[Tensor | None]) -> list[Meta | None]:
-    return metas_in(key_of(tensors))
+def metas_of(tensors: Iterable[Tensor | None]) -> tuple[Meta | None, ...]:
+    return tuple([None if one is None else Meta(one.shape, one.stride(), one.dtype, one.device) for one in tensors])
 
 
 class Output(NamedTuple):
@@ -47,6 +36,10 @@ class Output(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def allocate(self, like: Tensor) -> Tensor:
+        """Returns a new contiguous tensor on the other's device. torch reads loose sizes twice as fast as a tuple."""
+        return like.new_empty(*self.shape, dtype=self.dtype)
 
 
 Outputs = Mapping[str, Output]  # results by their names, and gradients by their operands'
@@ -75,6 +68,11 @@ def is_per_token(x_shape: Sequence[int], shape: Sequence[int]) -> bool:
 
 def is_transposed(meta: Meta) -> bool:
     return meta.strides[-2] == 1 and meta.strides[-1] > 1 and min(meta.shape[-2:]) > 1
+
+
+def is_contiguous(meta: Meta) -> bool:
+    dims = zip(meta.shape, meta.strides, contiguous_strides(meta.shape), strict=True)
+    return all(size == 1 or stride == contiguous for size, stride, contiguous in dims)
 
 
 def transposed_order(rank: int) -> tuple[int, ...]:

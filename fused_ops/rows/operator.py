@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -37,6 +38,27 @@ class RowOperator(abc.ABC):
     def __post_init__(self) -> None:
         self.labels = {name: self.labels.get(name, name) for name in self.operands._fields}
         self.labels_in_order = tuple(self.labels.values())
+        self.differentiable_results = tuple(name for name in self.results if name not in self.statistics)
+        # Places are worked out here, since a warm call has no time to look up names.
+        fields = self.operands._fields
+        self._argument_places = [self.arguments.index(name) if name in self.arguments else -1 for name in fields]
+        self._incoming_places = [
+            self.backward_inputs._fields.index(f"d_{name}") for name in self.differentiable_results
+        ]
+        self._differentiable_operands = [name for name in fields if name not in self.constants]
+
+    def unpacked(self, arguments: Sequence[Any]) -> tuple[Record, Settings]:
+        """Returns the operands and the settings among the arguments of its op."""
+        padded = *arguments, None
+        operands = self.operands._make([padded[place] for place in self._argument_places])
+        return operands, tuple(arguments[len(self.arguments) :])
+
+    def with_incoming(self, saved: Sequence[Tensor | None], of_results: Sequence[Tensor | None]) -> Record:
+        """Returns the backward's inputs: what was saved, with the results' gradients in their places."""
+        inputs = list(saved)
+        for number, place in enumerate(self._incoming_places):
+            inputs[place] = of_results[number]
+        return self.backward_inputs._make(inputs)
 
     @abc.abstractmethod
     def outputs(self, metas: Record, settings: Settings) -> Outputs:
@@ -61,7 +83,7 @@ class RowOperator(abc.ABC):
         """Returns the call as a shapes file has it."""
 
     def new_result(self, lead: Tensor, output: Output) -> Tensor:
-        return lead.new_empty(output.shape, dtype=output.dtype)
+        return output.allocate(lead)
 
     def forward_pointers(self, operands: Record, results: Tensors, settings: Settings) -> Pointers:
         return (*operands, *map(results.get, self.results))
@@ -70,12 +92,12 @@ class RowOperator(abc.ABC):
         """Fills whatever the forward kernel leaves of the results."""
 
     def backward_pointers(self, inputs: Record, gradients: Tensors, settings: Settings) -> Pointers:
-        return (*inputs, *[gradients.get(name) for name in self.operands._fields if name not in self.constants])
+        return (*inputs, *map(gradients.get, self._differentiable_operands))
 
     # What follows suits an operator that has one result besides its statistics, and that saves all its operands.
 
     def saved(self, operands: Record, results: Tensors, wanted: Collection[str]) -> Record:
-        tensors = operands._asdict() | dict(results)
+        tensors = dict(zip(operands._fields, operands, strict=True), **results)
         return self.backward_inputs._make(map(tensors.get, self.backward_inputs._fields))
 
     def operands_in(self, inputs: Record) -> Record:

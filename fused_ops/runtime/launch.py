@@ -6,7 +6,6 @@ from typing import ParamSpec, TypeVar
 
 from torch import Tensor
 
-from fused_ops.backends.calls import Pointers
 from fused_ops.errors import warn_once
 from fused_ops.runtime import lookup, scope
 from fused_ops.runtime.plans import Launch, Plan
@@ -37,27 +36,26 @@ def replanning(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     return until_it_compiles
 
 
-def _run(plan: Plan, pointers: Pointers) -> None:
-    executor = plan.context.executor
-    try:
-        executor.run(plan.call, pointers)
-    except Exception as error:
-        if plan.source not in lookup.STORED_SOURCES or not executor.is_compile_error(error):
-            raise
-        table = lookup.tables_for(plan.context)[plan.source]
-        warn_once(
-            f"the config {plan.report.config} for {plan.kernel.name}, from {table.path}, does not compile "
-            f"here, so the next source is used. Run `fused-ops tune --retune`. {str(error)[-300:]}"
-        )
-        lookup.reject(plan)
-        raise _Replan from error
+def _reject(plan: Plan, error: Exception) -> None:
+    table = lookup.tables_for(plan.context)[plan.source]
+    warn_once(
+        f"the config {plan.report.config} for {plan.kernel.name}, from {table.path}, does not compile "
+        f"here, so the next source is used. Run `fused-ops tune --retune`. {str(error)[-300:]}"
+    )
+    lookup.reject(plan)
 
 
 def launch(plan: Plan, *pointers: Tensor | None) -> None:
     """If the kernel is tunable, call this under `replanning`."""
     current = scope.current()
     if not current.dry_run:
-        _run(plan, pointers)
+        try:
+            plan.context.executor.run(plan.call, pointers)
+        except Exception as error:
+            if plan.source not in lookup.STORED_SOURCES or not plan.context.executor.is_compile_error(error):
+                raise
+            _reject(plan, error)
+            raise _Replan from error
     for record in current.records:
         record.append(plan.report)
     if current.observer is not None:

@@ -6,7 +6,7 @@ makes zero tensors with no memory, a negated view holds the other sign, and a wr
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from fused_ops import torch_internals
 from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
 from fused_ops.runtime.addresses import span
-
-_Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 
 def check(name: str, tensor: Tensor, written: bool = False) -> None:
@@ -72,17 +70,27 @@ def readable(name: str, tensor: Tensor, executor: Backend | None = None) -> Tens
     return plain_copy(tensor) if needs_copy(tensor, executor) else tensor
 
 
-def all_readable(names: Sequence[str], tensors: _Record, executor: Backend) -> _Record:
-    """Applies `readable` to each field of a named tuple, at less cost when none needs a copy."""
-    given, any_is_lazy = [], False
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            check(names[index], tensor)
-            any_is_lazy |= is_lazy(tensor)
-            given.append(tensor)
-    if not any_is_lazy and not executor.in_private_formats(given):
-        return tensors
-    return type(tensors)(*[plain_copy(t) if t is not None and needs_copy(t, executor) else t for t in tensors])
+class Extent(NamedTuple):
+    """Holds what `check` works out from a tensor's metadata."""
+
+    itemsize: int
+    span_bytes: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> "Extent":
+        return cls(dtype.itemsize, span(shape, strides) * dtype.itemsize)
+
+
+def all_fit(tensors: Sequence[Tensor], extents: Sequence[Extent]) -> bool:
+    """Returns whether each tensor lies inside a storage that has memory, as most do, and so passes `check`."""
+    try:
+        for tensor, (itemsize, span_bytes) in zip(tensors, extents):  # noqa: B905 (a strict one takes longer)
+            offset = tensor.storage_offset() * itemsize
+            if span_bytes and (tensor.data_ptr() == offset or offset + span_bytes > len(tensor.untyped_storage())):
+                return False
+    except RuntimeError:
+        return False
+    return True
 
 
 def scalar_on(device: torch.device, name: str, tensor: Tensor | None) -> Tensor | None:

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from fused_ops import backends
 from fused_ops.backends.base import Target
 from fused_ops.backends.calls import Pointers
 from fused_ops.errors import ArgumentError, warn_once
+from fused_ops.runtime import environment
 from fused_ops.runtime.plans import Launch, LaunchContext, Overrides, Plan
 from fused_ops.runtime.specs import KERNELS
 
@@ -30,6 +30,8 @@ class Scope:
 
 _scope = contextvars.ContextVar("fused_ops_scope", default=Scope())  # noqa: B039 (it is frozen)
 current = _scope.get
+_backend_variable = environment.reader_of("FUSED_OPS_BACKEND")
+_config_dir_variable = environment.reader_of("FUSED_OPS_CONFIG_DIR")
 
 
 def is_dry_run() -> bool:
@@ -119,12 +121,12 @@ def _context(
 
 
 def requested_backend() -> str | None:
-    return current().backend or os.environ.get("FUSED_OPS_BACKEND")
+    return current().backend or _backend_variable()
 
 
 def context_for(device: torch.device) -> LaunchContext:
     scope = current()
-    return _context(device, requested_backend(), scope.target, scope.overrides, os.environ.get("FUSED_OPS_CONFIG_DIR"))
+    return _context(device, requested_backend(), scope.target, scope.overrides, _config_dir_variable())
 
 
 def forget_plans() -> None:

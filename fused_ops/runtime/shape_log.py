@@ -4,14 +4,15 @@ import os
 from pathlib import Path
 
 from fused_ops.errors import warn_once
-from fused_ops.runtime import json_files
+from fused_ops.runtime import environment, json_files
 from fused_ops.sizes import power_of_two_above
 
 FORMAT_VERSION = 1
+_record_variable = environment.reader_of("FUSED_OPS_RECORD")
 
 
 def is_on() -> bool:
-    return bool(os.environ.get("FUSED_OPS_RECORD"))
+    return bool(_record_variable())
 
 
 def _likeness(call: object) -> dict[str, object]:

@@ -108,6 +108,8 @@ def test_the_check_of_metadata_sees_every_difference():
     is_alike = internals.metadata_check([x])
     assert is_alike(torch.zeros(2, 2))
     assert not any(map(is_alike, [x.T, x.half(), x[:1], x.to("meta"), torch._neg_view(x), torch.nn.Parameter(x)]))
+    assert not any(map(is_alike, [torch._efficientzerotensor(2, 2), x.to_sparse(), None]))
+    assert not internals.metadata_check([x, x])(x, x)
 
 
 def test_subclass_overrides_can_be_switched_off():

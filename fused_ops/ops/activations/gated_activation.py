@@ -34,8 +34,7 @@ class _BackwardInputs(NamedTuple):
 def _gate_and_up(x: Any, up: Any, gate_first: bool) -> tuple[Any, Any]:
     if up is not None:
         return x, up
-    half = x.shape[-1] // 2
-    first, second = x[..., :half], x[..., half:]
+    first, second = x.tensor_split(2, -1)
     return (first, second) if gate_first else (second, first)
 
 

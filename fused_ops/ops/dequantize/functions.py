@@ -10,8 +10,9 @@ from fused_ops.checks import check_tensor, is_number
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.dequantize.formula import CODED, Operands, block_of, check_operands, check_result_dtype, formula
 from fused_ops.ops.dequantize.plans import KERNEL, plan_decoding, recorded
-from fused_ops.rows.operands import MetasKey, key_of, metas_in, with_copies
+from fused_ops.rows.operands import with_copies
 from fused_ops.rows.plans import RowPlan
+from fused_ops.rows.reading import Description, read
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.launch import announce_torch, launch, replanning
 from fused_ops.runtime.plans import LaunchContext
@@ -46,10 +47,14 @@ def scale_as_tensor(scale: Tensor | float | None, device: torch.device) -> Tenso
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    key: MetasKey, coding: torch.dtype, dtype: torch.dtype, block: tuple[int, ...] | None, context: LaunchContext
+    description: Description,
+    coding: torch.dtype,
+    dtype: torch.dtype,
+    block: tuple[int, ...] | None,
+    context: LaunchContext,
 ) -> RowPlan | None:
     """Checks the arguments, since anyone can call the op. Empty input and the torch backend have no plan."""
-    metas = Operands(*metas_in(key))
+    metas = Operands(*description.metas)
     check_operands(metas.codes._replace(dtype=coding), metas.scale, block)
     check_result_dtype(dtype)
     if 0 in metas.codes.shape:
@@ -67,9 +72,9 @@ def _run(weight: Tensor, scale: Tensor | None, dtype: torch.dtype, block: Sequen
     if coding.itemsize == 1 and coding.is_floating_point:
         memory.check("weight", weight)  # a view of freed memory would fail with torch's own error
         codes = weight.view(torch.int8)
-    operands = memory.all_readable(("weight", "scale"), Operands(codes, scale), context.executor)
-    plan = _plan(key_of(operands), coding, dtype, None if block is None else tuple(block), context)
-    out = codes.new_empty(codes.shape, dtype=dtype)
+    operands, description = read(("weight", "scale"), Operands(codes, scale), context.executor)
+    plan = _plan(description, coding, dtype, None if block is None else tuple(block), context)
+    out = codes.new_empty(*codes.shape, dtype=dtype)
     context.executor.prepare_output(out)
     if plan is not None:
         launch(plan, *with_copies(operands, plan.copies), out)

@@ -29,13 +29,20 @@ from fused_ops.runtime.plans import LaunchContext
 
 
 def _mean_and_rstd(statistics: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    if statistics is None or len(statistics) == 0:
+    count = 0 if statistics is None else statistics.shape[0]
+    if statistics is None or count == 0:
         return None, None
-    return statistics[0] if len(statistics) == 2 else None, statistics[-1]
+    if count == 1:  # a kernel takes only its address
+        return None, statistics
+    return statistics[0], statistics[1]
 
 
 def _tables(operands: Operands | BackwardInputs) -> Pointers:
     return (operands.cos, operands.sin) if plans.turns(operands) else (None, None)
+
+
+_read_in_forward = operator.attrgetter(*STREAMS, *WEIGHTS, *BIASES)
+_read_in_backward = operator.attrgetter("d_out", *STREAMS, *WEIGHTS)
 
 
 class _NormRope(RowOperator):
@@ -58,18 +65,18 @@ class _NormRope(RowOperator):
         return plans.plan(metas, wanted, Options(*settings), context)
 
     def forward_pointers(self, operands: Operands, results: Tensors, settings: Settings) -> Pointers:
-        read = [getattr(operands, name) for name in (*STREAMS, *WEIGHTS, *BIASES)]
+        read = _read_in_forward(operands)
         return *read, *_tables(operands), results["out"], *_mean_and_rstd(results.get("statistics"))
 
     def backward_pointers(self, inputs: BackwardInputs, gradients: Tensors, settings: Settings) -> Pointers:
-        read = [getattr(inputs, name) for name in ("d_out", *STREAMS, *WEIGHTS)]
+        read = _read_in_backward(inputs)
         written = map(gradients.get, (*STREAMS, *WEIGHTS, *BIASES))
         return *read, *_tables(inputs), *_mean_and_rstd(inputs.statistics), *written
 
     def saved(self, operands: Operands, results: Tensors, wanted: Collection[str]) -> BackwardInputs:
         """Without a norm, backward needs only the sizes of x."""
         saved = super().saved(operands, results, wanted)
-        if len(results["statistics"]):
+        if results["statistics"].shape[0]:
             return saved
         streams = {name: getattr(operands, name) for name in STREAMS}
         return saved._replace(**{name: x.new_empty(()).expand(x.shape) for name, x in streams.items() if x is not None})
