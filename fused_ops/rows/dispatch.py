@@ -59,7 +59,6 @@ def _through_the_op(operator: RowOperator, inputs: Record, wanted: Outputs, sett
 
 
 def _save(ctx: _Context, operator: RowOperator, operands: Record, results: Tensors, settings: Settings) -> None:
-    operator.check_constants(operands)
     ctx.operator, ctx.settings, ctx.has_second_derivative = operator, settings, False
     ctx.wanted = {
         name: Output(tensor.shape, tensor.dtype)
@@ -114,7 +113,8 @@ class _EagerFunction(torch.autograd.Function):
     def forward(ctx: Any, options: _Options, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         operator, settings, with_stats, has_second_derivative = options
         operands = operator.operands._make(tensors)
-        results = forward(operator, operands, settings, True)
+        operator.check_constants(operands)
+        results = forward(operator, operands, settings, with_stats=True)
         _save(ctx, operator, operands, results, settings)
         ctx.has_second_derivative = has_second_derivative
         if not with_stats:  # autograd takes time over each result
@@ -155,6 +155,7 @@ def register_operator(operator: _Operator, with_backward: bool = True) -> _Opera
 
     def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         operands, settings = operator.unpacked(inputs)
+        operator.check_constants(operands)
         results = dict(zip(operator.results, (output,) if has_one_result else output, strict=True))
         _save(ctx, operator, operands, results, settings)
         ctx.mark_non_differentiable(*[results[name] for name in operator.statistics])
