@@ -122,7 +122,8 @@ class Spending(NamedTuple):
         kept_bytes: The bytes of the results that were kept.
         kept: How many results were kept, of each kind: `"attention"` and `"product"`.
         not_needed: How many products were not computed again, since no gradient needs their results.
-        unsafe: How many results were computed again because later code wrote to them.
+        unsafe: How many results were not safe to keep: code wrote to them, the call wrote to its arguments, or they are
+            of a tensor subclass.
         saved_share: The share of the work of products and attention that the recomputation was spared.
     """
 
@@ -153,4 +154,4 @@ class Spending(NamedTuple):
         counts = f"{self.kept.get('attention', 0)} attentions and {self.kept.get('product', 0)} products"
         text = f"checkpoints kept {counts}, in {self.kept_bytes / 2**20:,.1f} MiB of {limit}"
         text += f"; {self.not_needed} products were not needed; {self.saved_share:.0%} of the recomputation was saved"
-        return text + (f"; {self.unsafe} results were overwritten, and so computed again" if self.unsafe else "")
+        return text + (f"; {self.unsafe} results were not safe to keep, and so computed again" if self.unsafe else "")

@@ -128,6 +128,7 @@ class Site:
         if is_needed and not checkpoint.budget.nbytes:
             return result
         if not all(type(one) in (Tensor, torch.nn.Parameter) for one in (*arguments, *results, *saved)):
+            entry.fate = UNSAFE  # a subclass may hide its memory, or communicate
             return result
         parts = [_as_a_view(one, arguments, self._kind == "product") for one in saved]
         if is_needed:

@@ -45,7 +45,8 @@ class _Call(NamedTuple):
 
 class _Path(NamedTuple):
     tracer: Any  # None for the user's own code
-    is_checkpointed: bool
+    is_checkpointed: bool = False  # by us
+    is_inside_ours: bool = False  # a checkpoint of ours was open around the call
 
 
 def _takes_a_checkpoint(mark: Mark, block: nn.Module) -> bool:
@@ -58,8 +59,8 @@ def _takes_a_checkpoint(mark: Mark, block: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _without_inner_checkpoints(call: _Call) -> Iterator[None]:
-    """Clears the flag by which the block's modules checkpoint their own methods. Those would run three times."""
-    members = guards.members(call.block)[1:] if call.mark.inner_kinds else []
+    """Clears the flag by which a block and its modules checkpoint their own methods. Those would run three times."""
+    members = guards.members(call.block) if call.mark.inner_kinds else [call.block]
     flagged = [vars(module) for module in members if vars(module).get(_FLAG) is True]
     for attributes in flagged:
         attributes[_FLAG] = False
@@ -143,7 +144,8 @@ class Paths:
 
     def _forward(self, call: _Call) -> Any:
         mark, block = call.mark, call.block
-        path = _Path(self._chosen(mark, block), is_checkpointed=_takes_a_checkpoint(mark, block))
+        is_inside_ours = checkpointing.running.now is not None
+        path = _Path(self._chosen(mark, block), _takes_a_checkpoint(mark, block), is_inside_ours)
         is_a_second_call = self._original in mark.logs
         mark.logs[self._original].note(path)
         if path.is_checkpointed:
@@ -158,13 +160,14 @@ class Paths:
     def _again(self, call: _Call, node: Any) -> Any:
         """Recomputes a forward inside backward, for a checkpoint that is around this call."""
         log = call.mark.logs[self._original]
-        path = log.path_before(node) or _Path(None, is_checkpointed=False)
+        path = log.path_before(node) or _Path(None)
         if path is PathLog.ANY:
             if call.mark.family.budget is not None:
                 call.mark.findings[Findings(obstacle=_REENTRANT)] = None
             tracer = self._chosen(call.mark, call.block)
-            log.note(_Path(tracer, is_checkpointed=False))  # for a checkpoint inside the reentrant one
+            log.note(_Path(tracer))  # for a checkpoint inside the reentrant one
             return self._on(tracer, call, is_again=False)
         if path.is_checkpointed:  # the checkpoint around it must again see nothing saved
             return self._checkpointed(path.tracer, call, Budget(0))[0]
-        return self._on(path.tracer, call, is_again=True)
+        with _without_inner_checkpoints(call) if path.is_inside_ours else contextlib.nullcontext():
+            return self._on(path.tracer, call, is_again=True)

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import fused_ops
 
@@ -98,6 +99,34 @@ def with_a_break(model):
     return model
 
 
+class FlaggedAttention(own.Attention):
+    def attend(self, x, angles):
+        return self.processor(self, x, angles)
+
+    def forward(self, x, angles):
+        if self.gradient_checkpointing:
+            return checkpoint(self.attend, x, angles, use_reentrant=False)
+        return self.attend(x, angles)
+
+
+class FlaggedBlock(own.Layers):
+    """Its forward names a module, as Z-Image's does, and so is traced and checkpointed whole."""
+
+    def __init__(self):
+        super().__init__(FlaggedAttention)
+        self.gradient_checkpointing = self.attention.gradient_checkpointing = True
+
+    def forward(self, x, time, angles):
+        if self.gradient_checkpointing:
+            return checkpoint(self.compute, x.to(self.up.weight.device), time, angles, use_reentrant=False)
+        return self.compute(x, time, angles)
+
+
+class UnflaggedBlock(FlaggedBlock):
+    def forward(self, x, time, angles):
+        return checkpoint(self.compute, x.to(self.up.weight.device), time, angles, use_reentrant=False)
+
+
 MODELS = {
     "full fine-tuning": denoiser,
     "adapters": lambda: with_adapters(denoiser()),
@@ -106,6 +135,7 @@ MODELS = {
     "adapters and a graph break": lambda: with_a_break(with_adapters(denoiser())),
     "diffusers' style": lambda: denoiser(reentrant=False),
     "kohya's style": lambda: denoiser(functools.partial(own.SelfCheckpointingBlock, own.SelfCheckpointingAttention)),
+    "nested flags": lambda: denoiser(FlaggedBlock),
 }
 
 
@@ -134,7 +164,7 @@ def test_frozen_first_blocks_keep_nothing():
     assert spending.kept["attention"] == 2
 
 
-@pytest.mark.parametrize("name", ["frozen", "diffusers' style", "kohya's style"])
+@pytest.mark.parametrize("name", ["frozen", "diffusers' style", "kohya's style", "nested flags"])
 def test_the_budget_holds_and_is_spent_in_order_and_nothing_runs_three_times(name):
     model, statistics = MODELS[name]().requires_grad_(False), 2 * own.HEADS * TOKENS * 4
     attention, seen = STREAM + statistics, []
@@ -214,12 +244,23 @@ def test_a_reentrant_checkpoint_stays_and_the_report_says_so():
     assert "use_reentrant=False" in str(fused_ops.patch(model))
 
 
+def test_a_checkpoint_with_no_flag_around_one_that_has_a_flag():
+    assert_nothing_changes(denoiser(UnflaggedBlock), budgets=[0, math.inf])
+
+
+def test_results_of_a_tensor_subclass_are_computed_again_and_reported():
+    class Tagged(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    tagged = torch.compiler.disable(lambda q: q.as_subclass(Tagged))
+    model = attending_with(lambda q, k, v: FlashAttention.apply(tagged(q), k, v))
+    assert assert_nothing_changes(model, budgets=[math.inf]).unsafe == 2
+
+
 def test_a_checkpoint_around_several_blocks_and_other_work():
     class Grouped(own.Denoiser):
         def forward(self, *given):
-            return torch.utils.checkpoint.checkpoint(
-                lambda: super(Grouped, self).forward(*given).sin(), use_reentrant=False
-            )
+            return checkpoint(lambda: super(Grouped, self).forward(*given).sin(), use_reentrant=False)
 
     assert_nothing_changes(Grouped().to(DEVICE), budgets=[0, math.inf])
 
@@ -282,7 +323,7 @@ def test_a_result_that_is_overwritten_is_computed_again_and_reported():
     model = attending_with(lambda q, k, v: F.scaled_dot_product_attention(q.mul_(2), k, v))
     spending = assert_nothing_changes(model)
     assert spending.unsafe == 2
-    assert "2 results were overwritten" in str(spending)
+    assert "2 results were not safe to keep" in str(spending)
 
 
 class ScalingAttention(torch.autograd.Function):

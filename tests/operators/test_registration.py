@@ -111,6 +111,11 @@ def test_opcheck_every_other_op():
         accumulating.step()
         torch.ops.fused_ops._check_outputs(*lists(1), ["out[0]", "out[1]"])  # only a compiled graph calls it
         PRIVATE_COPY(params[0])
+        adapter = fused_ops.Adapter(randn(2, 8).requires_grad_(), randn(4, 2).requires_grad_(), 0.5)
+        layer = {"weight": randn(4, 8).mul(20).to(torch.int8), "weight_scale": 0.25, "adapters": [adapter]}
+        fused_ops.linear(randn(3, 8), **layer).sum().backward()
+        with torch.inference_mode():  # elsewhere, this op is taken apart before a mode sees it
+            fused_ops.linear(randn(3, 8), randn(4, 8))
     registered = {
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_ops::")
     }
@@ -120,7 +125,7 @@ def test_opcheck_every_other_op():
         # Outputs that start as NaN cannot be compared with themselves.
         torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, torch.nan_to_num, arguments))
     for name in registered:
-        for key in ("CPU", "CUDA", "PrivateUse1"):
+        for key in ["CompositeImplicitAutograd"] if name == "linear" else ["CPU", "CUDA", "PrivateUse1"]:
             assert torch._C._dispatch_has_kernel_for_dispatch_key(f"fused_ops::{name}", key)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fused_ops_autotune import checking, info, machine, tune
-from fused_ops_autotune.benchmarking import model_steps, operators
+from fused_ops_autotune.benchmarking import model_steps, models, operators
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
@@ -364,6 +364,7 @@ def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_
 
 def test_the_sweep_of_budgets(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
+    monkeypatch.setattr(models, "DIT_WIDTH", 32)  # or, beside so few tokens, one widened weight would be the peak
     files = "--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"
     assert command("bench", "--model", "dit-blocks", "--budgets", "--no-compile", *files).exit_code == 0
     peaks = {one["name"]: one["peak_bytes"] for one in json.loads((tmp_path / "b.json").read_text())["results"]}
