@@ -192,10 +192,11 @@ ci/ascend: $(ASCEND_READY)
 	$(OLD_ASCEND)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,3/24)
 	$(call on_old_ascend,$(PYTEST) tests/ascend/*.py $(call part,2/2))
 
+# Between them, the two stacks run every case once.
 HIVM_TESTS := --hivm tests/hivm $(if $(FULL),tests/operators tests/optimizers)
 ci/hivm: $(ASCEND_READY)
-	$(ASCEND)/bin/python $(PYTEST) $(HIVM_TESTS)
-	$(call on_old_ascend,$(PYTEST) $(HIVM_TESTS) $(call part,1/9))
+	$(ASCEND)/bin/python $(PYTEST) $(HIVM_TESTS) $(call part,2-6/6)
+	$(call on_old_ascend,$(PYTEST) $(HIVM_TESTS) $(call part,1/6))
 
 # ---- The audit: one process for each compiler, and .ci/audit.py says which targets and launches that gets ----
 

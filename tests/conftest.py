@@ -24,7 +24,7 @@ if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fuse
 def pytest_addoption(parser):
     parser.addoption("--ptx", action="store_true", help="run only tests/ptx and the tests marked emulated, as PTX")
     parser.addoption("--hivm", action="store_true", help="run only tests/hivm and the tests marked emulated, as HIVM")
-    parser.addoption("--part", default="1/1", help="K/N: run the Kth of N parts of each test's cases")
+    parser.addoption("--part", default="1/1", help="K/N or K-L/N: run these of N parts of each test's cases")
     parser.addoption("--turn", type=int, default=0, help="deal the parts differently: N turns in a row run every case")
     parser.addoption("--update-baseline", action="store_true", help="write the measured counts to their file")
 
@@ -34,10 +34,12 @@ def _executor(config):
 
 
 def _part(config):
-    found = re.fullmatch(r"(\d+)/(\d+)", part := config.getoption("part"))
-    if found is None or not 1 <= int(found[1]) <= int(found[2]):
-        raise pytest.UsageError(f"--part is {part!r}; expected K/N with 1 <= K <= N")
-    return int(found[1]), int(found[2])
+    """Returns the numbers of the parts to run, and how many parts there are."""
+    if found := re.fullmatch(r"(\d+)(?:-(\d+))?/(\d+)", part := config.getoption("part")):
+        first, last, parts = int(found[1]), int(found[2] or found[1]), int(found[3])
+        if 1 <= first <= last <= parts:
+            return range(first, last + 1), parts
+    raise pytest.UsageError(f"--part is {part!r}; expected K/N or K-L/N, with 1 <= K <= L <= N")
 
 
 def pytest_configure(config):
@@ -56,7 +58,7 @@ def _suits(item, executor):
     return item.get_closest_marker("emulated") is not None and parameters.get("every_backend", "default") == "default"
 
 
-def _part_of(items, number, parts, turn):
+def _part_of(items, numbers, parts, turn):
     """Deals out each test's cases, and each file's tests that have only one.
 
     Two neighbours, such as a forward and its backward, share binaries and so stay together. Each deal starts at a
@@ -66,7 +68,7 @@ def _part_of(items, number, parts, turn):
     for item in items:
         deck = item.nodeid.partition("[" if hasattr(item, "callspec") else "::")[0]
         start = zlib.crc32(deck.encode()) + turn
-        if (start + seen[deck] // 2) % parts == number - 1 or item.get_closest_marker("every_part"):
+        if (start + seen[deck] // 2) % parts + 1 in numbers or item.get_closest_marker("every_part"):
             yield item
         seen[deck] += 1
 
@@ -79,10 +81,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    (number, parts), turn = _part(config), config.getoption("turn")
-    if parts > 1:
+    part, turn = config.getoption("part"), config.getoption("turn")
+    if part != "1/1":
         terminalreporter.write_line(
-            f"To repeat these cases, give pytest `--part {number}/{parts} --turn {turn}`, or give make `TURN={turn}`."
+            f"To repeat these cases, give pytest `--part {part} --turn {turn}`, or give make `TURN={turn}`."
         )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import TORCH, Accelerator, Backend, Target, triton_obstacle
+from fused_ops.backends.base import TORCH, Accelerator, Backend, Target, is_triton_broken, triton_obstacle
 from fused_ops.backends.cpu import CPU
 from fused_ops.backends.gpu import GPU
 from fused_ops.backends.interpreter import INTERPRETER
@@ -61,7 +61,7 @@ def _for_cpu_tensors() -> Choice:
     # Beside an accelerator, CPU tensors are offloaded work, for which the interpreter is too slow.
     interprets = INTERPRETER.obstacle() is None and not torch.accelerator.is_available()
     lacks_only_a_compiler = triton_obstacle(compiles=True) is None
-    return Choice(INTERPRETER if interprets else TORCH, obstacle, is_slower=lacks_only_a_compiler)
+    return Choice(INTERPRETER if interprets else TORCH, obstacle, is_slower=lacks_only_a_compiler or is_triton_broken())
 
 
 def choose(device: torch.device, requested: str | None) -> Choice:

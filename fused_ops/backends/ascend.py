@@ -1,6 +1,7 @@
 """Ascend NPUs. Every call into torch_npu and Triton-Ascend is here, apart from what `torch.npu` shares with CUDA."""
 
 import dataclasses
+import functools
 import importlib.util
 import re
 import weakref
@@ -9,12 +10,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_ops.backends.base import SMALLEST_TILE, Accelerator, Target, Tile, Traffic
+from fused_ops.backends.base import SMALLEST_TILE, Accelerator, Target, Tile, Traffic, triton_import_fault
+from fused_ops.backends.calls import KernelCall, Pointers
 from fused_ops.backends.config import Config
 
 _INSTALL_HELP = (
-    "Triton-Ascend is not installed. Run `pip uninstall -y triton && pip install triton-ascend`, in the release that "
-    "goes with your CANN: docs/ascend.md has the table"
+    "Triton-Ascend is not installed, or triton was installed over it. Run `pip uninstall -y triton triton-ascend && "
+    "pip install triton-ascend`, in the release that goes with your CANN: docs/ascend.md has the table"
 )
 # Atlas A2 and A3 have the same vector core. A plain "Ascend910B" is the older 910A's design.
 _ATLAS_A2_OR_A3 = re.compile(r"Ascend910B\d|Ascend910_93")
@@ -23,7 +25,19 @@ _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW: labels on the same s
 
 
 def has_triton_ascend() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("triton", "triton.backends.ascend"))
+    """Its folder alone proves nothing, since a triton that is installed over it leaves that behind."""
+    if triton_import_fault():
+        return False
+    from triton.backends import backends
+
+    return "ascend" in backends
+
+
+@functools.cache
+def _launch_options() -> dict[str, int]:
+    """Given more programs than cores, Triton-Ascend 3.6 would merge some, into code that no audit has seen."""
+    merges_programs = importlib.util.find_spec("triton.backends.ascend.block_batching") is not None
+    return {"block_batching_factor": 1} if merges_programs else {}
 
 
 def is_950(target: Target) -> bool:
@@ -61,6 +75,10 @@ class Ascend(Accelerator):
             arch = driver.active.get_current_target().arch
             cores = driver.active.utils.get_device_properties(device.index)["num_vectorcore"]
         return Target(self.name, arch, arch, cores)
+
+    def run(self, call: KernelCall, pointers: Pointers) -> None:
+        with torch.get_device_module(call.device).device(call.device.index):
+            call.launch_through_triton(pointers, **_launch_options())
 
     def in_private_formats(self, tensors: Sequence[Tensor]) -> list[int]:
         """Formats such as FRACTAL_NZ reorder memory behind ordinary-looking strides.

@@ -1,6 +1,7 @@
 """What every backend answers for: whether it is available, its limits and formats, and how a call runs."""
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import shutil
@@ -53,11 +54,27 @@ class Traffic(NamedTuple):
         return Traffic(self.read * count, self.written * count)
 
 
+@functools.cache
+def triton_import_fault() -> str | None:
+    """Returns the error that importing Triton gives, as it does once triton is installed over triton-ascend."""
+    try:
+        from triton import jit  # noqa: F401  # a half-removed package still imports, but is empty
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def is_triton_broken() -> bool:
+    return importlib.util.find_spec("triton") is not None and triton_import_fault() is not None
+
+
 def triton_obstacle(compiles: bool) -> str | None:
     if importlib.util.find_spec("triton") is None:
         if sys.platform == "darwin":
             return "Triton has no build for macOS"
         return f"Triton is not installed. Run `pip install {'triton-windows' if sys.platform == 'win32' else 'triton'}`"
+    if fault := triton_import_fault():
+        return f"Triton cannot be imported ({fault}). Uninstall triton and any triton-ascend, and install one of them"
     if compiles and os.environ.get("TRITON_INTERPRET") == "1":
         return "TRITON_INTERPRET=1 is set, so Triton compiles nothing. Unset it"
     return None
@@ -163,10 +180,6 @@ class Accelerator(Backend):
         if sys.platform == "win32" or any(map(shutil.which, named)):  # triton-windows brings its own
             return None
         return f"Triton needs a compiler for its launchers, and {' or '.join(named)} is not here. Install one"
-
-    def run(self, call: KernelCall, pointers: Pointers) -> None:
-        with torch.get_device_module(call.device).device(call.device.index):
-            call.launch_through_triton(pointers)
 
     def is_compile_error(self, error: Exception) -> bool:
         from triton.errors import TritonError

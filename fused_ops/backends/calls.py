@@ -55,6 +55,6 @@ class KernelCall:
     def triton_arguments(self) -> dict[str, Any]:
         return for_triton(self.arguments)
 
-    def launch_through_triton(self, pointers: Pointers) -> None:
+    def launch_through_triton(self, pointers: Pointers, **options: int) -> None:
         """Launches on the current device, and on that device's current stream."""
-        self.kernel[self.grid](*pointers, **self.triton_arguments, **self.compiler_options)
+        self.kernel[self.grid](*pointers, **self.triton_arguments, **self.compiler_options, **options)

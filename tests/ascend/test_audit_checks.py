@@ -3,6 +3,7 @@ import re
 import pytest
 from bad_kernels import findings
 from fused_ops_autotune.chips import chip
+from fused_ops_autotune.compilers import bishengir
 from fused_ops_autotune.compilers.pool import Pool
 
 
@@ -32,3 +33,14 @@ def compilers():
 )
 def test_each_ascend_check_can_fail(compilers, fault, block, finding):
     assert re.search(finding, findings(compilers, chip("Ascend910B2"), fault, block))
+
+
+@pytest.mark.every_part
+@pytest.mark.parametrize("missing", ["bisheng", "hivmc-a5"])
+def test_the_code_is_the_first_that_the_compiler_would_give_to_cann(tmp_path, missing):
+    """With no CANN, the 950's compiler tries again with its optimizations off."""
+    attempt = "echo '// -----// IR Dump'; echo 'hacc.entry {}'; echo '}}'; echo '[ERROR] Cannot find {} under PATH'\n"
+    compiler = tmp_path / bishengir.NAME
+    compiler.write_text("#!/bin/sh\n" + attempt.format("first", missing) + attempt.format("second", missing))
+    compiler.chmod(0o755)
+    assert bishengir.final_hivm(compiler, []) == "hacc.entry first\n}"

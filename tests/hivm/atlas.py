@@ -15,6 +15,7 @@ from hivm.executor import Driver, emulating
 ATLAS = CHIPS["Ascend910B2"]
 FEW_CORES = dataclasses.replace(ATLAS, cores=3)  # so that programs loop on small input as they do on large
 RELEASE = bishengir.release(bishengir.compiler_path())
+MAIN_RELEASE = "2.1.0"  # the compiler inside Triton-Ascend 3.6
 
 
 @contextlib.contextmanager

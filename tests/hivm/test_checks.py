@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from emulation.errors import Fault, Unsupported
 
-from hivm.atlas import RELEASE
+from hivm.atlas import MAIN_RELEASE, RELEASE
 from hivm.executor.core import RULES, Core, Counts
 from hivm.executor.memory import GlobalMemory, Memref
 from hivm.executor.pipes import LOAD, SCALAR, VECTOR, Pipes
@@ -65,7 +65,7 @@ def test_an_unsigned_shift_keeps_the_sign(driver):
 def test_the_older_compilers_divide_integers_through_float32(driver):
     x = torch.full((256,), 2**30 + 5, dtype=torch.int32)
     error = (result_of("division", x, x) - x // 3).abs()
-    assert 0 < error.min() <= 32 if RELEASE.startswith("1.") else error.max() == 0
+    assert 0 < error.min() <= 32 if RELEASE != MAIN_RELEASE else error.max() == 0
 
 
 def test_a_mask_that_is_no_range_guards_nothing(driver):
@@ -179,6 +179,15 @@ def test_scalar_faults():
         RULES["memref.store"](core, None, np.float32(1), floats(0, 1, "gm"), 0)
     with pytest.raises(Fault, match="divided by zero"):
         RULES["arith.divsi"](core, types.SimpleNamespace(name="arith.divsi"), 1, 0)
+
+
+def test_a_variable_on_the_stack():
+    core = Core(0, GlobalMemory([]), Counts())
+    first, second = (RULES["memref.alloca"](core, types.SimpleNamespace(result_types=["memref<1xi64>"])) for _ in "ab")
+    RULES["memref.store"](core, None, 7, first, 0)
+    assert [RULES["memref.load"](core, None, variable, 0) for variable in (first, second)] == [7, -1]
+    with pytest.raises(Fault, match="outside their allocation"):
+        RULES["memref.load"](core, None, first, 1)
 
 
 def test_affine_maps():

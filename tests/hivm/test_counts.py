@@ -15,13 +15,15 @@ from fused_ops_autotune.compilers.counts import Shortfall, VectorCounts, vector_
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 import fused_ops
-from hivm.atlas import ATLAS, RELEASE
+from hivm.atlas import ATLAS, MAIN_RELEASE, RELEASE
 from hivm.shipped import WORKLOADS
 
 BASELINE = Path(__file__).with_name("counts") / f"{RELEASE}.json"
 ADVICE = "if the change is meant: make tables"
 # docs/ascend.md says why this cannot be met.
 MISSED_AIMS = {"gated_residual_ada_layer_norm backward flux2 bfloat16": ["traffic"]}
+if RELEASE == MAIN_RELEASE:
+    pytestmark = pytest.mark.every_part
 
 
 def regressions(counts, baseline):

@@ -8,7 +8,7 @@ from fused_ops_autotune.compilers.jobs import jobs_of
 from support import compare, observed, randn, row_operands
 
 import fused_ops
-from hivm.atlas import FEW_CORES
+from hivm.atlas import ATLAS, FEW_CORES
 
 
 def test_the_cases_reach_every_function_of_every_kernel():
@@ -60,6 +60,19 @@ def test_eight_bit_moments_with_weights_rounded_to_nearest(driver):
         fused_ops.optim.AdamW8bit([param], lr=0.25, weight_decay=0, rounding="nearest").step()
     assert "adam8_update" in [launch.kernel for launch in launches]
     assert param.eq(0.75).all()
+
+
+@pytest.mark.every_part
+def test_more_programs_than_the_chip_has_cores(driver):
+    """Each tile is added to once, by the very binary that a small grid gets."""
+    sums, ones = [torch.zeros(60 * 256)], [torch.ones(60 * 256)]
+    for programs in (1, 20):
+        config = fused_ops.use_config("foreach_add", programs_per_core=programs, block=256, blocks_per_program=1)
+        with config, fused_ops.record_launches() as launches:
+            fused_ops.foreach_add_(sums, ones)
+    assert launches[0].grid[0] > ATLAS.cores
+    assert sums[0].eq(2).all()
+    assert driver.launches[0].binary == driver.launches[1].binary
 
 
 def test_offsets_past_2_to_the_31(driver):

@@ -254,7 +254,10 @@ def main():
     assert ["pip install triton-ascend" in str(warning.message) for warning in caught] == [True], caught
     assert "torch_npu" not in sys.modules
 
-    _add_module("triton.backends.ascend")
+    _add_module("triton.backends.ascend", __path__=[])
+    assert not fused_ops.backends.ascend.has_triton_ascend()  # the folder that an overwritten release leaves
+    compiler = types.SimpleNamespace(supports_target=lambda target: False)  # since `_run` compiles nothing
+    triton.backends.backends["ascend"] = types.SimpleNamespace(compiler=compiler)
     _add_module("torch_npu", get_npu_format=_get_format)  # no npu_format_cast, which can relabel its argument
     use_chip("Ascend910B4")
 

@@ -26,12 +26,24 @@ def dealt(request):
         )
         for name in CASES
     ]
-    return lambda number, parts, turn: [item.nodeid for item in conftest._part_of(items, number, parts, turn)]
+    return lambda number, parts, turn: [item.nodeid for item in conftest._part_of(items, [number], parts, turn)]
 
 
 def test_the_parts_of_a_turn_have_each_case_once_and_so_have_the_turns_of_a_part(dealt):
     assert sorted(name for number in range(1, 7) for name in dealt(number, 6, 40)) == sorted(CASES)
     assert sorted(name for turn in range(40, 46) for name in dealt(3, 6, turn)) == sorted(CASES)
+
+
+def test_a_range_of_parts(request):
+    conftest = request.config.pluginmanager.get_plugin(str(ROOT / "tests/conftest.py"))
+
+    def parsed(part):
+        return conftest._part(types.SimpleNamespace(getoption=lambda _: part))
+
+    assert (parsed("2-6/6"), parsed("1/6")) == ((range(2, 7), 6), (range(1, 2), 6))
+    for bad in ("0/6", "3-2/6", "2-7/6", "2"):
+        with pytest.raises(pytest.UsageError, match="expected K/N"):
+            parsed(bad)
 
 
 def test_every_part_gets_tests_with_few_cases(dealt):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import sys
@@ -64,6 +65,18 @@ def test_info_says_when_triton_has_overwritten_triton_ascend(monkeypatch):
     versions = machine.versions() | {"triton-ascend": "3.2.1"}
     monkeypatch.setattr(machine, "versions", lambda: versions)
     assert "Known not to work: triton was installed over triton-ascend" in command("info").output
+
+
+def test_info_says_why_when_that_leaves_a_triton_that_cannot_be_imported(tmp_path):
+    """Triton-Ascend 3.6's record stays, and names a backend that the other Triton cannot load."""
+    record = tmp_path / "triton_ascend-3.6.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: triton_ascend\nVersion: 3.6.0\n")
+    (record / "entry_points.txt").write_text("[triton.backends]\nascend = triton.backends.ascend\n")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    output = unwrapped(python("-m", "fused_ops_autotune", "info", PYTHONPATH=path).stdout)
+    assert "uses the torch backend: Triton cannot be imported (ModuleNotFoundError" in output
+    assert "Known not to work: triton was installed over triton-ascend" in output
 
 
 def test_a_recorded_norm_with_no_modulation_can_be_run():

@@ -78,9 +78,6 @@ class Driver:
     def get_device_properties(self, device):
         return {"max_shared_mem": 1, "num_vectorcore": self.cores}
 
-    def get_aivector_core_num(self):
-        return self.cores
-
     def load_binary(self, name, binary, shared_bytes, device, mix_mode=None):
         module, function, registers, spills, most_threads = name, binary.decode(), 0, 0, 1024
         loaded = module, function, registers, spills
