@@ -376,8 +376,8 @@ def test_a_model_bench_without_diffusers_keeps_what_it_has_when_interrupted(tmp_
 
 
 def test_the_sweep_of_budgets(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.TINY)
-    monkeypatch.setattr(models, "DIT_WIDTH", 32)  # or, beside so few tokens, one widened weight would be the peak
+    monkeypatch.setattr(machine, "cpu_work", lambda: machine.CpuWork.REAL)
+    monkeypatch.setattr(models, "DIT_WIDTH", 32)  # so that activations, and not weights, make the peak
     files = "--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"
     assert command("bench", "--model", "dit-blocks", "--budgets", "--no-compile", *files).exit_code == 0
     peaks = {one["name"]: one["peak_bytes"] for one in json.loads((tmp_path / "b.json").read_text())["results"]}
