@@ -2,7 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from fused_ops_autotune import machine
+from fused_ops_autotune.benchmarking import float32_products
 from fused_ops_autotune.timing import Clock
 
 _FIGURES = []
@@ -23,6 +25,13 @@ def _untuned(monkeypatch, tmp_path):
     """Hides the user's tables, so that none left on the machine changes a count."""
     if machine.device().type == "cpu":
         monkeypatch.setenv("FUSED_OPS_CONFIG_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def quick_products():
+    """On some CPUs, torch's bfloat16 products are a hundred times slower than its float32 ones. No count changes."""
+    with float32_products.where_needed(torch.device("cpu")):
+        yield
 
 
 @pytest.fixture

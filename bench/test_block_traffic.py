@@ -19,6 +19,7 @@ MODELS = pytest.importorskip("diffusers.models.transformers")
 HEAD = 128
 MOST_STREAMS, MOST_UNDER_AUTOCAST = 90, 100
 HEAVY = ("mm", "addmm", "bmm", "_scaled_dot_product")
+pytestmark = pytest.mark.usefixtures("quick_products")
 
 
 class Sizes(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from fused_ops_autotune.benchmarking import float32_products, models
+from fused_ops_autotune.benchmarking import models
 from test_block_traffic import BLOCKS, Sizes, stored_bytes
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,12 +22,7 @@ import fused_ops
 SIZES, RANK = Sizes(heads=3, image=512, text=64), 2
 STREAM = 2 * SIZES.tokens * SIZES.width
 MOST_STREAMS, MOST_ON_FLOAT8 = 190, 265
-
-
-@pytest.fixture(autouse=True)
-def _quick_products():
-    with float32_products.where_needed(torch.device("cpu")):
-        yield
+pytestmark = pytest.mark.usefixtures("quick_products")
 
 
 class Counter(TorchDispatchMode):

@@ -36,6 +36,8 @@ _SETTINGS = {
     # Guards that Dynamo saves by default
     **{"skip_nnmodule_hook_guards": False, "skip_fsdp_guards": False, "guard_nn_modules": True},
     **{"skip_tensor_guards_with_matching_dict_tags": False, "use_recursive_dict_tags_for_guards": False},
+    # With dynamic sizes, filling this cache takes far longer than its few hits save.
+    "fake_tensor_cache_enabled": False,
     # We count the traces, and catch the errors.
     **{"recompile_limit": 2**16, "accumulated_recompile_limit": 2**16, "error_on_recompile": False},
     **{"suppress_errors": False, "optimize_ddp": False},

@@ -31,6 +31,7 @@ def test_repeated_blocks_compile_as_often_as_unpatched_ones():
     model, inputs = make("flux", layers=3)
     graphs, results = [], []
     for one in (model, patched_copy(model)):
+        torch.compiler.reset()  # or the second would know from the first which sizes vary
         one.compile_repeated_blocks(fullgraph=True, backend=(counter := CompileCounter()))
         results.append(outcome(one, inputs))
         graphs.append(counter.frame_count)
