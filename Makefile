@@ -67,7 +67,7 @@ CI_PARTS := lint ci/patch ci/ptx ci/hivm ci/tools ci/integration ci/graphs test 
 run: $(DEV)/ready
 	$(DEV)/bin/fused-ops check
 	$(DEV)/bin/fused-ops bench --quick
-	$(DEV)/bin/python docs/examples/train_dit.py --steps 200 --out out/dit
+	$(DEV)/bin/python bench/compare_lora.py
 
 test: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "not integration and not compilers"

@@ -8,7 +8,7 @@
 # DIR gets log.txt, the tuned table, and a results file for each benchmark. docs/benchmarking.md has the variables.
 set -uo pipefail
 default_stages=(check speed peers)
-all_stages=("${default_stages[@]}" tests training sanitizer tune rows lists models)
+all_stages=("${default_stages[@]}" tests training sanitizer tune rows lists models budgets)
 if [ $# -lt 1 ]; then
   echo "usage: $0 DIR [STAGE...], with stages from: ${all_stages[*]}" >&2
   exit 2
@@ -59,11 +59,12 @@ fused_ops() { within "$1" "$python" -m fused_ops_autotune "${@:2}"; }
 # The budget leaves room for starting up and for the last case, so that the command ends by itself.
 budgeted() { fused_ops "$1" "${@:2}" --budget $(($(share "$1") * 85 / 100)); }
 
-tests=() cases=() model=(--blocks 4)
+tests=() cases=() sizes=() model=(--blocks 4)
 if [ "${REHEARSE:-}" = 1 ]; then
   export FUSED_OPS_BACKEND=interpreter # for which the workloads are made tiny
   tests=(-k "example or decay_comes or test_ema or nothing_to_patch")
   cases=(--dtype bfloat16)
+  sizes=(--size tiny)
   model=(--blocks 1)
   kept_tables=${KEPT_TABLES:-$scratch/kept} # so that no real run finds this table
 elif ! within 50 "$python" -c 'import sys, torch; sys.exit(not torch.accelerator.is_available())'; then
@@ -80,7 +81,7 @@ run_tests() { # PERCENT ARGUMENT...
 }
 
 test_training() { # PERCENT FOLDER...
-  local folders=("${@:2}" tests/optimizers)
+  local folders=("${@:2}" tests/optimizers tests/models/test_{budget,lora_patterns}.py)
   if has "diffusers, peft"; then
     folders+=(tests/models/test_patch.py)
   else
@@ -134,13 +135,20 @@ bench() { # PERCENT NAME OPTION...
   budgeted "$1" bench --json "$out/$2.json" "${picture[@]}" "${cases[@]}" "${@:3}"
 }
 
-time_model() {
+time_model() { # PERCENT SUFFIX OPTION...
   local name=dit-xl
   if ! has diffusers; then
     name=dit-blocks
     echo "There is no diffusers here, so the model is $name: DiT-XL's blocks in plain PyTorch."
   fi
-  fused_ops 100 bench --model $name "${model[@]}" --json "$out/$name.json"
+  fused_ops "$1" bench --model $name "${model[@]}" --json "$out/$name$2.json" "${@:3}"
+}
+
+# Inductor is left out, since it may take the whole stage to compile.
+time_budgets() { # PERCENT
+  local picture=()
+  has matplotlib && picture=(--plot "$out/budgets.png")
+  time_model "$1" -budgets --budgets --no-compile "${picture[@]}"
 }
 
 # A step runs even if the one before it failed, so that one run shows every fault.
@@ -162,8 +170,10 @@ stage_speed() {
 # torch.compile takes minutes over a list of hundreds of tensors, so only rows get that peer.
 stage_peers() {
   local status=0
+  time_budgets 25 || status=1
+  budgeted 25 bench --sweep --op linear,dequantize --no-compile "${sizes[@]}" --json "$out/linear.json" || status=1
   bench 60 compile --kind rows || status=1
-  time_model || status=1
+  time_model 100 "" || status=1
   return $status
 }
 
@@ -173,7 +183,8 @@ stage_sanitizer() { sanitize; }
 stage_tune() { tune 100; }
 stage_rows() { bench 100 rows --kind rows; }
 stage_lists() { bench 100 lists --kind lists --no-compile; }
-stage_models() { time_model; }
+stage_models() { time_model 100 ""; }
+stage_budgets() { time_budgets 100; }
 
 restore_table | tee -a "$out/log.txt"
 failed=()

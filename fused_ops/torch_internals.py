@@ -280,6 +280,11 @@ def frame_converter(backend: Callable[..., Any]) -> Callable[..., Any]:
     return convert_frame.catch_errors_wrapper(convert, hooks)
 
 
+def versions_of_dicts(dicts: Iterable[dict[str, Any]]) -> list[int]:
+    """Returns a number for each dict that changes whenever one of its items does."""
+    return list(map(torch._C._dynamo.guards.dict_version, dicts))
+
+
 def is_never_traced(code: types.CodeType) -> bool:
     """Returns whether Dynamo starts no graph in this code, as in most of torch's own."""
     return torch._dynamo.trace_rules.check(code)

@@ -1,6 +1,7 @@
 """Watches for the changes to a block's code that Dynamo's own guards miss."""
 
 import functools
+import gc
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -104,15 +105,17 @@ class Namespaces:
 
     def __init__(self) -> None:
         self._owners: set[object] = set()
-        self._live: list[Any] = []
+        self._live: list[dict[str, Any]] = []
         self._copies: list[dict[str, Any]] = []
+        self._versions: list[int] = []  # of the live ones, when they last had the same code as the copies
         self._watch(torch)
         self._watch(torch.nn.functional)
 
     def _watch(self, owner: object) -> None:
         if owner not in self._owners:
             self._owners.add(owner)
-            self._live.append(vars(owner))
+            # A class shows its dict only through a proxy, which has no version.
+            self._live.append(gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner))
             self._copies.append(dict(vars(owner)))
 
     def watch_classes_behind(self, values: Iterable[Any]) -> None:
@@ -121,11 +124,9 @@ class Namespaces:
                 self._watch(kind)
 
     def have_new_code(self) -> bool:
-        try:
-            if self._live == self._copies:
-                return False
-        except (RuntimeError, ValueError):  # a changed attribute is an array
-            pass
+        versions = torch_internals.versions_of_dicts(self._live)
+        if versions == self._versions:
+            return False
         for live, copy in zip(self._live, self._copies, strict=True):
             changed = [
                 (live.get(name), copy.get(name)) for name in {*live, *copy} if live.get(name) is not copy.get(name)
@@ -133,5 +134,5 @@ class Namespaces:
             if any(_is_code(new) or _is_code(old) for new, old in changed):
                 _methods_of.cache_clear()
                 return True
-        self._copies = [dict(live) for live in self._live]
+        self._copies, self._versions = [dict(live) for live in self._live], versions
         return False

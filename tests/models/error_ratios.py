@@ -1,4 +1,4 @@
-"""Measures a patched model's bfloat16 error over eager's, for the table in docs/models.md.
+"""Measures a patched model's bfloat16 error over eager's, for the table in docs/performance.md.
 
 PYTHONPATH=tests python tests/models/error_ratios.py RESULTS.json [FAMILY ...]
 """

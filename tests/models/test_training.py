@@ -1,6 +1,8 @@
 """Whole training runs, against plain PyTorch's."""
 
+import re
 import runpy
+import sys
 
 import pytest
 import torch
@@ -33,6 +35,15 @@ def test_the_examples_loss_falls(name):
     optimizer = example["OPTIMIZERS"][name](model.parameters(), max_grad_norm=1.0, ema_decay=0.9)
     losses = torch.tensor(example["train"](model, optimizer, 80, 64))
     assert losses[-20:].mean() < 0.8 * losses[:3].mean()
+
+
+def test_the_lora_of_make_run_learns_alike_plain_and_patched(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["compare_lora.py", "--steps", "3", "--tokens", "8"])
+    runpy.run_path(str(ROOT / "bench/compare_lora.py"), run_name="__main__")
+    losses = [list(map(float, pair)) for pair in re.findall(r"(\d\.\d{4}) +(\d\.\d{4})", capsys.readouterr().out)]
+    plain, *patched = losses
+    assert plain[1] < plain[0]
+    assert patched == [pytest.approx(plain, rel=1e-2)] * 2
 
 
 @pytest.mark.slow

@@ -2,8 +2,10 @@
 
 import ast
 import ctypes
+import gc
 import inspect
 import re
+import types
 import warnings
 from pathlib import Path
 
@@ -353,6 +355,7 @@ def test_the_modes_that_a_graph_switches_are_restored_after_an_error():
         torch.set_grad_enabled(False)
         raise OverflowError
 
+    assert internals.GRAD_SWITCH in internals.MODE_SWITCHES
     assert set(internals.MODE_SWITCHES) <= names_called(switching, torch.ones(2, 2, requires_grad=True))
     with pytest.raises(OverflowError), internals.restoring_modes_after_an_error():
         fail()
@@ -502,3 +505,17 @@ def test_a_write_to_a_view_counts_for_its_base():
 def test_an_op_with_no_overload_named_is_pure_if_all_are():
     assert isinstance(torch.ops.aten.relu, internals.Overloads)
     assert (internals.is_pure(torch.ops.aten.isnan.default), internals.is_pure(torch.ops.aten.add)) == (True, False)
+
+
+def test_a_dict_has_a_new_version_after_each_kind_of_change():
+    class Owner:
+        pass
+
+    module = types.ModuleType("module")
+    dicts = [vars(module), *gc.get_referents(vars(Owner))]
+    for place, owner in enumerate([module, Owner]):
+        for change in [lambda one: setattr(one, "name", object())] * 100 + [lambda one: delattr(one, "name")]:
+            before = internals.versions_of_dicts(dicts)
+            assert internals.versions_of_dicts(dicts) == before
+            change(owner)
+            assert internals.versions_of_dicts(dicts)[place] != before[place]

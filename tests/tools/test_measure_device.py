@@ -32,6 +32,9 @@ sys.exit(environment["FAILS"] in arguments)
 """
 
 
+OF_PEERS = "budgets.png compile.json compile.png linear.json"
+
+
 class Script:
     def __init__(self, folder):
         self.folder = folder
@@ -64,7 +67,7 @@ def script(tmp_path):
 @pytest.mark.parametrize(
     ("stages", "results"),
     [
-        ("", "compile.json compile.png dit-xl.json operators.json operators.png"),
+        ("", f"{OF_PEERS} dit-xl-budgets.json dit-xl.json operators.json operators.png"),
         ("tests training sanitizer tune rows lists models", "dit-xl.json lists.json lists.png rows.json rows.png"),
     ],
     ids=["default", "released"],
@@ -73,7 +76,7 @@ def test_stages_call_commands_that_exist_and_time_the_tuned_configs(script, stag
     done = script.run("out", *stages.split())
     assert (done.returncode, "WARNING" in done.stdout) == (0, False), done.stdout + done.stderr
     assert script.files == sorted(["chip.json", "log.txt", *results.split()])
-    assert [command[0] for command in script.commands] == ["info", "tune", "bench", "bench", "bench"]
+    assert [command[0] for command in script.commands] == ["info", "tune", *["bench"] * results.count(".json")]
     assert all(call["tuned"] for call in script.calls if "bench" in call["arguments"])
     assert {call["cache"] for call in script.calls} == {str(script.folder / ".triton/cache")}
     assert any("sanitized" in call["arguments"] for call in script.calls)
@@ -89,13 +92,13 @@ def test_a_later_command_gets_the_table_back_or_warns(script):
     script.run("second", "speed")
     done = script.run("third", "peers", MISSING="diffusers")
     assert ("an earlier run tuned" in done.stdout, "WARNING" in done.stdout) == (True, False)
-    assert script.files == ["chip.json", "compile.json", "compile.png", "dit-blocks.json", "log.txt"]
+    assert script.files == sorted(f"{OF_PEERS} chip.json dit-blocks-budgets.json dit-blocks.json log.txt".split())
 
 
 def test_a_failure_is_reported_and_costs_no_other_step(script):
     done = script.run("out", FAILS="sanitized")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Failed stages: check")
-    assert len(script.commands) == 5
+    assert len(script.commands) == 7
 
 
 def test_a_step_that_hangs_is_stopped(script):
