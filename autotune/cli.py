@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 from fused_ops_autotune import auditing, checking, machine
+from fused_ops_autotune.benchmarking import allocator, model_budgets, model_memory, model_steps, models
 from fused_ops_autotune.benchmarking import command as benchmarking
-from fused_ops_autotune.benchmarking import model_budgets, model_memory, model_steps, models
+from fused_ops_autotune.benchmarking.sweep import command as sweeping
+from fused_ops_autotune.benchmarking.sweep.matchups import INTERFACES, SIZES
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.chips import CHIPS, chip
 from fused_ops_autotune.compilers.jobs import MissingCompiler
@@ -108,8 +110,31 @@ def bench(
     budgets: Annotated[
         bool, typer.Option("--budgets", help="The --model's LoRA step at each checkpoint budget.")
     ] = False,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Time every public call on every kind of input, and list the worst.")
+    ] = False,
+    interface: Annotated[
+        str | None, typer.Option(metavar="A,B", help=f"In the --sweep, only some of: {', '.join(INTERFACES)}.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="A,B", help=f"In the --sweep, only some of: {', '.join(SIZES)}.")
+    ] = None,
+    worst: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help=f"The --sweep lists this many, or {sweeping.DEFAULT_WORST}.")
+    ] = None,
 ) -> None:
     """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
+    seconds = float("inf") if budget is None else budget
+    if sweep:
+        foreign = workload, dtype, shape, shapes, kind, plot, compare, model
+        if any(option is not None for option in foreign) or quick or memory or budgets:
+            raise ArgumentError(
+                "--sweep goes only with --op, --interface, --size, --no-compile, --worst, --budget and --json"
+            )
+        chosen = sweeping.select(op, interface, size, with_compile)
+        _exit(sweeping.sweep(chosen, worst=worst or sweeping.DEFAULT_WORST, budget=seconds, json_path=json_path))
+    if (interface, size, worst) != (None, None, None):
+        raise ArgumentError("--interface, --size and --worst need --sweep")
     if model is not None:
         others = op, workload, dtype, shape, shapes, kind, compare, budget, None if budgets else plot
         if any(option is not None for option in others) or (memory and budgets):
@@ -134,7 +159,7 @@ def bench(
         keep_sizes=shape is not None or shapes is not None,
         quick=quick,
         with_compile=with_compile,
-        budget=float("inf") if budget is None else budget,
+        budget=seconds,
         json_path=json_path,
         plot=plot,
         compare=compare,
@@ -170,14 +195,14 @@ def audit(
     _exit(auditing.audit(chip(target), op, workload, part, json_path, verbose))
 
 
-def _restart_with_huge_pages() -> None:
-    """Our outputs ask for huge pages, so the peers' must get them too. torch reads this variable only as it starts."""
-    if sys.argv[1:2] == ["bench"] and sys.platform == "linux" and "THP_MEM_ALLOC_ENABLE" not in os.environ:
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"THP_MEM_ALLOC_ENABLE": "1"})
+def _restart_with_one_allocator() -> None:
+    """Gives both sides of `bench` the same memory. torch and glibc read these variables only as they start."""
+    if sys.argv[1:2] == ["bench"] and (missing := allocator.missing_variables()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | missing)
 
 
 def main() -> None:
-    _restart_with_huge_pages()
+    _restart_with_one_allocator()
     if sys.argv[1:2] != ["run"]:  # whose script gets the variables that it would get from python
         machine.pin_triton_cache()
     try:

@@ -55,7 +55,8 @@ class Clock:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).synchronize()
 
-    def _wall(self, calls: Sequence[Callable[[], object]]) -> float:
+    def wall(self, calls: Sequence[Callable[[], object]]) -> float:
+        """Makes each call once, and returns their mean time."""
         self.synchronize()
         start = time.perf_counter()
         for call in calls:
@@ -92,12 +93,12 @@ class Clock:
 
     def time(self, runs: Sequence[Callable[[], object]], seconds: float) -> Timing:
         """`runs` do the same work on different tensors, and take turns. About `seconds` are spent on each figure."""
-        self._wall(runs)
-        count = max(_FEWEST_CALLS, min(64, int(seconds / self._wall(runs))))
+        self.wall(runs)
+        count = max(_FEWEST_CALLS, min(64, int(seconds / self.wall(runs))))
         calls = list(itertools.islice(itertools.cycle(runs), count))
         if self.device.type == "cpu":
-            return Timing(statistics.median(self._wall([call]) for call in calls), None)
-        wall = self._wall(calls)
+            return Timing(statistics.median(self.wall([call]) for call in calls), None)
+        wall = self.wall(calls)
         return Timing(wall, self._between_events(calls, wall))
 
     def time_in_turns(
@@ -109,6 +110,6 @@ class Clock:
         walls: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(_QUICK_TURNS if quick else _TURNS):
             for name, runs in contenders.items():
-                self._wall(runs)  # or it would pay for the memory that the last contender gave back to the system
-                walls[name] += [self._wall([run]) for run in runs]
+                self.wall(runs)  # or it would pay for the memory that the last contender gave back to the system
+                walls[name] += [self.wall([run]) for run in runs]
         return {name: Timing(statistics.median(times), None) for name, times in walls.items()}

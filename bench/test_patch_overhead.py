@@ -9,24 +9,15 @@ import sys
 import time
 
 import pytest
-import torch
 from fused_ops_autotune.benchmarking import models
 
 import fused_ops
 
-diffusers = pytest.importorskip("diffusers")
-
-
-def tiny_flux(**options):
-    """Returns a model with as many blocks as FLUX.1, unless the options say otherwise."""
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "in_channels": 4}
-    return diffusers.FluxTransformer2DModel(**sizes, **options, joint_attention_dim=8, pooled_projection_dim=8)
+pytest.importorskip("diffusers")
 
 
 def step_of(model):
-    inputs = {"hidden_states": torch.randn(1, 9, 4), "encoder_hidden_states": torch.randn(1, 5, 8)}
-    inputs |= {"pooled_projections": torch.randn(1, 8), "timestep": torch.rand(1)}
-    inputs |= {"img_ids": torch.rand(9, 3), "txt_ids": torch.rand(5, 3)}
+    inputs = models.tiny_flux_inputs()
     return lambda: model(**inputs).sample.sum().backward()
 
 
@@ -46,7 +37,7 @@ def ratio(step, other):
 
 
 def measure():
-    eager, ours = step_of(model := tiny_flux()), step_of(patched(model))
+    eager, ours = step_of(model := models.tiny_flux()), step_of(patched(model))
     with fused_ops.record_fusions() as traced:
         first = seconds(ours) - seconds(eager)
     later = ratio(ours, eager)
@@ -55,7 +46,7 @@ def measure():
 
 def test_a_patched_flux(report):
     """It runs in a new process, which has traced nothing. This one builds the kernels first."""
-    step_of(patched(tiny_flux(num_layers=2, num_single_layers=2)))()
+    step_of(patched(models.tiny_flux(num_layers=2, num_single_layers=2)))()
     figures = json.loads(subprocess.run([sys.executable, __file__], capture_output=True, check=True).stdout)
     report("seconds that patch adds to a FLUX's first step", figures["first"], "at most 10")
     report("host time of a later step, over eager's", figures["later"], "at most 1")
@@ -64,7 +55,7 @@ def test_a_patched_flux(report):
 
 @pytest.mark.parametrize("has_adapters", [False, True])
 def test_a_budget_beside_plain_checkpointing(has_adapters, report):
-    model = tiny_flux(num_layers=4, num_single_layers=8)
+    model = models.tiny_flux(num_layers=4, num_single_layers=8)
     model = models.with_adapters(model) if has_adapters else model
     model.enable_gradient_checkpointing()
     plain = step_of(patched(model))

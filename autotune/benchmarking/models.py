@@ -111,6 +111,20 @@ def build_model(
     return model.bfloat16(), inputs | {"return_dict": False}
 
 
+def tiny_flux(**options: Any) -> nn.Module:
+    """Returns a FLUX so narrow that its time is all the host's. It has FLUX.1's blocks, unless the options say."""
+    import diffusers
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "in_channels": 4}
+    return diffusers.FluxTransformer2DModel(**sizes, **options, joint_attention_dim=8, pooled_projection_dim=8)
+
+
+def tiny_flux_inputs() -> dict[str, Any]:
+    inputs = {"hidden_states": torch.randn(1, 9, 4), "encoder_hidden_states": torch.randn(1, 5, 8)}
+    inputs |= {"pooled_projections": torch.randn(1, 8), "timestep": torch.rand(1)}
+    return inputs | {"img_ids": torch.rand(9, 3), "txt_ids": torch.rand(5, 3)}
+
+
 def twin_of(model: nn.Module) -> nn.Module:
     """Returns a copy that shares the model's weights and buffers."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})

@@ -1,8 +1,9 @@
 """Times each operator beside its peers and the memory's ceiling, all in one run."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ import fused_ops
 
 _MOST_CEILING_BYTES = 2**28
 _CEILING_TENSORS = 8
+_Runs = list[Callable[[], object]]
 
 
 class Ceiling:
@@ -59,10 +61,23 @@ def slow_peers(op: str) -> set[str]:
     return set() if op in family.headlines else {"compile"}
 
 
-def peer_runs(trials: Sequence[Trial], name: str) -> list[Callable[[], object]]:
+def peer_runs(trials: Sequence[Trial], name: str) -> _Runs:
     """Compiling a list of hundreds of tensors takes minutes, so that is done for one trial only."""
     only_one = name == "compile" and FAMILY_OF[trials[0].case.op].kind == "lists"
     return [trial.peers()[name]() for trial in (trials[:1] if only_one else trials)]
+
+
+def working_peers(names: Iterable[str], runs_of: Callable[[str], _Runs]) -> tuple[dict[str, _Runs], dict[str, str]]:
+    """Sets up and tries each peer. Returns the runs of those that work, and why each of the others does not."""
+    working, causes = {}, {}
+    for name in names:
+        try:
+            runs = runs_of(name)
+            runs[0]()
+            working[name] = runs
+        except Exception as error:  # another library's fault must not cost the rest of the run
+            causes[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return working, causes
 
 
 def _left_out(case: Case, quick: bool, with_compile: bool) -> set[str]:
@@ -72,7 +87,7 @@ def _left_out(case: Case, quick: bool, with_compile: bool) -> set[str]:
     return peers | {"compile", "compile-contiguous"}
 
 
-def _figures(timing: Timing) -> Times:
+def figures(timing: Timing) -> Times:
     return {"wall_seconds": timing.wall, "device_seconds": timing.device}
 
 
@@ -81,15 +96,9 @@ def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -
     accurate = all(verdict.passed for verdict in trials[0].verdicts())
     with fused_ops.record_launches() as launches:
         trials[0].run()
-    contenders, unavailable = {"ours": [trial.run for trial in trials]}, {}
-    for name in trials[0].peers():
-        if name not in left_out:
-            try:
-                runs = peer_runs(trials, name)
-                runs[0]()
-                contenders[name] = runs
-            except Exception as error:  # another library's fault must not cost the rest of the run
-                unavailable[name] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    names = [name for name in trials[0].peers() if name not in left_out]
+    peers, unavailable = working_peers(names, functools.partial(peer_runs, trials))
+    contenders = {"ours": [trial.run for trial in trials], **peers}
     # Each byte is read or written, so this is about what the trials touch between two uses of one buffer.
     working_bytes = min(trials[0].bytes_moved, trials[0].bytes_held) * len(trials)
     ceiling = Ceiling(working_bytes) if cpu_work() is CpuWork.REAL else None
@@ -112,7 +121,7 @@ def _measure(case: Case, clock: Clock, quick: bool, left_out: Collection[str]) -
         "device_seconds": ours.device,
         "share_of_copy": trials[0].bytes_moved / ours.seconds / bandwidth,
         "fits_cache": ceiling is not None and working_bytes <= (cache_bytes() or 0),
-        "peers": {name: _figures(timing) for name, timing in timings.items()},
+        "peers": {name: figures(timing) for name, timing in timings.items()},
         "unavailable_peers": unavailable,
     }
 

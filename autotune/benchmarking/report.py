@@ -105,6 +105,11 @@ def warn_if_untuned(results: Sequence[Mapping[str, Any]]) -> None:
         say(f"UNTUNED: {untuned} of {len(results)} results timed a kernel with its heuristic config.")
 
 
+def print_unavailable_peers(results: Sequence[Mapping[str, Any]]) -> None:
+    for peer, cause in {pair for result in results for pair in result["unavailable_peers"].items()}:
+        say(f"{peer} could not be timed: {cause}")
+
+
 def _print_notes(document: Document) -> None:
     results = document["results"]
     say("\nnative is torch's fused or foreach operator.")
@@ -120,8 +125,7 @@ def _print_notes(document: Document) -> None:
         say("A ratio is by device time, and in brackets by wall clock.")
     if 0 < on_device < len(timed):
         say("A dash for a device time or ratio: the host could not stay ahead, so the wall clock is used instead.")
-    for peer, cause in {pair for result in results for pair in result["unavailable_peers"].items()}:
-        say(f"{peer} could not be timed: {cause}")
+    print_unavailable_peers(results)
     warn_if_untuned(results)
 
 

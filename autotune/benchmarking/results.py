@@ -1,12 +1,12 @@
 """Benchmark results: their file, the configs that they timed, and the ratios between them."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 from fused_ops_autotune import machine
+from fused_ops_autotune.benchmarking import allocator
 
 from fused_ops import ArgumentError
 from fused_ops.backends import CPU
@@ -70,7 +70,7 @@ def new_document(device: torch.device, **figures: object) -> Document:
     described["tuned_entries"] = tuned_entries(device)
     if machine.cpu_work() is machine.CpuWork.REAL:
         described |= {"compiler": CPU.compiler(), "threads": torch.get_num_threads()}
-        described["huge_pages_for_all"] = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
+        described |= allocator.described()
     return {"format_version": FORMAT_VERSION, **described, **figures, "results": []}
 
 

@@ -160,6 +160,9 @@ class AdamTrial(ListTrial):
         amsgrad = "max_exp_avg_sqs" in self.lists
         return {"lr": _LR, "betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY, "amsgrad": amsgrad}
 
+    def _optimizer_class(self) -> Callable[..., Optimizer]:
+        return fused_ops.optim.Adam if "l2" in self.case.options else fused_ops.optim.AdamW
+
     def _ours(self) -> Optimizer:
         options, params = self.case.options, self.lists["params"]
         rounding = "auto" if "stochastic" in options else "nearest"
@@ -168,7 +171,7 @@ class AdamTrial(ListTrial):
             optimizer = fused_ops.optim.AccumulatingAdam(params, _LR, _BETAS, _EPS, rounding=rounding)
             optimizer.param_groups[0]["step"] += _STEP
             return self._adopt(optimizer, self.lists, _STATE, self.steps)
-        optimizer = (fused_ops.optim.Adam if "l2" in options else fused_ops.optim.AdamW)(
+        optimizer = self._optimizer_class()(
             params,
             **self._settings(),
             max_grad_norm=_MAX_NORM if "clip" in options else None,
@@ -229,6 +232,15 @@ class AdamTrial(ListTrial):
 
         return step
 
+    def _native_step(self) -> Callable[[], object]:
+        """A function's peer is torch's function, which spares it the optimizer's Python."""
+        if "functional" not in self.case.options:
+            return self._torch_step(self.lists, _STEP, fused=True)
+        lists = [self.lists.get(name, []) for name in ("params", "grads", *_STATE)]
+        settings = {"lr": _LR, "beta1": _BETAS[0], "beta2": _BETAS[1], "weight_decay": _DECAY, "eps": _EPS}
+        amsgrad = "max_exp_avg_sqs" in self.lists
+        return functools.partial(torch._fused_adamw_, *lists, self.steps, **settings, amsgrad=amsgrad, maximize=False)
+
     def _npu_step(self) -> Callable[[], object]:
         entries = list(zip(*self.lists.values(), strict=True))
         return functools.partial(npu_operators.adamw_step_, entries, self._taken, _LR, _BETAS, _DECAY, _EPS)
@@ -243,7 +255,7 @@ class AdamTrial(ListTrial):
         peers: Peers = {
             "eager": step,
             "compile": lambda: torch.compile(step(capturable=self.device.type != "cpu")),
-            "native": lambda: step(fused=True),
+            "native": self._native_step,
         }
         if len(self.lists) == 4 and not {"clip", "l2", "eps_in_root", "scaled"} & set(self.case.options):
             has_one_dtype = len({tensors[0].dtype for tensors in self.lists.values()}) == 1
@@ -322,3 +334,15 @@ class AdamTrial(ListTrial):
                 verdict = verdict._replace(eager_error=eager_error)
             verdicts.append(verdict)
         return verdicts
+
+
+class AclnnAdamTrial(AdamTrial):
+    """Runs a "functional" case through `aclnn`, with a call for each tensor."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        self._entries = list(zip(*self.lists.values(), self.steps, strict=True))
+
+    def run(self) -> None:
+        for param, grad, m, v, step in self._entries:
+            fused_ops.aclnn.apply_adam_w_v2(param, m, v, None, grad, step, _LR, *_BETAS, _DECAY, _EPS, False, False)

@@ -14,6 +14,7 @@ from fused_ops_autotune.cases.sampling import Sample, judged_blocks
 from torch import Tensor
 from torch.optim import Optimizer
 
+import fused_ops
 from fused_ops.optim.adam.coded_state import block_order_of
 from fused_ops.optim.adam.configs import CODED_UPDATE, UPDATE
 from fused_ops.optim.adam.moment_codes import BLOCK_SIZE, SCALE_LISTS, STATE_KEYS
@@ -53,7 +54,8 @@ class Adam8Trial(AdamTrial):
     def _codes(self, shape: Sequence[int]) -> Tensor:
         if self.device.type == "meta":
             return torch.empty(shape, dtype=torch.int8, device=self.device)
-        return self.random(shape, "int32").remainder_(255).sub_(127).to(torch.int8)
+        codes = self.random(shape, "int32").remainder_(255).sub_(127).to(torch.int8)
+        return codes if codes.is_contiguous() else codes.T  # codes have their dimensions in the order of memory
 
     def _scales(self, name: str, blocks: int) -> Tensor:
         if self.device.type == "meta":
@@ -62,6 +64,9 @@ class Adam8Trial(AdamTrial):
         scales = self.random([blocks], "float32").sigmoid_() * (most - least) + least
         return scales.floor() if name == "spacings" else scales
 
+    def _optimizer_class(self) -> Callable[..., Optimizer]:
+        return fused_ops.optim.Adam if "l2" in self.case.options else fused_ops.optim.AdamW8bit
+
     def _ours(self) -> Optimizer:
         optimizer = super()._ours()
         optimizer.param_groups[0]["state_dtype"] = torch.int8
@@ -69,7 +74,7 @@ class Adam8Trial(AdamTrial):
             state = optimizer.state[param]
             del state["exp_avg"], state["exp_avg_sq"]
             state.update({key: self.lists[name][index] for name, key in STATE_KEYS.items()})
-            state["block_order"] = block_order_of(range(param.dim()))
+            state["block_order"] = block_order_of(range(param.dim()) if param.is_contiguous() else (1, 0))
         return optimizer
 
     def _peer_step(self, kind: Callable[..., Optimizer], **options: Any) -> Callable[[], object]:

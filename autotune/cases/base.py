@@ -29,7 +29,8 @@ class Case:
     workload: str
     shapes: tuple[tuple[int, ...], ...]  # of each stream of a row operator, or of each entry of a list
     operands: tuple[tuple[str, str], ...]  # (argument, "dtype [layout]"). Each family has its own layouts
-    options: tuple[str, ...] = ()  # "backward", "frozen" (gradients for the streams only), "misaligned", and its own
+    # "backward", "frozen" (gradients for the streams only), "misaligned", "transposed" (in memory), and its own
+    options: tuple[str, ...] = ()
     # For a backward: the operands that need no gradient, and the results that get none.
     frozen: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
@@ -107,6 +108,11 @@ class Trial(abc.ABC):
 
 class ListTrial(Trial):
     """Runs a case of a list operator or an optimizer."""
+
+    def random(self, shape: Sequence[int], dtype: str) -> Tensor:
+        if "transposed" in self.case.options and len(shape) == 2:
+            return super().random(shape[::-1], dtype).T
+        return super().random(shape, dtype)
 
     @staticmethod
     @abc.abstractmethod

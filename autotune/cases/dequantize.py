@@ -132,6 +132,7 @@ FAMILY = RowFamily(
     arguments=_arguments,
     other_peers=_other_peers,
     kernels=lambda case: ["dequantize"],
+    streams=("weight",),
     constants=("weight", "scale"),
     workloads=_SHAPES,
     cases_at=_cases_at,

@@ -120,3 +120,15 @@ class ElementwiseTrial(ListTrial):
             theirs = self._by_torch(lambda tensor: tensor.to(got.dtype, copy=True)).to(self.oracle_device)
             verdict = verdict._replace(eager_error=accuracy.relative_error(theirs, self._oracle))
         return [verdict]
+
+
+class AclnnAddcmulTrial(ElementwiseTrial):
+    """Runs a float32 case of `foreach_addcmul` through `aclnn`, which takes its scalars in a tensor."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        self._scalars = torch.tensor(self.scalars, device=device)
+
+    def run(self) -> list[Tensor]:
+        x1, x2, x3 = self.lists
+        return fused_ops.aclnn.foreach_addcmul_scalar_list(x1, x2, x3, self._scalars)

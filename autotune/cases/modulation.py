@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune.cases import npu_operators
+from fused_ops_autotune.cases import npu_operators, zen_operators
 from fused_ops_autotune.cases.base import FLOATS, Case, label_of, with_backward
 from fused_ops_autotune.cases.family import Call, form_in, names_in
 from fused_ops_autotune.cases.rows import (
@@ -156,6 +156,8 @@ def _other_peers(case: Case, device: torch.device) -> dict[str, Function]:
         functions["liger"] = functools.partial(_liger, case.op)
     if npu_operators.can_run(device):
         functions |= _npu_peers(case, device)
+    if case.op.endswith("rms_norm") and zen_operators.can_run(case, device):
+        functions[zen_operators.PEER] = functools.partial(_ORACLES[case.op].function, rms_norm=zen_operators.rms_norm)
     return functions
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fused_ops_autotune.cases import npu_operators
+from fused_ops_autotune.cases import npu_operators, zen_operators
 from fused_ops_autotune.cases.base import FLOATS, Case, label_of, with_backward
 from fused_ops_autotune.cases.family import Call, form_in, names_in
 from fused_ops_autotune.cases.rows import (
@@ -115,6 +115,8 @@ def _other_peers(case: Case, device: torch.device) -> dict[str, Function]:
     if npu_operators.can_run(device) and (has_rms_norm or "cos" in dict(case.operands)):
         theirs = functools.partial(_norm_rope, rms_norm=npu_operators.rms_norm, rotated=npu_operators.rotated)
         functions[npu_operators.PEER] = theirs
+    if has_rms_norm and zen_operators.can_run(case, device):
+        functions[zen_operators.PEER] = functools.partial(_norm_rope, rms_norm=zen_operators.rms_norm)
     return functions
 
 

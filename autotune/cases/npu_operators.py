@@ -4,11 +4,11 @@ The families put these in a model's expression, which makes the peers `torch_npu
 want a weight even where a model has none, and want all their tensors in one dtype.
 """
 
-import functools
 import importlib.util
 from collections.abc import Sequence
 
 import torch
+from fused_ops_autotune.cases.rows import vector_for
 from torch import Tensor
 
 PEER = "torch_npu"
@@ -22,16 +22,6 @@ def can_run(device: torch.device) -> bool:
 
 def has_mindiesd(device: torch.device) -> bool:
     return can_run(device) and importlib.util.find_spec("mindiesd") is not None
-
-
-@functools.lru_cache(maxsize=8)
-def _filled(value: float, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((width,), value, dtype=dtype, device=device)
-
-
-def vector_for(x: Tensor, given: Tensor | None, neutral: float) -> Tensor:
-    """Returns a weight or a bias in x's dtype. A missing one is made only once, as a model would keep it."""
-    return _filled(neutral, x.shape[-1], x.dtype, x.device) if given is None else given.to(x.dtype)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

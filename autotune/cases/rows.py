@@ -39,6 +39,16 @@ def plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
 
 
+@functools.lru_cache(maxsize=8)
+def _filled(value: float, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((width,), value, dtype=dtype, device=device)
+
+
+def vector_for(x: Tensor, given: Tensor | None, neutral: float) -> Tensor:
+    """Returns a weight or a bias in x's dtype, for a peer that needs one. A missing one is made only once."""
+    return _filled(neutral, x.shape[-1], x.dtype, x.device) if given is None else given.to(x.dtype)
+
+
 def joined_shape(case: Case) -> Shape:
     """Returns the shape of the case's streams, joined along their tokens."""
     batch, _, *widths = case.shapes[0]
@@ -95,13 +105,22 @@ def _is_per_token(tensor: Tensor) -> bool:
     return tensor.dim() >= 3 and tensor.shape[1] > 1
 
 
+def _transposed(tensor: Tensor) -> Tensor:
+    """Returns the same values, with the tokens and the next dimension swapped in memory. A matrix has no batch."""
+    dims = (0, 1) if tensor.dim() == 2 else (1, 2)
+    return tensor.transpose(*dims).contiguous().transpose(*dims)
+
+
 class RowTrial(Trial):
     def __init__(self, family: RowFamily, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.family, self.oracle = family, family.oracles[case.op]
+        self.function: Function = getattr(fused_ops, case.op)  # the sweep puts other interfaces in its place
         self.backward = "backward" in case.options
         self.tokens = joined_shape(case)[1]
         self.given = family.operands(case, self.random)
+        if "transposed" in case.options:
+            self.given |= {name: _transposed(self.given[name]) for name in family.streams if name in self.given}
         frozen = {*case.frozen, *family.constants}
         if "frozen" in case.options:
             frozen |= self.given.keys() - family.streams
@@ -156,7 +175,7 @@ class RowTrial(Trial):
 
     @functools.cached_property
     def _run(self) -> Callable[[], Tensors]:
-        return self._whole_runner(getattr(fused_ops, self.case.op))
+        return self._whole_runner(self.function)
 
     def run(self) -> Tensors:
         return self._run()
@@ -167,13 +186,23 @@ class RowTrial(Trial):
             run()
         return run
 
-    def peers(self) -> Peers:
-        functions = {
+    def peer_functions(self) -> dict[str, Function]:
+        return {
             "eager": self.oracle.function,
             "compile": torch.compile(self.oracle.function, dynamic=False),
             **self.family.other_peers(self.case, self.device),
         }
-        return {name: functools.partial(self._peer, function) for name, function in functions.items()}
+
+    def peers(self) -> Peers:
+        return {name: functools.partial(self._peer, function) for name, function in self.peer_functions().items()}
+
+    def both_passes(self, function: Function) -> Callable[[], object]:
+        """Returns a call of forward, and then of backward if the case has it. It adds little to a tiny call's time."""
+        forward = functools.partial(function, **self.arguments())
+        if not self.backward:
+            return forward
+        leaves, seeds = [tensor for tensor in self.given.values() if tensor.requires_grad], [*self.incoming.values()]
+        return lambda: torch.autograd.grad(forward(), leaves, seeds)
 
     def _part(self, name: str, tensor: Tensor, rows: slice) -> Tensor:
         """Returns a view of what an operand, a result or a gradient has of those rows."""

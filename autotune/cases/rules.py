@@ -7,6 +7,7 @@ optional state and turns on its switches, but for a warm-up. Each rule's oracle 
 import functools
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from fused_ops_autotune.cases import accuracy
@@ -18,6 +19,7 @@ from torch import Tensor
 import fused_ops
 from fused_ops.checks import dtype_name
 from fused_ops.optim.adam.rule import ADAM, ONERT_ADAM
+from fused_ops.optim.base import FusedOptimizer
 from fused_ops.optim.configs import COUNT_STEPS
 from fused_ops.optim.groups import Scheduled, group_of
 from fused_ops.optim.rule import RULES, Formula, State, Step
@@ -211,6 +213,29 @@ class RuleTrial(ListTrial):
             average = before.lerp(self.exact(after["params"]), 1 - _SHARED["ema_decay"])
             verdicts.append(accuracy.judge("emas", after["emas"], average))
         return verdicts
+
+
+def optimizer_of(op: str) -> type[FusedOptimizer]:
+    """Returns the public class that has the rule's name."""
+    (name,) = [name for name in fused_ops.optim.__all__ if name.lower() == op]
+    return getattr(fused_ops.optim, name)
+
+
+class OptimizerTrial(RuleTrial):
+    """Runs a case without options through the rule's public optimizer, whose defaults are the usual settings."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        super().__init__(case, device)
+        options: dict[str, Any] = {one.name: False for one in self.rule.own_settings if one.is_a_switch}
+        options |= {"lr": _SHARED["lr"], "weight_decay": _SHARED["weight_decay"]}
+        self.optimizer = optimizer_of(case.op)(self._lists["params"], **options)
+        for entry in self.entries:
+            entry["params"].grad = entry["grads"]
+            state = {one.key: entry[one.list_name] for one in self._kept(entry)}
+            self.optimizer.state[entry["params"]] = state | {"step": entry["steps"]}
+
+    def run(self) -> None:
+        self.optimizer.step()
 
 
 def _joined(entries: Sequence[_Entry]) -> _Entry:

@@ -21,15 +21,20 @@ def _step(elements: int, tensor: Tensor) -> int:
     return elements // (_MOST_JUDGED_ON_A_CPU if tensor.is_cpu else _MOST_JUDGED_ON_A_DEVICE) | 1
 
 
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Returns a flat view. A trial's tensor is contiguous, or a transposed matrix."""
+    return (tensor if tensor.is_contiguous() else tensor.T).detach().view(-1)
+
+
 def _judged_elements(tensor: Tensor, elements: int) -> list[Tensor]:
     """Returns a view of all elements, or of an even spread that ends with the last. The odd step visits every lane."""
     step = _step(elements, tensor)
-    return [tensor.detach().view(-1)[(elements - 1) % step :: step]]
+    return [_in_memory_order(tensor)[(elements - 1) % step :: step]]
 
 
 def judged_blocks(tensor: Tensor, elements: int, per_block: int, block: int) -> list[Tensor]:
     """Returns views with a row for each block: an even spread of the whole ones, and then any partial one."""
-    flat, whole = tensor.detach().view(-1), elements // block * per_block
+    flat, whole = _in_memory_order(tensor), elements // block * per_block
     views = [flat[:whole].view(-1, per_block)[:: _step(elements, tensor)]]
     return [*views, flat[None, whole:]] if elements % block else views
 

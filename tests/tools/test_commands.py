@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fused_ops_autotune import checking, info, machine, tune
-from fused_ops_autotune.benchmarking import model_steps, models, operators
+from fused_ops_autotune.benchmarking import allocator, model_steps, models, operators
 from fused_ops_autotune.cases import accuracy, workloads
 from fused_ops_autotune.cases.base import DTYPES, Case
 from fused_ops_autotune.cases.catalog import FAMILY_OF, build, covered_by
@@ -415,9 +415,26 @@ def test_a_cpus_ceiling_is_the_faster_probe_and_the_cache_is_named(tmp_path, mon
         assert ("fits the processor's cache" in unwrapped(output)) == (cache > 1 and DEVICE.type == "cpu")
 
 
-def test_bench_gives_both_sides_huge_pages_unless_told(tmp_path, monkeypatch):
+def test_bench_gives_both_sides_huge_pages_and_keeps_freed_memory_unless_told(tmp_path, monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     for variables, expected in [({}, True), ({"THP_MEM_ALLOC_ENABLE": "0"}, False)]:
         arguments = "bench", *SMALL, "--quick", "--json", tmp_path / "r.json"
         python("-m", "fused_ops_autotune", *arguments, FUSED_OPS_BACKEND="cpu", **variables)
-        assert json.loads((tmp_path / "r.json").read_text())["huge_pages_for_all"] == expected
+        document = json.loads((tmp_path / "r.json").read_text())
+        assert (document["huge_pages_for_all"], document["freed_memory_kept"]) == (expected, expected)
+
+
+FAULTS_OF_A_SECOND_BLOCK = """
+import resource
+bytearray(2**26)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+bytearray(2**26)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+def test_memory_that_bench_has_freed_comes_back_with_no_page_fault(monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    settings = {}, allocator.missing_variables()
+    by_default, in_bench = (int(python("-c", FAULTS_OF_A_SECOND_BLOCK, **variables).stdout) for variables in settings)
+    assert in_bench < 8 < by_default
