@@ -9,6 +9,7 @@ from support import compare, observed, randn, row_operands
 
 import fused_ops
 from hivm.atlas import ATLAS, FEW_CORES
+from hivm.executor.driver import IS_3_2
 
 
 def test_the_cases_reach_every_function_of_every_kernel():
@@ -63,8 +64,11 @@ def test_eight_bit_moments_with_weights_rounded_to_nearest(driver):
 
 
 @pytest.mark.every_part
-def test_more_programs_than_the_chip_has_cores(driver):
+def test_more_programs_than_the_chip_has_cores(driver, monkeypatch):
     """Each tile is added to once, by the very binary that a small grid gets."""
+    if not IS_3_2:  # with no chip, the search for programs to merge would end in silence
+        search = "triton.backends.ascend.block_batching._prepare_launch"
+        monkeypatch.setattr(search, lambda *_, **__: pytest.fail("Triton-Ascend was left to merge programs"))
     sums, ones = [torch.zeros(60 * 256)], [torch.ones(60 * 256)]
     for programs in (1, 20):
         config = fused_ops.use_config("foreach_add", programs_per_core=programs, block=256, blocks_per_program=1)
