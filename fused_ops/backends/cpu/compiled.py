@@ -12,6 +12,7 @@ from fused_ops.backends.cpu import binaries
 from fused_ops.backends.cpu.emit import emit
 from fused_ops.backends.cpu.formulas import check_known
 from fused_ops.backends.cpu.launcher import Binary, Launcher
+from fused_ops.backends.cpu.narrow_tiles import transpose_narrow_tiles
 from fused_ops.backends.cpu.parse import parse
 from fused_ops.backends.cpu.plan import plan
 from fused_ops.backends.cpu.toolchain import Options, Toolchain
@@ -23,6 +24,7 @@ _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # all else is a pointer
 def translate(variant: Variant) -> str:
     function = parse(trace(variant))
     check_known(function)
+    transpose_narrow_tiles(function)
     return emit(function, plan(function))
 
 

@@ -7,35 +7,26 @@ from fused_ops.backends.cpu import formulas
 from fused_ops.backends.cpu.addresses import access_bounds, address_of, mask_of
 from fused_ops.backends.cpu.emit_loop import emit_loop, streams_of
 from fused_ops.backends.cpu.emit_strip import least, pitch
-from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation, UnsupportedKernel
+from fused_ops.backends.cpu.parse import ASSIGN, CARRY, Function, Operation
 from fused_ops.backends.cpu.plan import Control, Loop, Plan, Step
 
 
-def _gather(load: Operation) -> str:
-    """A tile whose lanes are strided in memory is first copied to its array."""
-    tile, address, bounds = load.result, address_of(load), access_bounds(load)
+def _strided_copy(access: Operation) -> str:
+    """A tile whose lanes are strided in memory is copied to its array, or from there."""
+    is_store = access.name == "tt.store"
+    tile = access.operands[1] if is_store else access.result
+    address, bounds = address_of(access), access_bounds(access)
     shape, strides = list(tile.shape), list(address.strides)
     counts = [least([size, *(b.limit for b in bounds if b.axis == axis)]) for axis, size in enumerate(shape)]
     if len(shape) == 1:
         shape, strides, counts = [1, *shape], [0, *strides], ["1", *counts]
-    layout = ", ".join(map(str, [shape[0], pitch(tile), *strides, *counts]))
-    return f"gather((char *)scratch->{tile.name}, (char *){address.base}, sizeof({tile.element}), {layout});"
-
-
-def _scatter(store: Operation) -> str:
-    """A row whose lanes are strided in memory is copied there from its array."""
-    tile, address = store.operands[1], address_of(store)
-    if len(tile.shape) > 1:
-        raise UnsupportedKernel(store.name, "of rows whose lanes are not neighbours in memory")
-    count = least([tile.shape[0], *(bound.limit for bound in access_bounds(store))])
-    place = f"{address.base}[lane * {address.strides[0]}]"
-    return f"for (i64 lane = 0; lane < {count}; lane++) {place} = scratch->{tile.name}[lane];"
+    places = [f"(char *)scratch->{tile.name}", f"(char *){address.base}"]
+    fields = ", ".join(map(str, [*places, f"sizeof({tile.element})", pitch(tile), *strides, *counts]))
+    return f"scatter((Strided){{{fields}}});" if is_store else f"gather((Strided){{{fields}}}, {shape[0]});"
 
 
 def _bare(operation: Operation) -> str:
-    if not operation.result.shape:
-        return _scalar(operation)
-    return _scatter(operation) if operation.name == "tt.store" else _gather(operation)
+    return _strided_copy(operation) if operation.result.shape else _scalar(operation)
 
 
 def _scalar(operation: Operation) -> str:

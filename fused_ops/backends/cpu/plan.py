@@ -146,7 +146,9 @@ class _Stages:
                 late.append(operation)
             else:
                 self._place(operation)
-                if operation.result.source is operation and planner.is_used_outside(operation.result, own):
+                # A broadcast needs no array of its own, since any loop can read its operand's.
+                is_computed = operation.result.source is operation and operation.name != "tt.broadcast"
+                if is_computed and planner.is_used_outside(operation.result, own):
                     self._keep(operation.result)
         # After every read of the old values. Tiles go first, since they may be made of the scalars.
         last = max(self._stage.values(), default=0)

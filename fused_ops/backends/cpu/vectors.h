@@ -188,46 +188,132 @@ INLINE vf32 every_second(const f32 *from, int is_odd) {
 #define ZIP(NAME, a, b, ORDER) SHUFFLE(Row, a, b, LISTED ORDER)
 #endif
 
-/* Transposes SQUARES squares whose side is 16 bytes. Each round interleaves the upper rows with the lower. */
-#define TRANSPOSE_OF(T, SIDE, SUFFIX, LOW, HIGH) \
+/* Transposes the squares that lie side by side in `rows`. Each round interleaves the upper rows with the lower. */
+#define TRANSPOSE_ROWS(rows, SIDE, SUFFIX, LOW, HIGH) \
+  UNROLLED for (int round = 1; round < SIDE; round *= 2) { \
+    Row zipped[SIDE]; \
+    UNROLLED for (int row = 0; row < SIDE / 2; row++) { \
+      zipped[2 * row] = ZIP("l" SUFFIX, rows[row], rows[row + SIDE / 2], LOW); \
+      zipped[2 * row + 1] = ZIP("h" SUFFIX, rows[row], rows[row + SIDE / 2], HIGH); \
+    } \
+    UNROLLED for (int row = 0; row < SIDE; row++) rows[row] = zipped[row]; \
+  }
+
+typedef i64 Bytes16 __attribute__((vector_size(16)));
+typedef i32 Words4 __attribute__((vector_size(16)));
+
+/* These move 4, 8 or 16 bytes. With a plain memcpy of a part of a vector, compilers go through the stack. */
+INLINE Words4 load_bytes(const void *from, int bytes) {
+  if (bytes == 4) return (Words4){*(const i32 *)__builtin_memcpy(&(i32){0}, from, 4)};
+  if (bytes == 8) return (Words4)(Bytes16){*(const i64 *)__builtin_memcpy(&(i64){0}, from, 8)};
+  return *(const Words4 *)__builtin_memcpy(&(Words4){0}, from, 16);
+}
+
+INLINE void store_bytes(void *to, Words4 words, int bytes) {
+  if (bytes == 4) __builtin_memcpy(to, &(i32){words[0]}, 4);
+  else if (bytes == 8) __builtin_memcpy(to, &(i64){((Bytes16)words)[0]}, 8);
+  else __builtin_memcpy(to, &words, 16);
+}
+
+/* `transpose` takes SQUARES squares whose side is 16 bytes. `transpose_part` takes a part of one, and touches no more. */
+#define TRANSPOSES_OF(T, SIDE, SUFFIX, LOW, HIGH) \
   INLINE void transpose_##T(T *to, i64 pitch, const T *from, i64 stride) { \
     typedef T Row __attribute__((vector_size(16 * SQUARES))); \
     typedef T Part __attribute__((vector_size(16))); \
-    Row rows[SIDE], zipped[SIDE]; \
+    Row rows[SIDE]; \
     UNROLLED for (int row = 0; row < SIDE; row++) __builtin_memcpy(&rows[row], from + row * stride, sizeof(Row)); \
-    UNROLLED for (int round = 1; round < SIDE; round *= 2) { \
-      UNROLLED for (int row = 0; row < SIDE / 2; row++) { \
-        zipped[2 * row] = ZIP("l" SUFFIX, rows[row], rows[row + SIDE / 2], LOW); \
-        zipped[2 * row + 1] = ZIP("h" SUFFIX, rows[row], rows[row + SIDE / 2], HIGH); \
-      } \
-      UNROLLED for (int row = 0; row < SIDE; row++) rows[row] = zipped[row]; \
-    } \
+    TRANSPOSE_ROWS(rows, SIDE, SUFFIX, LOW, HIGH) \
     UNROLLED for (int row = 0; row < SIDE; row++) { \
       union { Row whole; Part parts[SQUARES]; } done = {rows[row]}; \
       UNROLLED for (int square = 0; square < SQUARES; square++) \
         __builtin_memcpy(to + (square * SIDE + row) * pitch, &done.parts[square], 16); \
     } \
+  } \
+  INLINE void transpose_part_##T(T *to, i64 pitch, const T *from, i64 stride, int height, int width) { \
+    typedef T Row __attribute__((vector_size(16))); \
+    Row rows[SIDE]; \
+    UNROLLED for (int row = 0; row < SIDE; row++) \
+      rows[row] = row < height ? (Row)load_bytes(from + row * stride, width * sizeof(T)) : (Row){0}; \
+    TRANSPOSE_ROWS(rows, SIDE, SUFFIX, LOW, HIGH) \
+    UNROLLED for (int row = 0; row < SIDE; row++) \
+      if (row < width) store_bytes(to + row * pitch, (Words4)rows[row], height * sizeof(T)); \
   }
 #define LISTED(...) __VA_ARGS__
-TRANSPOSE_OF(i16, 8, "wd", (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
-TRANSPOSE_OF(i32, 4, "dq", (0, 4, 1, 5), (2, 6, 3, 7))
+TRANSPOSES_OF(i16, 8, "wd", (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
+TRANSPOSES_OF(i32, 4, "dq", (0, 4, 1, 5), (2, 6, 3, 7))
 
-/* Copies a tile whose lanes are strided in memory, and fills the padding with zeros. */
-INLINE void gather(char *tile, const char *from, i64 size, i64 rows, i64 pitch, i64 row_stride, i64 lane_stride,
-                   i64 live_rows, i64 live_lanes) {
-  if (live_rows < rows || live_lanes < pitch) __builtin_memset(tile, 0, rows * pitch * size);
-  if (live_rows <= 0 || live_lanes <= 0) return;
-  i64 side = 16 / size, is_transposed = row_stride == 1 && (size == 2 || size == 4);
-  i64 height = side * SQUARES;
-  i64 square_rows = is_transposed ? live_rows / height * height : 0, square_lanes = live_lanes / side * side;
-  for (i64 lane = 0; lane < square_lanes; lane += side)
-    for (i64 row = 0; row < square_rows; row += height) {
-      if (size == 2) transpose_i16((i16 *)tile + row * pitch + lane, pitch, (i16 *)from + row + lane * lane_stride, lane_stride);
-      else transpose_i32((i32 *)tile + row * pitch + lane, pitch, (i32 *)from + row + lane * lane_stride, lane_stride);
+/* Tiles whose lanes are strided in memory */
+
+/* A tile's array and its place in memory. `size` counts bytes and all else elements, of which only live ones are copied. */
+typedef struct { char *array, *memory; i64 size, pitch, row_stride, lane_stride, rows, lanes; } Strided;
+
+typedef enum { TO_ARRAY, TO_MEMORY } Direction;
+
+INLINE void *in_array(Strided tile, i64 row, i64 lane) { return tile.array + (row * tile.pitch + lane) * tile.size; }
+INLINE void *in_memory(Strided tile, i64 row, i64 lane) {
+  return tile.memory + (row * tile.row_stride + lane * tile.lane_stride) * tile.size;
+}
+INLINE int is_transposed(Strided tile) { return tile.row_stride == 1 && (tile.size == 2 || tile.size == 4); }
+
+/* Copies `count` elements that are neighbours on both sides. */
+INLINE void copy_run(Strided tile, Direction direction, i64 row, i64 lane, i64 count) {
+  if (direction == TO_ARRAY) __builtin_memcpy(in_array(tile, row, lane), in_memory(tile, row, lane), count * tile.size);
+  else __builtin_memcpy(in_memory(tile, row, lane), in_array(tile, row, lane), count * tile.size);
+}
+
+/* Copies a row from `lane` to its end. */
+INLINE void copy_row(Strided tile, Direction direction, i64 row, i64 lane) {
+  if (tile.lane_stride == 1) {
+    copy_run(tile, direction, row, lane, tile.lanes - lane);
+    return;
+  }
+  ROLLED for (; lane + 4 <= tile.lanes; lane += 4)
+    UNROLLED for (int next = 0; next < 4; next++) copy_run(tile, direction, row, lane + next, 1);
+  ROLLED for (; lane < tile.lanes; lane++) copy_run(tile, direction, row, lane, 1);
+}
+
+/* Copies a transposed tile's whole runs of 16 bytes, `height` rows at a time from `row`. Returns the first row left. */
+INLINE i64 copy_bands(Strided tile, Direction direction, i64 row, int height) {
+  int side = 16 / tile.size;
+  ROLLED for (; row + height <= tile.rows; row += height)
+    ROLLED for (i64 lane = 0; lane + side <= tile.lanes; lane += side) {
+      void *array = in_array(tile, row, lane), *memory = in_memory(tile, row, lane);
+      if (direction == TO_ARRAY && tile.size == 2) transpose_part_i16(array, tile.pitch, memory, tile.lane_stride, side, height);
+      else if (direction == TO_ARRAY) transpose_part_i32(array, tile.pitch, memory, tile.lane_stride, side, height);
+      else if (tile.size == 2) transpose_part_i16(memory, tile.lane_stride, array, tile.pitch, height, side);
+      else transpose_part_i32(memory, tile.lane_stride, array, tile.pitch, height, side);
     }
-  for (i64 lane = square_rows == live_rows ? square_lanes : 0; lane < live_lanes; lane++)
-    for (i64 row = lane < square_lanes ? square_rows : 0; row < live_rows; row++)
-      __builtin_memcpy(tile + (row * pitch + lane) * size, from + (row * row_stride + lane * lane_stride) * size, size);
+  return row;
+}
+
+/* Copies all but the whole runs of 16 bytes in the first `banded` rows, which the caller has done. */
+INLINE void copy_rest(Strided tile, Direction direction, i64 banded) {
+  i64 side = 16 / tile.size, banded_lanes = tile.lanes / side * side;
+  if (is_transposed(tile)) {
+    if (tile.size == 2) banded = copy_bands(tile, direction, banded, 8);
+    banded = copy_bands(tile, direction, banded, 4);
+    banded = copy_bands(tile, direction, banded, 2);
+  }
+  ROLLED for (i64 row = banded_lanes == tile.lanes ? banded : 0; row < tile.rows; row++)
+    copy_row(tile, direction, row, row < banded ? banded_lanes : 0);
+}
+
+/* Fills all of an array's rows, and puts zeros in the padding. */
+INLINE void gather(Strided tile, i64 array_rows) {
+  if (tile.rows < array_rows || tile.lanes < tile.pitch) __builtin_memset(tile.array, 0, array_rows * tile.pitch * tile.size);
+  if (tile.rows <= 0 || tile.lanes <= 0) return;
+  i64 side = 16 / tile.size, height = side * SQUARES;
+  i64 banded = is_transposed(tile) ? tile.rows / height * height : 0;
+  for (i64 lane = 0; banded && lane + side <= tile.lanes; lane += side)
+    for (i64 row = 0; row < banded; row += height) {
+      if (tile.size == 2) transpose_i16(in_array(tile, row, lane), tile.pitch, in_memory(tile, row, lane), tile.lane_stride);
+      else transpose_i32(in_array(tile, row, lane), tile.pitch, in_memory(tile, row, lane), tile.lane_stride);
+    }
+  copy_rest(tile, TO_ARRAY, banded);
+}
+
+INLINE void scatter(Strided tile) {
+  if (tile.rows > 0 && tile.lanes > 0) copy_rest(tile, TO_MEMORY, 0);
 }
 
 /* Arithmetic */
@@ -388,7 +474,6 @@ INLINE vi8 narrow_i8(vi32 words) {
 #define REGISTER_OR_MEMORY "vm"
 #endif
 
-typedef i64 Bytes16 __attribute__((vector_size(16)));
 #ifdef __clang__
 #define TWICE(bytes) __builtin_shufflevector(bytes, bytes, 0, 1, 0, 1)
 #else

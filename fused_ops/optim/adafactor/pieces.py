@@ -4,8 +4,9 @@ A parameter is a stack of matrices, over its last two dimensions. A matrix has a
 second moment for each place along each: the `xs` and the `ys`. A vector counts as a stack of 1 x 1 matrices with no ys.
 The parameter is cut into pieces, in each of which the matrices are evenly spaced. There are two kinds.
 
-- In a *tiled* piece, Y is the dimension that lies end to end in memory, and a tile is a part of one matrix.
-- In a *stacked* piece, each lane has a whole matrix of its own. That suits small ones, and any other order in memory.
+- In a *tiled* piece, a tile is a part of one matrix. Y is the dimension that lies end to end in memory, or else the
+  longer one. A matrix that would leave most of the usual tile empty gets a *thin* tile, chosen by its layout alone.
+- In a *stacked* piece, each lane has a whole matrix of its own. That suits many small ones, in any order in memory.
 
 A table of pieces is int64, with a row of the fields below for each. Offsets and strides count elements.
 """
@@ -14,18 +15,20 @@ import collections
 import enum
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fused_ops.backends.base import Tile
 from fused_ops.errors import ArgumentError
 from fused_ops.optim.adafactor import formula
-from fused_ops.optim.adafactor.configs import MOST_ROWS
+from fused_ops.optim.adafactor.configs import MOST_ROWS, ThinTiles
 from fused_ops.runtime.addresses import contiguous_strides
 from fused_ops.sizes import ceil_div
 
 _FEWEST_TO_TILE = 512  # elements of a matrix, unless it has more than there are matrices
+_FEWEST_TO_STACK = 128  # large matrices with no unit stride
 _FEWEST_LANES = 16  # that are worth having side by side
 _INT32 = 2**31 - 2**15  # less a tile's width
 
@@ -59,10 +62,12 @@ class Piece(enum.IntEnum):
 FIELDS = 25
 
 
-class Kind(enum.Enum):
-    TILED = enum.auto()
-    STACKED = enum.auto()  # its matrices, and their second moments, lie side by side
-    STRIDED = enum.auto()  # stacked, but they do not
+class Kind(NamedTuple):
+    """Pieces of one kind share a table, and their launches."""
+
+    is_tiled: bool
+    is_strided: bool = False  # a tile's lanes are not neighbours in the parameter, or in its second moments
+    thin_tile: Tile | None = None
 
 
 class Places(NamedTuple):
@@ -109,26 +114,42 @@ def _offsets(dimensions: Sequence[Dimension]) -> list[Places]:
     return [Places(*map(sum, zip(*chosen, strict=True))) for chosen in itertools.product(*steps)]
 
 
-def _cut(shape: Sequence[int], strides: Sequence[int]) -> Cut:
-    """Returns the pieces of a dense tensor that is not empty."""
-    if len(shape) < 2:
-        lanes = Dimension(math.prod(shape), Places(1, 1, 0))
-        return Cut(Kind.STACKED, [Places()], Dimension(), lanes, sizes=(1, 1), strides=(0, 0), has_ys=False)
-    (height, width), (row_stride, column_stride) = shape[-2:], strides[-2:]
-    is_large = height * width >= min(_FEWEST_TO_TILE, math.prod(shape[:-2])) and height * width > 1
-    is_transposed = height > 1 and row_stride == 1 and (width == 1 or column_stride != 1)
-    if is_large and (is_transposed or (width > 1 and column_stride == 1)):
-        sizes = (width, height) if is_transposed else (height, width)
-        *others, outer = _stack_dimensions(shape[:-2], strides[:-2], *sizes) or [Dimension()]
-        x_stride = 0 if sizes[0] == 1 else column_stride if is_transposed else row_stride
-        return Cut(Kind.TILED, _offsets(others), outer, Dimension(), sizes, (x_stride, 1), True, is_transposed)
+def _cut_for_tiles(kind: Kind, shape: Sequence[int], strides: Sequence[int], ys_are_rows: bool) -> Cut:
+    x, y = (-1, -2) if ys_are_rows else (-2, -1)
+    *others, outer = _stack_dimensions(shape[:-2], strides[:-2], shape[x], shape[y]) or [Dimension()]
+    x_stride = 0 if shape[x] == 1 else strides[x]
+    sizes = shape[x], shape[y]
+    return Cut(kind, _offsets(others), outer, Dimension(), sizes, (x_stride, strides[y]), True, ys_are_rows)
 
+
+def _cut_for_lanes(shape: Sequence[int], strides: Sequence[int]) -> Cut:
+    (height, width), (row_stride, column_stride) = shape[-2:], strides[-2:]
     stack = _stack_dimensions(shape[:-2], strides[:-2], height, width) or [Dimension(1, Places(1, 1, 1))]
     lanes = next((one for one in stack if one.strides.param == 1 and one.size >= _FEWEST_LANES), stack[-1])
     stack.remove(lanes)
     *others, outer = stack or [Dimension()]
-    kind = Kind.STACKED if lanes.strides == (1, 1, 1) else Kind.STRIDED
+    kind = Kind(is_tiled=False, is_strided=lanes.strides != (1, 1, 1))
     return Cut(kind, _offsets(others), outer, lanes, (height, width), (row_stride, column_stride), has_ys=True)
+
+
+def _cut(shape: Sequence[int], strides: Sequence[int], thin_tiles: ThinTiles) -> Cut:
+    """Returns the pieces of a dense tensor that is not empty."""
+    if len(shape) < 2:
+        lanes = Dimension(math.prod(shape), Places(1, 1, 0))
+        return Cut(Kind(is_tiled=False), [Places()], Dimension(), lanes, sizes=(1, 1), strides=(0, 0), has_ys=False)
+    (height, width), (row_stride, column_stride) = shape[-2:], strides[-2:]
+    matrices = math.prod(shape[:-2])
+    is_large = height * width >= min(_FEWEST_TO_TILE, matrices) and height * width > 1
+    is_transposed = height > 1 and row_stride == 1 and (width == 1 or column_stride != 1)
+    may_be_thin = math.prod(shape) <= _INT32  # so that every offset in a tile fits, however tall that is
+    if is_large and (is_transposed or (width > 1 and column_stride == 1)):
+        tile = thin_tiles.tile_for(width, height) if is_transposed else thin_tiles.tile_for(height, width)
+        kind = Kind(is_tiled=True, thin_tile=tile if may_be_thin else None)
+        return _cut_for_tiles(kind, shape, strides, ys_are_rows=is_transposed)
+    if height * width >= _FEWEST_TO_TILE and matrices < _FEWEST_TO_STACK and may_be_thin:
+        kind = Kind(is_tiled=True, is_strided=True, thin_tile=thin_tiles.strided)
+        return _cut_for_tiles(kind, shape, strides, ys_are_rows=height > width)
+    return _cut_for_lanes(shape, strides)
 
 
 class TaskSizes(NamedTuple):
@@ -152,7 +173,7 @@ class PieceTables(NamedTuple):
 
 def _tasks(found: Cut, sizes: TaskSizes) -> dict[Piece, int]:
     """Returns how many tasks one piece has in each launch."""
-    if found.kind is not Kind.TILED:
+    if not found.kind.is_tiled:
         return {Piece.FIRST_UPDATE: found.outer.size * ceil_div(found.lanes.size, sizes.stacked_lanes)}
     height, width = found.sizes
     of_a_matrix = {
@@ -166,7 +187,7 @@ def _tasks(found: Cut, sizes: TaskSizes) -> dict[Piece, int]:
 
 def _check_reach(found: Cut, shape: Sequence[int], sizes: TaskSizes) -> None:
     """Refuses a parameter whose offsets within a tile would not fit an int32."""
-    across_rows = min(found.sizes[0], MOST_ROWS) * found.strides[0] if found.kind is Kind.TILED else 0
+    across_rows = min(found.sizes[0], MOST_ROWS) * found.strides[0] if found.kind.is_tiled else 0
     across_lanes = min(found.lanes.size, sizes.stacked_lanes) * max(found.lanes.strides)
     if max(*found.sizes, across_rows, across_lanes) > _INT32:
         raise ArgumentError(f"a parameter of shape {list(shape)} has rows that are too far apart for Adafactor")
@@ -189,7 +210,10 @@ def _row(found: Cut, columns: Mapping[str, int]) -> np.ndarray:
 
 
 def build_tables(
-    layouts: Sequence[tuple[Sequence[int], Sequence[int]]], columns: Mapping[str, int], sizes: TaskSizes
+    layouts: Sequence[tuple[Sequence[int], Sequence[int]]],
+    columns: Mapping[str, int],
+    thin_tiles: ThinTiles,
+    sizes_for: Callable[[Kind], TaskSizes],
 ) -> PieceTables:
     """Builds the tables of pieces, and numbers each launch's tasks.
 
@@ -202,7 +226,8 @@ def build_tables(
         first_terms.append(terms)
         if 0 in shape:
             continue
-        found = _cut(shape, strides)
+        found = _cut(shape, strides, thin_tiles)
+        sizes = sizes_for(found.kind)
         _check_reach(found, shape, sizes)
         shared, tasks = _row(found, columns), _tasks(found, sizes)
         for offsets in found.offsets:
@@ -212,6 +237,6 @@ def build_tables(
             row[list(tasks)] = [totals[found.kind][field] for field in tasks]
             rows[found.kind].append(row)
             totals[found.kind].update(tasks)
-            terms += tasks[Piece.FIRST_MATRIX if found.kind is Kind.TILED else Piece.FIRST_UPDATE]
+            terms += tasks[Piece.FIRST_MATRIX if found.kind.is_tiled else Piece.FIRST_UPDATE]
     tables = {kind: PieceTable(np.stack(own).tobytes(), len(own), totals[kind]) for kind, own in rows.items()}
     return PieceTables(tables, np.array([*first_terms, terms], np.int64).tobytes(), terms)

@@ -1,14 +1,14 @@
-"""Plans and makes Adafactor's launches: at most ten for each device and set of dtypes, with the count of steps."""
+"""Plans and makes Adafactor's launches: at most four for each kind of piece, however many parameters there are."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_ops.backends.base import Traffic
+from fused_ops.backends.base import Tile, Traffic
 from fused_ops.backends.calls import Argument
 from fused_ops.checks import check_shape, dtype_name
 from fused_ops.errors import ArgumentError
@@ -23,7 +23,7 @@ from fused_ops.optim.rule import Rule, Step, rounding_switches
 from fused_ops.runtime import shape_log
 from fused_ops.runtime.launch import launch, replanning
 from fused_ops.runtime.lookup import look_up
-from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.plans import Configured, LaunchContext, Plan
 from fused_ops.runtime.scope import context_for
 from fused_ops.runtime.specs import AnyKernel
 
@@ -43,29 +43,49 @@ class _Variant(NamedTuple):
         return [name for name in ("stochastic", "nearest") if getattr(self, name)]
 
 
+class _Stage(NamedTuple):
+    """Describes one launch of a step."""
+
+    kernel: AnyKernel
+    kind: Kind | None = None  # of the pieces that it goes over
+    first_task: Piece | None = None  # the field that numbers its tasks
+
+
+class _TiledKernels(NamedTuple):
+    ys: AnyKernel
+    xs: AnyKernel
+    update: AnyKernel
+
+
+_USUAL = _TiledKernels(configs.YS, configs.XS, configs.UPDATE)
+_THIN = _TiledKernels(configs.THIN_YS, configs.THIN_XS, configs.THIN_UPDATE)
+_Lengths = dict[str, int]  # of each part of a workspace
+
+
 class _Plans(NamedTuple):
     tables: PieceTables
-    launches: dict[tuple[AnyKernel, Kind | None], Plan]
-    workspace: dict[str, int]  # the length of each of its parts
+    launches: dict[_Stage, Plan]
+    workspaces: dict[Kind | None, _Lengths]  # that of None serves every kind
 
 
 def _streams(sublist: Sublist) -> dict[str, torch.dtype]:
     return {name: dtype for name, dtype in sublist.dtypes_by_name.items() if name in _STREAMS}
 
 
-def _problem(sublist: Sublist, variant: _Variant, kernel: AnyKernel) -> ListProblem:
+def _problem(sublist: Sublist, variant: _Variant, kernel: AnyKernel, thin_tile: Tile | None) -> ListProblem:
     streams = _streams(sublist)
-    if kernel is not configs.UPDATE:
+    if kernel not in (configs.UPDATE, configs.THIN_UPDATE):
         streams = {"grads": streams["grads"]}
     read = sum(dtype.itemsize for dtype in streams.values())
     switches = variant.switches + ([configs.WITH_WEIGHTS] if kernel is configs.XS and variant.sums_weights else [])
-    return ListProblem(
+    problem = ListProblem(
         variant=" ".join([*(f"{name}={dtype_name(dtype)}" for name, dtype in streams.items()), *switches]),
         per_element=Traffic(read=read, written=read - streams["grads"].itemsize),
         entries=len(sublist.entries),
         total_elements=max(1, int(sublist.numels.sum())),
         narrow_lists=sum(dtype.itemsize == 2 for dtype in streams.values()),
     )
+    return problem if thin_tile is None else configs.ThinProblem(**vars(problem), tile=thin_tile)
 
 
 @functools.lru_cache(maxsize=1024)  # a step in backward has many sublists
@@ -81,7 +101,7 @@ def _check_state(sublist: Sublist, metas: tuple[ListMeta, ...]) -> None:
                 check_shape(f"{state.key} of params[{entry}]", metas[column].shapes[places[column]], expected)
 
 
-def _arguments(sublist: Sublist, variant: _Variant, context: LaunchContext) -> dict[str, Argument]:
+def _arguments(sublist: Sublist, variant: _Variant) -> dict[str, Argument]:
     """Returns all that any of the kernels takes, but for those of its table and its tile."""
     arguments: dict[str, Argument] = {name.upper(): sublist.dtypes_by_name.get(name) for name in ADAFACTOR.columns}
     arguments |= {f"{name.upper()}_AT": column for name, column in ADAFACTOR.columns.items()}
@@ -90,86 +110,114 @@ def _arguments(sublist: Sublist, variant: _Variant, context: LaunchContext) -> d
         "max_norm": variant.max_norm,
         "RMS_AT": ADAFACTOR.columns[formula.RMS.list_name],
         "LISTS": len(ADAFACTOR.roles),
-        "PATHS": context.backend.list_paths,
         "SUMS_WEIGHTS": variant.sums_weights,
         "STOCHASTIC": variant.stochastic,
         "ALL_STOCHASTIC": variant.stochastic and not variant.nearest,
     }
 
 
-# Each launch in order, with the kind of piece that it goes over, and the field that numbers its tasks.
-_LAUNCHES: tuple[tuple[AnyKernel, Kind | None, Piece | None], ...] = (
-    (configs.YS, Kind.TILED, Piece.FIRST_STRIP),
-    (configs.XS, Kind.TILED, Piece.FIRST_BAND),
-    (configs.TOTALS, Kind.TILED, Piece.FIRST_MATRIX),
-    *[(configs.STACKED_STATISTICS, kind, Piece.FIRST_UPDATE) for kind in (Kind.STACKED, Kind.STRIDED)],
-    (configs.STEP_SIZES, None, None),
-    (configs.UPDATE, Kind.TILED, Piece.FIRST_UPDATE),
-    *[(configs.STACKED_UPDATE, kind, Piece.FIRST_UPDATE) for kind in (Kind.STACKED, Kind.STRIDED)],
-)
+def _tiled_kernels(kind: Kind) -> _TiledKernels:
+    return _USUAL if kind.thin_tile is None else _THIN
+
+
+def _stages(kinds: Iterable[Kind]) -> list[_Stage]:
+    """Returns a step's launches in order."""
+    sums, updates = [], []
+    for kind in kinds:
+        if kind.is_tiled:
+            kernels = _tiled_kernels(kind)
+            sums.append(_Stage(kernels.ys, kind, Piece.FIRST_STRIP))
+            sums.append(_Stage(kernels.xs, kind, Piece.FIRST_BAND))
+            sums.append(_Stage(configs.TOTALS, kind, Piece.FIRST_MATRIX))
+            updates.append(_Stage(kernels.update, kind, Piece.FIRST_UPDATE))
+        else:
+            sums.append(_Stage(configs.STACKED_STATISTICS, kind, Piece.FIRST_UPDATE))
+            updates.append(_Stage(configs.STACKED_UPDATE, kind, Piece.FIRST_UPDATE))
+    return [*sums, _Stage(configs.STEP_SIZES), *updates]
+
+
+def _workspaces(tables: PieceTables, entries: int) -> dict[Kind | None, _Lengths]:
+    lengths: dict[Kind | None, _Lengths] = {None: {"terms": 2 * tables.terms + 1, "sizes": 2 * entries}}
+    for kind, table in tables.of_kind.items():
+        if kind.is_tiled:
+            lengths[kind] = {"partials": 2 * table.tasks[Piece.FIRST_BAND], "means": table.tasks[Piece.FIRST_MATRIX]}
+    return lengths
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(sublist: Sublist, params: ListMeta, variant: _Variant, context: LaunchContext) -> _Plans:
-    configured = {kernel: look_up(kernel, _problem(sublist, variant, kernel), context) for kernel in ADAFACTOR.kernels}
-    config = {kernel: found.config for kernel, found in configured.items()}
-    sizes = TaskSizes(
-        strip_lanes=config[configs.YS].block,
-        band_rows=config[configs.XS].block_rows,
-        update_rows=config[configs.UPDATE].block_rows,
-        stacked_lanes=config[configs.STACKED_UPDATE].block,
-    )
-    layouts = [(params.shapes[entry], params.strides_of(entry)) for entry in sublist.entries.tolist()]
-    built = build_tables(layouts, ADAFACTOR.columns, sizes)
-    tiled: Mapping[Piece, int] = built.of_kind[Kind.TILED].tasks if Kind.TILED in built.of_kind else {}
-    bands, entries = tiled.get(Piece.FIRST_BAND, 0), len(sublist.entries)
-    workspace = {"partials": 2 * bands, "means": tiled.get(Piece.FIRST_MATRIX, 0)}
-    workspace |= {"terms": 2 * built.terms + 1, "sizes": 2 * entries}
+    def configured(kernel: AnyKernel, kind: Kind | None) -> Configured:
+        return look_up(kernel, _problem(sublist, variant, kernel, kind.thin_tile if kind else None), context)
 
-    shared, launches = _arguments(sublist, variant, context) | {"bands": bands, "term_count": built.terms}, {}
-    for kernel, kind, field in _LAUNCHES:
-        rows = config[configs.XS if kernel is configs.TOTALS else kernel].block_rows
-        known, tasks = shared | {"ROWS": rows, "LANES": config[kernel].block, "STRIDED": kind is Kind.STRIDED}, entries
-        if kind is not None and field is not None:
-            if kind not in built.of_kind:
-                continue
-            table = built.of_kind[kind]
-            tasks = table.tasks[field]
+    @functools.cache
+    def task_sizes(kind: Kind) -> TaskSizes:
+        kernels = _tiled_kernels(kind)
+        return TaskSizes(
+            strip_lanes=configured(kernels.ys, kind).config.block,
+            band_rows=configured(kernels.xs, kind).config.block_rows,
+            update_rows=configured(kernels.update, kind).config.block_rows,
+            stacked_lanes=configured(configs.STACKED_UPDATE, kind).config.block,
+        )
+
+    layouts = [(params.shapes[entry], params.strides_of(entry)) for entry in sublist.entries.tolist()]
+    tables = build_tables(layouts, ADAFACTOR.columns, configs.THIN_TILES[context.target.backend], task_sizes)
+    workspaces = _workspaces(tables, len(sublist.entries))
+    workspace_bytes = 4 * sum(sum(lengths.values()) for lengths in workspaces.values())
+
+    shared, launches = _arguments(sublist, variant) | {"term_count": tables.terms}, {}
+    for stage in _stages(tables.of_kind):
+        kernel, kind, first_task = stage
+        own = configured(kernel, kind)
+        known, tasks = shared | {"ROWS": own.config.block_rows, "LANES": own.config.block}, len(sublist.entries)
+        if kind is not None and first_task is not None:
+            table = tables.of_kind[kind]
+            tasks = table.tasks[first_task]
             known |= {"count": table.pieces, "search_steps": math.ceil(math.log2(table.pieces)), "tasks": tasks}
-        if kernel in (configs.XS, configs.STACKED_STATISTICS) and not variant.sums_weights:
+            known |= {"STRIDED": kind.is_strided, "PATHS": 1 if kind.thin_tile else context.backend.list_paths}
+            if kernel is configs.TOTALS:
+                known |= {"ROWS": task_sizes(kind).band_rows, "bands": table.tasks[Piece.FIRST_BAND]}
+        if kernel in (configs.XS, configs.THIN_XS, configs.STACKED_STATISTICS) and not variant.sums_weights:
             known |= {"PARAMS": None, "COMPENSATIONS": None}
         arguments = {name: known[name] for name in kernel.functions[0].load().arg_names if name in known}
-        workspace_bytes = 4 * sum(workspace.values()) if kernel is configs.STEP_SIZES else 0
-        launches[kernel, kind] = configured[kernel].plan(arguments, tasks, workspace_bytes)
-    return _Plans(built, launches, workspace)
+        launches[stage] = own.plan(arguments, tasks, workspace_bytes if kernel is configs.STEP_SIZES else 0)
+    return _Plans(tables, launches, workspaces)
 
 
 def _plans_for(batch: Batch, variant: _Variant) -> _Plans:
     return _plan(batch.sublist, batch.snapshots[0].meta, variant, context_for(batch.sublist.device))
 
 
+def _launch(plans: _Plans, stage: _Stage, pointers: Mapping[str, Tensor | None]) -> None:
+    plan = plans.launches[stage]
+    if stage.kind is not None:
+        pointers = {**pointers, "table": upload(plans.tables.of_kind[stage.kind].rows, torch.int64, plan.call.device)}
+    launch(plan, *[pointers[name] for name in plan.call.kernel.arg_names if name in pointers])
+
+
 @replanning
-def _launch(
-    batch: Batch, variant: _Variant, kernel: AnyKernel, kind: Kind | None, pointers: Mapping[str, Tensor | None]
-) -> None:
-    """Makes one launch. It looks its plan up afresh, since only this launch may start over."""
-    plans = _plans_for(batch, variant)
-    if kind is not None:
-        pointers = {**pointers, "table": upload(plans.tables.of_kind[kind].rows, torch.int64, batch.context.device)}
-    names = kernel.functions[0].load().arg_names
-    launch(plans.launches[kernel, kind], *[pointers[name] for name in names if name in pointers])
+def _launch_tuned(batch: Batch, variant: _Variant, stage: _Stage, pointers: Mapping[str, Tensor | None]) -> None:
+    """Looks its plan up afresh, since only this launch may start over if a tuned config does not compile."""
+    _launch(_plans_for(batch, variant), stage, pointers)
+
+
+def _allocate(lengths: _Lengths, device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.empty(length, dtype=torch.float32, device=device) for name, length in lengths.items()}
 
 
 def _launch_all(step: Step, batch: Batch, variant: _Variant) -> Tensor:
     """Makes the batch's launches, and returns their manifest."""
     device, plans = batch.context.device, _plans_for(batch, variant)
     floats, integers = upload_settings(step.groups, step.rule.settings, device)
-    parts = {name: torch.empty(size, dtype=torch.float32, device=device) for name, size in plans.workspace.items()}
+    workspaces = {kind: _allocate(lengths, device) for kind, lengths in plans.workspaces.items()}
     manifest = batch.manifest(step.tags())
-    pointers = {"manifest": manifest, "group_floats": floats, "group_integers": integers, **parts, **step.controls()}
-    pointers["first_terms"] = upload(plans.tables.first_terms, torch.int64, device)
-    for kernel, kind in plans.launches:
-        _launch(batch, variant, kernel, kind, pointers)
+    shared = {"manifest": manifest, "group_floats": floats, "group_integers": integers, **step.controls()}
+    shared |= workspaces[None] | {"first_terms": upload(plans.tables.first_terms, torch.int64, device)}
+    for stage in plans.launches:
+        pointers = shared | workspaces.get(stage.kind, {})
+        if stage.kernel.is_tunable:
+            _launch_tuned(batch, variant, stage, pointers)
+        else:
+            _launch(plans, stage, pointers)
     return manifest
 
 

@@ -108,6 +108,14 @@ def lane_offsets(piece, WHICH: tl.constexpr, LANES: tl.constexpr, STRIDED: tl.co
 
 
 @triton.jit
+def along_y(piece, columns, STRIDED: tl.constexpr):
+    """Returns the offsets of columns in a tiled piece."""
+    if STRIDED:
+        columns *= size(piece, Y_STRIDE)
+    return columns
+
+
+@triton.jit
 def on_path(piece, entry, PATH: tl.constexpr, PATHS: tl.constexpr):
     """Returns a tiled piece's width and row stride. The width is zero on the path that is not the piece's own.
 
@@ -163,7 +171,7 @@ def _updated(moments, offsets, mask, squares, count, rate, eps):
 def tiled_ys(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf,
     entries, count, search_steps, tasks, max_norm, GRADS: tl.constexpr, STEPS: tl.constexpr, STEPS_AT: tl.constexpr,
-    LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    LISTS: tl.constexpr, STRIDED: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
     """A task is a strip of LANES columns, all the way down a matrix."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
@@ -175,6 +183,7 @@ def tiled_ys(
         height, strips = size(piece, X), (size(piece, Y) + (LANES - 1)) // LANES
         column = (number % strips).to(tl.int32) * LANES
         start, _, ys = places(piece, entry, number // strips, 0)
+        start += along_y(piece, column, STRIDED)
         lanes = tl.arange(0, LANES)
         for path in tl.static_range(PATHS):
             width, stride = on_path(piece, entry, path, PATHS)
@@ -185,9 +194,9 @@ def tiled_ys(
                 for first in range(0, height, _RUN * rows.shape[0]):
                     sums = tl.zeros((rows.shape[0], LANES), tl.float32)
                     for row in range(first, tl.minimum(first + _RUN * rows.shape[0], height), rows.shape[0]):
-                        grads = walk.address(entry, 1, GRADS, start + tl.cast(row, tl.int64) * stride + column, path)
+                        grads = walk.address(entry, 1, GRADS, start + tl.cast(row, tl.int64) * stride, path)
                         mask = (rows < height - row) & (lanes[None, :] < width - column)
-                        g = _load(grads, rows * stride + lanes[None, :], mask) * factor
+                        g = _load(grads, rows * stride + along_y(piece, lanes, STRIDED)[None, :], mask) * factor
                         sums += g * g
                     total, lost = add(total, lost, tl.sum(sums, 0))
                 _y = _updated(ys + column, lanes, lanes < width - column, total, height, rate, eps)
@@ -198,7 +207,7 @@ def tiled_xs(
     manifest, table, group_floats, group_integers, squares, tensor_norms, grad_scale, found_inf, partials,
     entries, count, search_steps, tasks, max_norm, PARAMS: tl.constexpr, GRADS: tl.constexpr, STEPS: tl.constexpr,
     STEPS_AT: tl.constexpr, COMPENSATIONS: tl.constexpr, COMPENSATIONS_AT: tl.constexpr,
-    LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    LISTS: tl.constexpr, STRIDED: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
     """A task is a band of ROWS rows, all the way across a matrix. PARAMS is None if the weights need no sum."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
@@ -217,7 +226,7 @@ def tiled_xs(
             if width > 0:
                 first = start + tl.cast(row, tl.int64) * stride
                 lanes = tl.arange(0, LANES // 8 if path + 1 < PATHS else LANES)
-                offsets = rows[:, None] * stride + lanes[None, :]
+                offsets = rows[:, None] * stride + along_y(piece, lanes, STRIDED)[None, :]
                 sums = tl.zeros((ROWS,), tl.float32)
                 sums_over_ys, weight_sums = sums, sums
                 lost, lost_over_ys, weights_lost = sums, sums, sums
@@ -225,14 +234,15 @@ def tiled_xs(
                     mask = (rows[:, None] < height - row) & (lanes[None, :] < width - column)
                     y = _load(ys + column, lanes, lanes < width - column)
                     inverse = 1.0 / tl.where(are_below(width - column, lanes.shape[0]), y, 1.0)
-                    g = _load(walk.address(entry, 1, GRADS, first + column, path), offsets, mask) * factor
+                    at = first + along_y(piece, column, STRIDED)
+                    g = _load(walk.address(entry, 1, GRADS, at, path), offsets, mask) * factor
                     sums, lost = add(sums, lost, tl.sum(g * g, 1))
                     sums_over_ys, lost_over_ys = add(sums_over_ys, lost_over_ys, tl.sum(g * g * inverse[None, :], 1))
                     if PARAMS is not None:
-                        p = _load(walk.address(entry, 0, PARAMS, first + column, path), offsets, mask)
+                        p = _load(walk.address(entry, 0, PARAMS, at, path), offsets, mask)
                         if COMPENSATIONS is not None:
                             end = (width - column) * walk.present(entry, COMPENSATIONS_AT)
-                            rests = walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, first + column, path)
+                            rests = walk.address(entry, COMPENSATIONS_AT, COMPENSATIONS, at, path)
                             p += _load(rests, offsets, (rows[:, None] < height - row) & (lanes[None, :] < end))
                         weight_sums, weights_lost = add(weight_sums, weights_lost, tl.sum(p * p, 1))
                 x = _updated(xs + row, rows, rows < height - row, sums, width, rate, eps)
@@ -424,7 +434,7 @@ def update_tiled(
     PARAMS: tl.constexpr, GRADS: tl.constexpr, EXP_AVGS: tl.constexpr, EMAS: tl.constexpr, COMPENSATIONS: tl.constexpr,
     STEPS: tl.constexpr, STEPS_AT: tl.constexpr, EXP_AVGS_AT: tl.constexpr, EMAS_AT: tl.constexpr,
     STOCHASTIC: tl.constexpr, ALL_STOCHASTIC: tl.constexpr,
-    LISTS: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    LISTS: tl.constexpr, STRIDED: tl.constexpr, PATHS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):
     """A task is a band of ROWS rows, all the way across a matrix."""
     proceed, clip = shared.decide(squares, found_inf, max_norm)
@@ -444,10 +454,11 @@ def update_tiled(
             width, stride = on_path(piece, entry, path, PATHS)
             first = start + tl.cast(row, tl.int64) * stride
             lanes = tl.arange(0, LANES // 8 if path + 1 < PATHS else LANES)  # narrow, to need few registers
-            offsets = rows[:, None] * stride + lanes[None, :]
+            offsets = rows[:, None] * stride + along_y(piece, lanes, STRIDED)[None, :]
             for column in range(0, width, lanes.shape[0]):
                 y_gain = tl.rsqrt(tl.load(ys + column + lanes, lanes < width - column, other=0.0))[None, :]
-                _step_tile(entry, first + column, offsets, lanes[None, :], width - column, rows[:, None] < height - row,
+                at = first + along_y(piece, column, STRIDED)
+                _step_tile(entry, at, offsets, lanes[None, :], width - column, rows[:, None] < height - row,
                            x_gain * y_gain, kept, rate1, ema_rate, stochastic, key, index,
                            PARAMS, GRADS, EXP_AVGS, EMAS, COMPENSATIONS, EXP_AVGS_AT, EMAS_AT, STOCHASTIC, path)
 
