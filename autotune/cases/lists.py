@@ -14,7 +14,7 @@ from fused_ops_autotune.cases.base import MAX_TENSORS, Case, ListTrial, Shapes
 from fused_ops_autotune.cases.family import Call, Family, form_in, names_in
 from fused_ops_autotune.cases.foreach import ELEMENTWISE, ElementwiseTrial
 from fused_ops_autotune.cases.list_norms import ClipTrial, NormTrial
-from fused_ops_autotune.cases.rules import RULE_OPS, RuleTrial, rule_case, rule_variants
+from fused_ops_autotune.cases.rules import NARROW_STACK, RULE_OPS, RuleTrial, rule_case, rule_variants
 
 from fused_ops.abi import Role
 from fused_ops.checks import dtype_name
@@ -37,8 +37,10 @@ COMMON_CASES = (
     *(f"{op} stochastic" for op in RULE_OPS),
 )
 QUICK_CASES = ("foreach_addcmul_", "adam", "adam stochastic", "adam clip ema")
-# Aligned and odd matrices, a stack of them, kernels of convolutions, vectors and nothing
-RULE_SHAPES = [(70, 1160), (33, 130), (3, 24, 40), (40, 9, 3, 3), (24, 30, 1, 1), (1031,), (), (0,)]
+# An aligned matrix, stacks of odd and of narrow ones, kernels of convolutions, vectors and nothing
+RULE_SHAPES = [(70, 1160), (2, 9, 1030), NARROW_STACK, (40, 9, 3, 3), (24, 30, 1, 1), (1031,), (), (0,)]
+# One for each of Adafactor's thin tiles, on any backend. In `channels_last`, the last has no unit stride.
+_THIN_SHAPES = [(520, 3), (260, 7), (130, 20), (130, 32), (70, 50), (35, 100), (35, 260), (3, 1030), (1, 2, 9, 70)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,10 +128,15 @@ def _edge_cases() -> list[Case]:
     return lists
 
 
+def _thin_case(dtype: str, *options: str) -> Case:
+    return rule_case("adafactor", "thin", _THIN_SHAPES, dtype, "channels-last", *options)
+
+
 def _audited_cases() -> list[Case]:
     sizes = [(1152, 4), (77,), (0,)]
     heaviest = adam_case("heaviest", sizes, "float32", "ema", "clip", "l2", moments="int8")
-    return [*_in_every_dtype("dtypes", sizes), heaviest, *_edge_cases()]
+    thin = [_thin_case("float32", "full", "ema", "tensor-clip"), _thin_case("bfloat16", "full", "kahan")]
+    return [*_in_every_dtype("dtypes", sizes), heaviest, *thin, *_edge_cases()]
 
 
 def _emulated_cases() -> list[Case]:
@@ -140,6 +147,7 @@ def _emulated_cases() -> list[Case]:
         list_case("foreach_addcmul", "misaligned", sizes, "bfloat16").having("misaligned"),
         *adam_variants("small", sizes),
         *rule_variants("small", RULE_SHAPES),
+        _thin_case("bfloat16", "full", "kahan"),
         adam_case("misaligned", sizes, "bfloat16", "stochastic", "misaligned"),
     ]
 

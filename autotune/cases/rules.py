@@ -1,7 +1,8 @@
 """Cases of every update rule but Adam's, which has more public functions and its own trials.
 
-The operands say which lists there are. The options are "stochastic", "tensor-clip", and "full", which adds the rule's
-optional state and turns on its switches, but for a warm-up. Each rule's oracle is in `rule_oracles`.
+The operands say which lists there are. The options are "stochastic", "tensor-clip", "channels-last", and "full",
+which adds the rule's optional state and turns on its switches, but for a warm-up. Each rule's oracle is in
+`rule_oracles`.
 """
 
 import functools
@@ -18,6 +19,7 @@ from torch import Tensor
 
 import fused_ops
 from fused_ops.checks import dtype_name
+from fused_ops.optim.adafactor.configs import THIN_UPDATE, THIN_XS, THIN_YS
 from fused_ops.optim.adam.rule import ADAM, ONERT_ADAM
 from fused_ops.optim.base import FusedOptimizer
 from fused_ops.optim.configs import COUNT_STEPS
@@ -28,6 +30,7 @@ from fused_ops.runtime.specs import AnyKernel
 
 RULE_OPS = tuple(name for name, rule in RULES.items() if rule not in (ADAM, ONERT_ADAM))
 SWITCHES = ("stochastic", "nearest")  # that a shapes file may have
+NARROW_STACK = (3, 150, 12)  # of matrices that are thin on every backend
 _SHARED = {"lr": 1e-2, "weight_decay": 0.1, "ema_decay": 0.99}
 _MAX_TENSOR_NORM = 1.0
 _STEP = 9
@@ -91,13 +94,16 @@ class RuleTrial(ListTrial):
 
     @staticmethod
     def covers(case: Case) -> list[AnyKernel]:
-        return [*RULES[case.op].kernels, COUNT_STEPS]
+        has_thin_tiles = case.op == "adafactor" and NARROW_STACK in case.shapes
+        return [*RULES[case.op].kernels, *([THIN_YS, THIN_XS, THIN_UPDATE] if has_thin_tiles else []), COUNT_STEPS]
 
     def _owners(self, name: str) -> list[int]:
         return [place for place, entry in enumerate(self.entries) if name in entry]
 
     def _entry(self, shape: torch.Size) -> _Entry:
         entry = {name: self.random(shape, dtype) for name, dtype in self.case.operands}
+        if "channels-last" in self.case.options and len(shape) == 4:
+            entry = {name: tensor.contiguous(memory_format=torch.channels_last) for name, tensor in entry.items()}
         for state in self.rule.state:
             if state.shape_for is not None and (own_shape := state.shape_for(shape)) is not None:
                 entry[state.list_name] = self.random(own_shape, "float32")

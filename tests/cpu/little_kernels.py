@@ -86,6 +86,24 @@ def scattered(x, y, n, W: tl.constexpr):
 
 
 @triton.jit
+def narrow_rows(x, y, n, W: tl.constexpr):
+    """Has a tile that the translator transposes, with sums and broadcasts along each axis, and a hoisted broadcast."""
+    rows, lanes = tl.arange(0, 128)[:, None], tl.arange(0, 8)[None, :]
+    factors = tl.load(x + rows, rows < n, other=0.0)
+    for column in range(0, 15, 8):
+        offsets, inside = rows * 15 + column + lanes, (rows < n) & (lanes < 15 - column)
+        tile = tl.load(x + offsets, inside, other=0.0) + 1.0
+        tl.store(y + offsets, tile * factors + tl.sum(tile, 1)[:, None] - tl.sum(tile, 0)[None, :] + offsets, inside)
+
+
+@triton.jit
+def narrow_copy(x, y, height, width, stride):
+    rows, lanes = tl.arange(0, 128)[:, None], tl.arange(0, 16)[None, :]
+    inside = (rows < height) & (lanes < width)
+    tl.store(y + rows * stride + lanes, tl.load(x + rows * width + lanes, inside), inside)
+
+
+@triton.jit
 def carried(x, y, n, W: tl.constexpr):
     """Carries variables that swap, that accumulate, and whose old value is needed after a sum."""
     lanes = tl.arange(0, W)
@@ -207,8 +225,6 @@ def untranslatable(x, y, n, FAULT: tl.constexpr):
         value = tl.where(lanes.to(tl.uint32) < n.to(tl.uint32), value, 0.0)
     if FAULT == "atomic":
         tl.atomic_add(y + lanes, value)
-    if FAULT == "scatter":
-        tl.store(y + tl.arange(0, 2)[:, None] + 2 * lanes[None, :], value[None, :] + tl.zeros((2, 1), tl.float32))
     if FAULT == "second axis":
         value += tl.program_id(1)
     if FAULT == "while":
@@ -239,7 +255,7 @@ class Call(NamedTuple):
 
 KERNELS = [
     *(arithmetic, not_a_number, sums, maxima, reshaped, float_mask),
-    *(strided, scattered, carried, branches, bytes_and_back, own_writes, pairs),
+    *(strided, scattered, narrow_rows, carried, branches, bytes_and_back, own_writes, pairs),
 ]
 # Whole strips, whole vectors and part of one, in each tile.
 CALLS = [Call(kernel, 128, 93) for kernel in KERNELS]
@@ -261,6 +277,17 @@ def assert_conversions_are_exact(run, dtype):
         run(convert, (len(given) // 1024,), [given, got], {"W": 1024})
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(got[got == 0].signbit(), expected[expected == 0].signbit())
+
+
+def assert_narrow_tiles_are_copied(run):
+    """Each width takes its own mix of transposes, and none may write to the gaps between the rows."""
+    for dtype in (torch.int16, torch.int32):
+        for width in range(2, 17):
+            x, y = torch.arange(125 * width, dtype=dtype).view(125, width), torch.full((128, 19), -1, dtype=dtype)
+            expected = y.clone()
+            expected[:125, :width] = x
+            run(narrow_copy, (1,), [x, y], {"height": 125, "width": width, "stride": 19})
+            assert torch.equal(y, expected)
 
 
 def assert_one_plus_exp_is_within_two_roundings(run):

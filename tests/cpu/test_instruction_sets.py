@@ -8,7 +8,12 @@ import torch
 from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.modulation import row_case
-from little_kernels import CALLS, assert_conversions_are_exact, assert_one_plus_exp_is_within_two_roundings
+from little_kernels import (
+    CALLS,
+    assert_conversions_are_exact,
+    assert_narrow_tiles_are_copied,
+    assert_one_plus_exp_is_within_two_roundings,
+)
 from toolchains import X86_SETS, aarch64_runner, launcher_for, runner
 
 import fused_ops
@@ -50,6 +55,10 @@ def launcher(request):
 def test_little_kernels(launcher):
     for call in CALLS:
         call.assert_as_interpreted(runner(launcher))
+
+
+def test_narrow_tiles_of_every_width(launcher):
+    assert_narrow_tiles_are_copied(runner(launcher))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

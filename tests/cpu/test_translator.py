@@ -46,7 +46,6 @@ def test_its_own_rounding_helpers_give_the_shared_ones_bits(dtype, stochastic):
         ("division", "arith.divsi"),
         ("unsigned", "arith.cmpi ult"),
         ("atomic", "tt.atomic_rmw"),
-        ("scatter", "tt.store of rows whose lanes"),
         ("second axis", "tt.get_program_id"),
         ("while", "scf.while"),
     ],

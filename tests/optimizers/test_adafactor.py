@@ -12,10 +12,14 @@ from fused_ops import ArgumentError
 from fused_ops.optim import Adafactor
 
 MANUAL = {"lr": 0.01, "scale_parameter": False, "relative_step": False}
-SHAPES = [(70, 264), (33, 130), (3, 24, 40), (20, 9, 3, 3), (24, 30, 1, 1), (600, 1), (1, 600), (1031,), (), (0, 4)]
+SHAPES = [
+    *[(20, 1032), (9, 1030), (3, 24, 40), (20, 9, 3, 3), (24, 30, 1, 1)],
+    *[(600, 1), (1, 600), (1031,), (), (0, 4)],
+]
 # A shape, and its dimensions from slowest to fastest in memory
 LAYOUTS = [
     ((40, 72), (1, 0)),
+    ((1032, 9), (1, 0)),
     ((3, 40, 24), (0, 2, 1)),
     ((6, 32, 3, 3), (0, 2, 3, 1)),
     ((3, 24, 40), (1, 0, 2)),
@@ -101,6 +105,26 @@ def test_every_layout_is_stepped_where_it_lies():
     assert sum(launch.workspace_bytes for launch in launches) < sum(param.nbytes for param in params) / 20
 
 
+def test_thin_matrices_of_every_rank():
+    """Each backend's tiles are cut short along both axes, at each side of every limit between two of them."""
+    ranks = [*range(2, 18), 31, 32, 33, 64, 65, 128, 129]
+    memory = Guarded()
+    params = [memory.make(shape, torch.float32, (0, 1)) for rank in ranks for shape in [(1061, rank), (rank, 1061)]]
+    assert_follows_the_oracle(params, steps=2)
+    memory.check()
+
+
+def test_a_matrix_gets_the_same_bits_whatever_is_stepped_with_it():
+    """A step in backward puts it in another list than an ordinary step does."""
+    params = [randn(*shape) for shape in [(700, 3), (700, 20), (3, 1061), (40, 1061)]]
+    alone = copy.deepcopy(params)
+    for param, twin in zip(params, alone, strict=True):
+        param.grad = twin.grad = uneven(param)
+        Adafactor([twin]).step()
+    Adafactor(params).step()
+    torch.testing.assert_close(params, alone, rtol=0, atol=0)
+
+
 def assert_sums_are_accurate(param):
     """The step is clipped, and as large as the weights, so that an error in any sum shows in them."""
     options = {"lr": 1.0, "relative_step": False, "clip_threshold": 0.5}
@@ -122,6 +146,7 @@ def assert_sums_are_accurate(param):
     [
         ((1, 2, 300, 300), (0, 2, 3, 1)),
         ((2, 20_000, 3), (1, 2, 0)),
+        ((128, 1500, 2), (1, 2, 0)),
         ((2, 3, 20_000), (1, 2, 0)),
         ((600, 16, 31), (0, 1, 2)),
         ((150_000, 8), (0, 1)),
@@ -172,7 +197,7 @@ def test_the_launches_do_not_grow_with_the_tensors():
             Adafactor(params).step()
         return len(launches)
 
-    assert launches_for(1) == launches_for(20) <= 10
+    assert launches_for(1) == launches_for(20) <= 14  # four are for the narrow matrices
 
 
 def test_a_step_makes_no_temporary_of_a_parameters_size():
@@ -189,7 +214,7 @@ def test_no_config_or_number_of_threads_changes_a_bit():
     def stepped(threads, **config):
         torch.manual_seed(0)
         params, usual = (
-            [randn(*shape, dtype=torch.bfloat16) for shape in [(300, 520), *SHAPES[1:5]]],
+            [randn(*shape, dtype=torch.bfloat16) for shape in [(150, 1040), (4200, 12), *SHAPES[1:5]]],
             torch.get_num_threads(),
         )
         for param in params:
@@ -232,7 +257,7 @@ def test_bad_options(options, message):
 
 @pytest.mark.emulated
 def test_the_size_of_a_weight_includes_its_kahan_compensation(every_backend):
-    shapes = [(40, 72), (6, 5, 3, 3), (50,)]
+    shapes = [(9, 1032), (150, 12), (6, 5, 3, 3), (50,)]
     with_buffers, without = ([randn(*shape).bfloat16() for shape in shapes] for _ in range(2))
     optimizer = Adafactor([{"params": with_buffers, "rounding": "kahan"}, {"params": without}])
     for param in with_buffers + without:

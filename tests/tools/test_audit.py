@@ -57,7 +57,8 @@ def test_every_kernel_is_reached_and_held_to_the_speed_checks(name):
     held = {item.plan.report.kernel for item in items if item.is_workload and item.job.read_bytes}
     # Two handle a few numbers for each tensor, and two the small or scattered matrices, at any strides.
     adafactors = [f"adafactor_{name}" for name in ("totals", "step_sizes", "stacked_statistics", "stacked_update")]
-    assert set(KERNELS) - held == {"count_steps", "total_squares", "tensor_norms", *adafactors}
+    thin = {f"adafactor_thin_{name}" for name in ("ys", "xs", "update")}  # which take any alignment
+    assert set(KERNELS) - held == {"count_steps", "total_squares", "tensor_norms", *adafactors, *thin}
 
 
 def test_the_audit_fails_for_a_kernel_that_no_case_launches(monkeypatch, capsys):

@@ -48,7 +48,7 @@ class ThinProblem(ListProblem):
 class ThinTiles(NamedTuple):
     """Holds a backend's tiles for the matrices that would leave most of a usual tile empty.
 
-    Each tile in use costs four launches, so one serves a range of sizes.
+    Each tile in use costs four launches, so most serve a range of sizes.
     """
 
     narrow: Mapping[int, Tile]  # by the most columns that each serves, in rising order
@@ -66,7 +66,15 @@ THIN_TILES = {
     # A row in the buffer takes at least 32 bytes, and so does each lane of a strided access.
     "ascend": ThinTiles(narrow={32: Tile(128, 16), 128: Tile(32, 64)}, short={}, strided=Tile(4, 64)),
     "cpu": ThinTiles(
-        narrow={4: Tile(512, 4), 8: Tile(256, 8), 31: Tile(128, 16), 32: Tile(128, 32), 64: Tile(64, 64), 128: Tile(32, 128), 1024: Tile(32, 256)},
+        narrow={
+            4: Tile(512, 4),
+            8: Tile(256, 8),
+            31: Tile(128, 16),  # which the translator transposes, so that odd rows still fill whole vectors
+            32: Tile(128, 32),
+            64: Tile(64, 64),
+            128: Tile(32, 128),
+            1024: Tile(32, 256),
+        },
         short={8: Tile(4, 1024)},
         strided=Tile(8, 256),
     ),

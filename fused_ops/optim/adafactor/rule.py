@@ -175,7 +175,7 @@ def _plan(sublist: Sublist, params: ListMeta, variant: _Variant, context: Launch
             known |= {"count": table.pieces, "search_steps": math.ceil(math.log2(table.pieces)), "tasks": tasks}
             known |= {"STRIDED": kind.is_strided, "PATHS": 1 if kind.thin_tile else context.backend.list_paths}
             if kernel is configs.TOTALS:
-                known |= {"ROWS": task_sizes(kind).band_rows, "bands": table.tasks[Piece.FIRST_BAND]}
+                known |= {"band_rows": task_sizes(kind).band_rows, "bands": table.tasks[Piece.FIRST_BAND]}
         if kernel in (configs.XS, configs.THIN_XS, configs.STACKED_STATISTICS) and not variant.sums_weights:
             known |= {"PARAMS": None, "COMPENSATIONS": None}
         arguments = {name: known[name] for name in kernel.functions[0].load().arg_names if name in known}

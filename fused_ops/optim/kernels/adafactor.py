@@ -252,12 +252,13 @@ def tiled_xs(
                     tl.store(partials + tasks + task, tl.sum(weight_sums, 0))
 
 
-@triton.jit(do_not_specialize=[*_COUNTS, "bands", "term_count"])
+@triton.jit(do_not_specialize=[*_COUNTS, "bands", "band_rows", "term_count"])
 def tiled_totals(
-    manifest, table, squares, found_inf, partials, means, terms, entries, count, search_steps, tasks, bands, term_count,
-    SUMS_WEIGHTS: tl.constexpr, LISTS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    manifest, table, squares, found_inf, partials, means, terms,
+    entries, count, search_steps, tasks, bands, band_rows, term_count,
+    SUMS_WEIGHTS: tl.constexpr, LISTS: tl.constexpr, LANES: tl.constexpr,
 ):
-    """A task is a matrix. ROWS is that of `tiled_xs`, which had `bands` tasks."""
+    """A task is a matrix. `tiled_xs` had `bands` tasks, of `band_rows` rows each."""
     proceed, _ = shared.decide(squares, found_inf, 1.0)
     for task in range(tl.program_id(0), tasks * proceed, tl.num_programs(0)):
         piece, number = locate(table, count, search_steps, task, FIRST_MATRIX)
@@ -266,7 +267,7 @@ def tiled_totals(
         of_xs, of_ys = height * (1 - ys_are_rows), size(piece, Y) * ys_are_rows
         mean = (add_up(xs, of_xs, 1.0, LANES) + add_up(ys, of_ys, 1.0, LANES)) / (of_xs + of_ys).to(tl.float32)
         tl.store(means + task, mean)
-        own_bands = (height + (ROWS - 1)) // ROWS
+        own_bands = (height + (band_rows - 1)) // band_rows
         own = partials + (tl.load(piece + FIRST_BAND) + number * own_bands)
         term = terms + (tl.load(piece + FIRST_TERM) + number)
         tl.store(term, add_up(own, own_bands, mean, LANES))
