@@ -17,16 +17,21 @@ def can_run(case: Case, device: torch.device) -> bool:
     return device.type == "cpu" and "backward" not in case.options and importlib.util.find_spec(PEER) is not None
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """It takes only a matrix. Given more dimensions, it silently leaves most of its result unwritten."""
+    rows = x.contiguous().view(-1, x.shape[-1])
+    return torch.ops.zentorch.zentorch_rms_norm(rows, weight, eps).view(x.shape)
+
+
 @functools.cache
 def _check_that_it_computes(dtype: torch.dtype) -> None:
-    """On a processor that it has no kernel for, such as one without AVX-512, it returns memory that it never wrote."""
+    """In a dtype that the processor lacks, such as float16 with AVX2, it writes nothing and raises no error."""
     importlib.import_module(PEER)
-    x, weight = torch.linspace(-1, 2, 256).view(4, 64).to(dtype), torch.linspace(1, 2, 64).to(dtype)
-    theirs = torch.ops.zentorch.zentorch_rms_norm(x, weight, 1e-6)
-    if not torch.allclose(theirs, plain_rms_norm(x, weight, 1e-6), rtol=0.05):
+    x, weight = torch.linspace(-1, 2, 384).view(2, 3, 64).to(dtype), torch.linspace(1, 2, 64).to(dtype)
+    if not torch.allclose(_rms_norm(x, weight, 1e-6), plain_rms_norm(x, weight, 1e-6), rtol=0.05):
         raise RuntimeError(f"its RMS norm gives wrong results in {dtype} on this processor")
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     _check_that_it_computes(x.dtype)
-    return torch.ops.zentorch.zentorch_rms_norm(x.contiguous(), vector_for(x, weight, 1), eps)
+    return _rms_norm(x, vector_for(x, weight, 1), eps)

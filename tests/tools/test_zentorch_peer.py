@@ -1,4 +1,4 @@
-"""The peer `zentorch`, over a stand-in, since the real one computes only on some processors."""
+"""The peer `zentorch`, over a stand-in for its operator, which takes only a contiguous matrix."""
 
 import importlib.machinery
 import importlib.util
@@ -42,7 +42,7 @@ def test_it_computes_what_we_do_in_forward_only(install, case):
     install(kernel)
     trial = build(case, CPU)
     torch.testing.assert_close(trial.peers()["zentorch"]()(), trial.run())
-    assert (inputs[-1].shape, inputs[-1].is_contiguous()) == (case.shapes[0], True)
+    assert (inputs[-1].dim(), inputs[-1].numel(), inputs[-1].is_contiguous()) == (2, case.elements, True)
     assert "zentorch" not in build(case.having("backward"), CPU).peers()
 
 
