@@ -161,11 +161,11 @@ ci/slow: $(DEV)/ready $(ASCEND_READY) .venvs/npu-ir-1.2.0/ready
 
 # ---- Parts of CI on the other stacks ----
 
-# Inductor in conda-forge's torch reads CONDA_PREFIX.
+# Inductor in conda-forge's torch reads CONDA_PREFIX, and its vector code cannot be linked.
 ci/oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
 ci/oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/fused-ops check
-	$(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
+	TORCHINDUCTOR_VEC_ISA_OK=0 $(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
 	$(OLDEST)/bin/python -m pytest -q tests/models/test_patch_families.py tests/models/test_patch_attention.py \
 	  -k '(every_site or layerwise) and flux and not flux2'
 
