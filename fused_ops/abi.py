@@ -4,7 +4,7 @@ A manifest tells a list kernel where its tensors are. It is int64. For n entries
 first chunk (n values), and then n rows with the fields below. An entry is one position in the lists.
 """
 
-from typing import NamedTuple
+import dataclasses
 
 import torch
 
@@ -19,7 +19,8 @@ ADDRESSES = 6  # one for each list
 OWN_SHAPE = 0  # a value of `Role.elements_per_value`
 
 
-class Role(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)  # by identity, since roles are in the keys of every call
+class Role:
     """Declares what one of an operator's lists is. The first list sets each entry's shape and device."""
 
     name: str = ""

@@ -115,6 +115,13 @@ def any_mode_is_active() -> bool:
     )
 
 
+def swap_grad_mode(is_enabled: bool) -> bool:
+    """Sets the grad mode, and returns the earlier one. `torch.no_grad()` takes five times as long."""
+    earlier = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(is_enabled)
+    return earlier
+
+
 def transforms_are_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -1,9 +1,9 @@
 """The multi-tensor engine: it takes an operator's lists to batches, and launches a list kernel over each batch."""
 
-import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,28 +13,32 @@ from torch import Tensor
 
 from fused_ops import abi, torch_internals
 from fused_ops.abi import Role
-from fused_ops.backends.base import Backend, Traffic
+from fused_ops.backends.base import Traffic
 from fused_ops.backends.calls import Argument
 from fused_ops.checks import dtype_name
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.configs import ListKernel, ListProblem
-from fused_ops.multi_tensor.layout import Layout, Owners, Stray, Sublist
+from fused_ops.multi_tensor.layout import Layout, Sublist
 from fused_ops.multi_tensor.overlap import Located
-from fused_ops.multi_tensor.snapshots import Snapshot, all_addresses, checked_layout, snapshot
-from fused_ops.multi_tensor.upload import upload
+from fused_ops.multi_tensor.snapshots import Lists, NamedOwners, Snapshot, checked_layout, snapshot
+from fused_ops.multi_tensor.upload import Upload
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.addresses import is_dense
 from fused_ops.runtime.launch import launch, replanning
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.recognition import Recent
 from fused_ops.runtime.scope import context_for, is_dry_run
 
-Lists = Sequence[Sequence[Tensor]]
 Tags = Mapping[int, tuple[int, ...]]  # for each tag, a value for every entry of the lists
 
 
-class Walk(NamedTuple):
-    """Holds a kernel that walks the manifest, with its arguments other than the walk's own."""
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """Holds a kernel that walks the manifest, with its arguments other than the walk's own.
+
+    Its plans are found by its identity, so make each walk once and keep it.
+    """
 
     kernel: ListKernel
     dtype_parameters: tuple[str | None, ...]  # for each list, the one that takes its dtype, if any does
@@ -131,23 +135,25 @@ def _blank_manifest(
     )
 
 
-@functools.lru_cache(maxsize=64)
-def _manifest_bytes(blank: _BlankManifest, sublist: Sublist, snapshots: tuple[Snapshot, ...]) -> bytes:
-    rows, pointers = blank.rows.copy(), all_addresses(snapshots).take(sublist.positions)
+def _manifest_bytes(blank: _BlankManifest, pointers: np.ndarray) -> bytes:
+    rows = blank.rows.copy()
     rows[:, abi.ALIGNED] = np.bitwise_or.reduce(pointers[blank.elementwise]) % 16 == 0
     rows[:, abi.ADDRESSES :] = pointers.T
     return b"".join([blank.first_chunks, rows.data])
 
 
-@dataclass(slots=True, kw_only=True)
+_MANIFESTS: Recent[Upload] = Recent()
+
+
+@dataclass(slots=True)
 class Batch:
     """Holds a sublist whose addresses are known, so that it is ready to launch."""
 
-    roles: tuple[Role, ...]
+    layout: Layout
     sublist: Sublist
-    snapshots: tuple[Snapshot, ...]
+    snapshot: Snapshot
     context: LaunchContext
-    lists: Sequence[Sequence[Tensor]]
+    tensors: Sequence[Tensor]  # of all the lists
     staged_bytes: int
 
     @property
@@ -156,19 +162,24 @@ class Batch:
 
     def plan(self, walk: Walk) -> PlannedWalk:
         # Not `self.context`, which a rejected config outdates.
-        return _plan(self.roles, self.sublist, walk, context_for(self.sublist.device), self.staged_bytes)
+        return _plan(self.layout.roles, self.sublist, walk, context_for(self.sublist.device), self.staged_bytes)
 
     def prepare(self, op: str, walk: Walk) -> None:
         """Plans the walk. Call it on every batch before any runs, so that an impossible config stops the whole call."""
         if shape_log.is_on():
             _note_call(op, self.sublist, walk, self.context)
-        if self.has_kernels:
-            _plan(self.roles, self.sublist, walk, self.context, self.staged_bytes)
+        if self.context.backend.has_kernels:
+            _plan(self.layout.roles, self.sublist, walk, self.context, self.staged_bytes)
 
     def manifest(self, tags: Tags, chunk: int = 1) -> Tensor:
         """Returns the manifest, on the device. A kernel that has its own tasks needs no `chunk`."""
-        blank = _blank_manifest(self.roles, self.sublist, chunk, tuple(tags.items()))
-        return upload(_manifest_bytes(blank, self.sublist, self.snapshots), torch.int64, self.context.device)
+        key = self.snapshot, self.sublist, chunk, *tags.items()
+        found = _MANIFESTS.get(key)
+        if found is None:
+            blank = _blank_manifest(self.layout.roles, self.sublist, chunk, tuple(tags.items()))
+            content = _manifest_bytes(blank, self.snapshot.addresses.take(self.sublist.positions))
+            found = _MANIFESTS.put(key, Upload(content, torch.int64, self.sublist.device), len(self.tensors))
+        return found.tensor()
 
     @replanning
     def run(self, walk: Walk, tags: Tags, *pointers: Tensor | None) -> Tensor:
@@ -181,88 +192,79 @@ class Batch:
 
     def entries(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """Gives the torch backend each entry's number, and its tensors by the names of their lists."""
-        for entry, places in zip(self.sublist.entries.tolist(), self.sublist.places.tolist(), strict=True):
-            columns = zip(self.roles, self.lists, places, strict=True)
-            yield entry, {role.name: tensors[place] for role, tensors, place in columns if place >= 0}
+        sublist = self.sublist
+        rows = zip(sublist.entries.tolist(), sublist.places.tolist(), sublist.positions.T.tolist(), strict=True)
+        for entry, places, positions in rows:
+            columns = zip(self.layout.roles, places, positions, strict=True)
+            yield entry, {role.name: self.tensors[position] for role, place, position in columns if place >= 0}
 
 
-def _stage(lists: Lists, strays: Sequence[Stray], layout: Layout) -> list[list[Tensor]]:
-    """Returns the lists with a copy in place of each stray. Where it can, a copy has its entry's first layout."""
-    staged = [list(tensors) for tensors in lists]
-    for stray in strays:
-        lead, tensor = lists[0][stray.entry], lists[stray.column][stray.position]
-        like_lead = tensor.shape == lead.shape and is_dense(lead.shape, lead.stride())
-        like_lead = like_lead and stray.entry not in layout.blockwise
-        staged[stray.column][stray.position] = memory.plain_copy(tensor, lead.stride() if like_lead else None)
+def _stage(tensors: Sequence[Tensor], strays: Iterable[int], layout: Layout) -> list[Tensor]:
+    """Returns the tensors with a copy in place of each stray. Where it can, a copy has its entry's first layout."""
+    staged = list(tensors)
+    for position in strays:
+        entry = int(layout.entries[position])
+        lead, tensor = tensors[entry], tensors[position]
+        like_lead = tensor.shape == lead.shape and is_dense(lead.shape, lead.stride()) and entry not in layout.blockwise
+        staged[position] = memory.plain_copy(tensor, lead.stride() if like_lead else None)
     return staged
 
 
-def _strays(
-    lists: Lists, snapshots: Sequence[Snapshot], owners: Owners, layout: Layout, executors: Collection[Backend]
-) -> list[Stray]:
-    """Returns the tensors that a kernel cannot use where they are."""
-    strays = set(layout.strays)
-    for column, (tensors, found, owned) in enumerate(zip(lists, snapshots, owners, strict=True)):
-        if not tensors:
-            continue
-        private = [index for executor in executors for index in executor.in_private_formats(tensors)]
-        for index in (*found.meta.negated, *found.zeros, *private):
-            strays.add(Stray(column, index, index if owned is None else owned[index]))
-    return sorted(strays)
+class Batches:
+    """Checks everything, and then gives a `with` block one batch for each device and set of dtypes.
 
-
-def _mark_written(roles: Sequence[Role], lists: Lists) -> None:
-    for role, tensors in zip(roles, lists, strict=True):
-        if role.written and tensors:
-            torch.autograd.graph.increment_version(tensors)
-
-
-@contextlib.contextmanager
-def batches(
-    roles: tuple[Role, ...],
-    lists: Lists,
-    owners: Mapping[str, Sequence[int]] | None = None,
-    also_read: Sequence[tuple[str, Tensor]] = (),
-) -> Iterator[list[Batch]]:
-    """Checks everything, then yields one batch for each device and set of dtypes.
-
-    `owners` gives, for each optional list, the entries that its tensors belong to. `also_read` names the other tensors
-    that the kernel reads, which must have passed `memory.check`. Afterwards, staged copies are written back, and
-    autograd learns that the written tensors changed.
+    `also_read` names the other tensors that the kernel reads, which must have passed `memory.check`. The block runs
+    without gradients. After it, staged copies are written back, and autograd learns that the written tensors changed.
     """
-    owned = tuple([tuple((owners or {}).get(role.name, ())) if role.optional else None for role in roles])
-    extras = tuple(
-        [Located.of(name, tensor) for name, tensor in also_read if not torch_internals.is_zero_tensor(tensor)]
-    )
-    snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, lists, strict=True)])
-    layout = checked_layout(roles, snapshots, owned, extras)
-    contexts = {sublist.device: context_for(sublist.device) for sublist in layout.sublists}
-    strays = _strays(lists, snapshots, owned, layout, {context.executor for context in contexts.values()})
-    staged, staged_bytes = lists, 0
-    if strays:
-        staged = _stage(lists, strays, layout)
-        staged_bytes = sum(staged[stray.column][stray.position].nbytes for stray in strays)
-        snapshots = tuple([snapshot(role, tensors) for role, tensors in zip(roles, staged, strict=True)])
-        layout = checked_layout(roles, snapshots, owned, extras)
 
-    found = [
-        Batch(
-            roles=roles,
-            sublist=sublist,
-            snapshots=snapshots,
-            context=contexts[sublist.device],
-            lists=staged,
-            staged_bytes=staged_bytes if number == 0 else 0,
-        )
-        for number, sublist in enumerate(layout.sublists)
-    ]
-    try:
-        with torch.no_grad():
-            yield found
-            for stray in strays:
-                if roles[stray.column].written and not is_dry_run():
-                    lists[stray.column][stray.position].copy_(staged[stray.column][stray.position])
-    except KeyboardInterrupt:  # some may have changed
-        _mark_written(roles, lists)
-        raise
-    _mark_written(roles, lists)
+    def __init__(
+        self,
+        roles: tuple[Role, ...],
+        lists: Lists,
+        owners: NamedOwners | None = None,
+        also_read: Sequence[tuple[str, Tensor]] = (),
+    ) -> None:
+        tensors: list[Tensor] = []
+        for own in lists:
+            tensors += own
+        extras: tuple[Located, ...] = ()
+        if also_read:
+            extras = tuple([Located.of(*named) for named in also_read if not torch_internals.is_zero_tensor(named[1])])
+        layout = checked_layout(roles, lists, tensors, owners or {})
+        found = snapshot(layout, tensors, extras)
+        contexts, strays = {}, found.strays
+        for device in layout.devices:
+            contexts[device] = context_for(device)
+            if private := contexts[device].executor.in_private_formats(tensors):
+                strays = strays.union(private)
+
+        staged, staged_bytes = tensors, 0
+        if strays:
+            staged = _stage(tensors, strays, layout)
+            staged_bytes = sum(staged[position].nbytes for position in strays)
+            remaining = iter(staged)
+            staged_lists = [list(itertools.islice(remaining, len(own))) for own in lists]
+            layout = checked_layout(roles, staged_lists, staged, owners or {})
+            found = snapshot(layout, staged, extras)
+
+        self._layout, self._tensors, self._staged, self._strays = layout, tensors, staged, strays
+        self._batches = []
+        for sublist in layout.sublists:
+            self._batches.append(Batch(layout, sublist, found, contexts[sublist.device], staged, staged_bytes))
+            staged_bytes = 0  # the first batch reports them all
+
+    def __enter__(self) -> list[Batch]:
+        self._had_gradients = torch_internals.swap_grad_mode(False)
+        return self._batches
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None and self._strays and not is_dry_run():
+                for position in sorted(self._strays):
+                    if self._layout.written[position]:
+                        self._tensors[position].copy_(self._staged[position])
+        finally:
+            torch_internals.swap_grad_mode(self._had_gradients)
+            if kind is None or issubclass(kind, KeyboardInterrupt):  # some may have changed before it came
+                written = map(self._tensors.__getitem__, self._layout.written_positions)
+                torch.autograd.graph.increment_version(list(written))

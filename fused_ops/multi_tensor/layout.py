@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,17 +29,6 @@ class ListMeta:
     def strides_of(self, index: int) -> Sequence[int]:
         return self.strides[index] if self.strides else contiguous_strides(self.shapes[index])
 
-    @functools.cached_property
-    def has_real_addresses(self) -> bool:
-        return all(map(has_real_addresses, set(self.devices)))
-
-    @functools.cached_property
-    def contiguous_bytes(self) -> tuple[int, ...] | None:
-        """Returns each tensor's size, if all are contiguous."""
-        if self.strides is not None:
-            return None
-        return tuple(math.prod(shape) * dtype.itemsize for shape, dtype in zip(self.shapes, self.dtypes, strict=True))
-
 
 # For each list, the entries that its tensors belong to. None means one tensor for every entry.
 Owners = tuple[tuple[int, ...] | None, ...]
@@ -61,23 +49,42 @@ class Sublist:
     positions: np.ndarray
 
 
-class Stray(NamedTuple):
-    """Names a tensor that a kernel cannot use where it is."""
-
-    column: int  # its list
-    position: int  # in that list
-    entry: int
-
-
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Holds all that follows from the lists' metadata. A position counts through the tensors, list after list."""
+
+    roles: tuple[Role, ...]
+    metas: tuple[ListMeta, ...]
     sublists: list[Sublist]
-    strays: list[Stray]  # those that are not dense in the first list's order
+    strays: frozenset[int]  # the positions of tensors that are negated, or not dense in the first list's order
     blockwise: frozenset[int]  # the entries whose tensors must all be contiguous
-    # For each tensor, list after list:
+    # For each position:
+    columns: np.ndarray  # its list
     entries: np.ndarray
+    itemsizes: np.ndarray
     span_bytes: np.ndarray
     written: np.ndarray
+
+    @functools.cached_property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(sublist.device for sublist in self.sublists))
+
+    @functools.cached_property
+    def has_real_addresses(self) -> bool:
+        return all(map(has_real_addresses, self.devices))
+
+    @functools.cached_property
+    def written_positions(self) -> list[int]:
+        return np.flatnonzero(self.written).tolist()
+
+    def place_of(self, position: int) -> tuple[int, int]:
+        """Returns a tensor's list, and its index there."""
+        column = int(self.columns[position])
+        return column, int(position - self.columns.searchsorted(column))
+
+    def name_at(self, position: int) -> str:
+        column, index = self.place_of(position)
+        return f"{self.roles[column].name}[{index}]"
 
 
 def _check_length(name: str, shape: Sequence[int], role: Role, lead_shape: Sequence[int]) -> None:
@@ -154,8 +161,11 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
     for role, owned in zip(roles, owners, strict=True):
         if role.is_blockwise:
             blockwise.update(range(count) if owned is None else owned)
-    strays, entries, span_bytes, written = [], [], [], []
+    strays: set[int] = set()
+    entries: list[int] = []
+    span_bytes = []
     for column, (role, meta, owned) in enumerate(zip(roles, metas, owners, strict=True)):
+        strays.update(len(entries) + index for index in meta.negated)
         for index, entry in enumerate(range(count) if owned is None else owned):
             shape = meta.shapes[index]
             length = math.prod(shape)
@@ -166,17 +176,21 @@ def layout_of(roles: tuple[Role, ...], metas: tuple[ListMeta, ...], owners: Owne
                         f"{role.name}[{index}] is written, but some of its elements share memory (shape {list(shape)}, "
                         f"strides {list(strides)}); expected a tensor that is not expanded"
                     )
-                strays.append(Stray(column, index, entry))
+                strays.add(len(entries))
                 length = span(shape, strides)
             places[entry, column] = index
             entries.append(entry)
             span_bytes.append(length * meta.dtypes[index].itemsize)
-            written.append(role.written)
+    lengths = [len(meta.shapes) for meta in metas]
     return Layout(
+        roles=roles,
+        metas=metas,
         sublists=_sublists(roles, metas, places),
-        strays=strays,
+        strays=frozenset(strays),
         blockwise=frozenset(blockwise),
+        columns=np.repeat(np.arange(len(roles)), lengths),
         entries=np.array(entries, np.int64),
+        itemsizes=np.array([dtype.itemsize for meta in metas for dtype in meta.dtypes], np.int64),
         span_bytes=np.array(span_bytes, np.int64),
-        written=np.array(written, bool),
+        written=np.repeat([role.written for role in roles], lengths),
     )

@@ -5,6 +5,7 @@ An array is never written after its upload, and is used on one stream only, so a
 
 import functools
 import threading
+import types
 
 import torch
 
@@ -28,8 +29,8 @@ class _PinnedReserve:
 
     def top_up(self, array_bytes: int) -> None:
         wanted = max(_RESERVE_BYTES, 16 * array_bytes)
-        with self._lock, torch.inference_mode(False):
-            if self._free.numel() < wanted // 2:
+        if self._free.numel() < wanted // 2:
+            with self._lock, torch.inference_mode(False):
                 self._free = torch.empty(wanted, dtype=torch.uint8, device="cpu").pin_memory()
 
     def keep(self, host: torch.Tensor) -> torch.Tensor:
@@ -49,25 +50,45 @@ def _on_host(content: bytes, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(bytearray(content), dtype=dtype)
 
 
-@functools.lru_cache(maxsize=64)
-def _cached(content: bytes, dtype: torch.dtype, device: torch.device, stream_id: int | None) -> torch.Tensor:
-    host = _on_host(content, dtype)
-    return host.to(device) if stream_id is None else host.pin_memory().to(device, non_blocking=True)
-
-
 def refuse_capture(name: str, device: torch.device) -> None:
     """Call this before reading a CPU tensor: every replay of a graph would see the value that it has now."""
     if has_streams(device) and torch.get_device_module(device).is_current_stream_capturing():
         raise ArgumentError(f"{name} is on the CPU while a graph is being captured; expected a tensor on {device}")
 
 
-def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if not has_streams(device):
-        return _cached(content, dtype, device, None)
-    module = torch.get_device_module(device)
-    with module.device(device.index):
+class Upload:
+    """Holds an array, and its copy on the device for each stream that has used it."""
+
+    def __init__(self, content: bytes, dtype: torch.dtype, device: torch.device) -> None:
+        self._content, self._dtype, self._device = content, dtype, device
+        self._module = torch.get_device_module(device) if has_streams(device) else None
+        self._copies: dict[int | None, torch.Tensor] = {}
+        if self._module is None:
+            self._copies[None] = _on_host(content, dtype).to(device)
+
+    def tensor(self) -> torch.Tensor:
+        """Returns the copy for the current stream."""
+        if self._module is None:
+            return self._copies[None]
+        if self._module.current_device() == self._device.index:  # asking costs less than switching
+            return self._on_current_device(self._module)
+        with self._module.device(self._device.index):
+            return self._on_current_device(self._module)
+
+    def _on_current_device(self, module: types.ModuleType) -> torch.Tensor:
         if module.is_current_stream_capturing():
-            return _reserve.keep(_on_host(content, dtype)).to(device, non_blocking=True)
-        _reserve.top_up(len(content))
-        # Not the stream itself: hashing one of torch_npu's drains its queue.
-        return _cached(content, dtype, device, module.current_stream().stream_id)
+            return _reserve.keep(_on_host(self._content, self._dtype)).to(self._device, non_blocking=True)
+        _reserve.top_up(len(self._content))
+        stream = module.current_stream().stream_id  # not the stream itself: hashing one of torch_npu's drains its queue
+        copy = self._copies.get(stream)
+        if copy is None:
+            pinned = _on_host(self._content, self._dtype).pin_memory()
+            copy = self._copies[stream] = pinned.to(self._device, non_blocking=True)
+        return copy
+
+
+_recent = functools.lru_cache(maxsize=64)(Upload)
+
+
+def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return _recent(content, dtype, device).tensor()

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from fused_ops.abi import Role
 from fused_ops.backends.calls import Argument
 from fused_ops.multi_tensor.engine import Batch, Tags, Walk
+from fused_ops.multi_tensor.layout import Sublist
 from fused_ops.optim.groups import SHARED_SETTINGS, Group, ParamGroup, Scheduled, Setting, is_on, upload_settings
 from fused_ops.runtime.specs import AnyKernel
 
@@ -127,13 +129,13 @@ class Rule(abc.ABC):
         self.roles = (
             Role("params", written=True),
             Role("grads"),
-            *[one.role._replace(name=one.list_name) for one in state if not one.is_optional],
+            *[dataclasses.replace(one.role, name=one.list_name) for one in state if not one.is_optional],
             Role("steps", dtypes=STEP_DTYPES, elements_per_value=None),
-            *[one.role._replace(name=one.list_name, optional=True) for one in optional],
+            *[dataclasses.replace(one.role, name=one.list_name, optional=True) for one in optional],
             *more_roles,
         )
         self.counting_roles = tuple(
-            role._replace(written=True) if role.name == "steps" else role for role in self.roles
+            dataclasses.replace(role, written=True) if role.name == "steps" else role for role in self.roles
         )
         self.columns = {role.name: column for column, role in enumerate(self.roles)}
         RULES[name] = self
@@ -145,8 +147,8 @@ class Rule(abc.ABC):
         The step's settings and controls are on the batch's device.
         """
 
-    def kernel_for(self, batch: Batch) -> AnyKernel:
-        """Returns the kernel that writes the batch's weights."""
+    def kernel_for(self, sublist: Sublist) -> AnyKernel:
+        """Returns the kernel that writes the sublist's weights."""
         return self.kernel
 
     def read_state(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -163,11 +165,12 @@ class Rule(abc.ABC):
 RULES: dict[str, Rule] = {}  # by name
 
 
-def rounding_switches(step: Step, batch: Batch, is_always_random: bool = False) -> tuple[bool, bool]:
-    """Returns whether any entry draws noise, and whether some round to nearest all the same."""
-    dtypes = batch.sublist.dtypes_by_name
+def rounding_switches(
+    are_stochastic: Sequence[bool], sublist: Sublist, is_always_random: bool = False
+) -> tuple[bool, bool]:
+    """Returns whether any entry draws noise, and whether some round to nearest all the same, given each group's wish."""
+    dtypes = sublist.dtypes_by_name
     stores_bfloat16 = any(dtype == torch.bfloat16 for name, dtype in dtypes.items() if name != "grads")
-    are_stochastic = [group.stochastic for group in step.groups]
     stochastic = is_always_random or "compensations" in dtypes or (stores_bfloat16 and any(are_stochastic))
     return stochastic, stochastic and stores_bfloat16 and not all(are_stochastic)
 
@@ -192,35 +195,48 @@ class ElementwiseRule(Rule):
         places |= {f"{slot}_AT": self.columns[name] for name, slot in parameters.items() if self.columns[name] > 1}
         self._places: dict[str, Argument] = places | {"SCALES_AT": self.columns["compensations"] + 1, "RULE": self.name}
 
-    def may_approximate(self, step: Step, batch: Batch) -> bool:
+    def may_approximate(self, step: Step, sublist: Sublist) -> bool:
         """Returns whether a GPU's approximate root and quotient will do."""
         return False
 
-    def _walk(self, step: Step, batch: Batch) -> Walk:
-        is_coded = torch.int8 in batch.sublist.dtypes
-        stochastic, nearest = rounding_switches(step, batch, is_always_random=is_coded)
-        has_l2 = any(is_on(group.values["l2"]) for group in step.groups)
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a rule lives as long as the process)
+    def _walk(
+        self,
+        sublist: Sublist,
+        are_stochastic: tuple[bool, ...],
+        has_l2: bool,
+        approximate: bool,
+        max_norm: float,
+        count_steps: bool,
+    ) -> Walk:
+        is_coded = torch.int8 in sublist.dtypes
+        stochastic, nearest = rounding_switches(are_stochastic, sublist, is_always_random=is_coded)
         arguments: dict[str, Argument] = {
             **self._places,
-            "max_norm": float(step.max_norm),
-            "STEP_OFFSET": int(step.count_steps),
+            "max_norm": float(max_norm),
+            "STEP_OFFSET": int(count_steps),
             "CODED": is_coded,
             "STOCHASTIC": stochastic,
             "ALL_STOCHASTIC": stochastic and not nearest,
             "L2": has_l2,
-            "APPROXIMATE": self.may_approximate(step, batch),
+            "APPROXIMATE": approximate,
         }
         # Code that can also round to nearest needs more room, so it must not get the other's tile.
         switches = {"stochastic": stochastic, "l2": has_l2, "nearest": nearest}
         return Walk(
-            kernel=self.kernel_for(batch),
+            kernel=self.kernel_for(sublist),
             dtype_parameters=self._dtype_parameters,
             arguments=tuple(arguments.items()),
             switches=(*self._labels, *[name for name, is_set in switches.items() if is_set]),
         )
 
     def prepare(self, step: Step, batch: Batch) -> Callable[[], Tensor]:
-        walk = self._walk(step, batch)
+        are_stochastic, has_l2 = [], False
+        for group in step.groups:
+            are_stochastic.append(group.stochastic)
+            has_l2 |= is_on(group.values["l2"])
+        approximate = self.may_approximate(step, batch.sublist)
+        walk = self._walk(batch.sublist, tuple(are_stochastic), has_l2, approximate, step.max_norm, step.count_steps)
         batch.prepare(walk.kernel.name.removesuffix("_update"), walk)
 
         def launch() -> Tensor:

@@ -126,7 +126,7 @@ def _run(step: Step, scalars: Sequence[tuple[str, Tensor]]) -> None:
     rule, roles, lists = step.rule, step.roles, step.lists
     if not step.count_steps:
         lists = {**lists, "steps": _steps_beside(lists["params"], lists["steps"])}
-    with engine.batches(roles, [lists.get(role.name, ()) for role in roles], step.owners, scalars) as batches:
+    with engine.Batches(roles, [lists.get(role.name, ()) for role in roles], step.owners, scalars) as batches:
         if len(batches) == 1 and not scalars:
             steps = [step]
         else:
@@ -140,7 +140,7 @@ def _run(step: Step, scalars: Sequence[tuple[str, Tensor]]) -> None:
                 manifest = update()
                 if step.count_steps:
                     _count(own, batch, manifest)
-            elif announce_torch(rule.kernel_for(batch)):
+            elif announce_torch(rule.kernel_for(batch.sublist)):
                 step_in_torch(own, batch)
 
 

@@ -23,13 +23,13 @@ def _description_of(metas: tuple[Meta | None, ...]) -> Description:
     return Description(metas, [memory.Extent.of(meta.shape, meta.strides, meta.dtype) for meta in metas if meta])
 
 
-_READABLE: Recogniser[Description] = Recogniser(1024)  # of records that passed, and needed no copy
+_READABLE: Recogniser[Description] = Recogniser()  # of records that passed, and needed no copy
 
 
 def read(names: Sequence[str], tensors: Record, executor: Backend) -> tuple[Record, Description]:
     """Returns the record with `memory.readable` applied to each tensor, and the description of that."""
     present = [tensor for tensor in tensors if tensor is not None]
-    key = present[0].shape, *map(type, tensors)
+    key = tuple(map(type, tensors))
     known = _READABLE.find(key, present)
     if known is not None and memory.all_fit(present, known.extents) and not executor.in_private_formats(present):
         return tensors, known

@@ -4,17 +4,18 @@ A tensor's shape promises nothing about its memory. Sharding frameworks free a s
 makes zero tensors with no memory, a negated view holds the other sign, and a wrapper subclass holds other tensors.
 """
 
-import operator
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
 from fused_ops.backends.base import Backend
 from fused_ops.errors import ArgumentError
-from fused_ops.runtime.addresses import span
+from fused_ops.runtime.addresses import address_of, span
 
 
 def check(name: str, tensor: Tensor, written: bool = False) -> None:
@@ -125,40 +126,21 @@ def check_copyable(name: str, tensor: Tensor, written: bool = False) -> None:
         check(name, part, written)
 
 
-class Places(NamedTuple):
-    """Holds all that `check` reads of a list, beside its shapes, strides, dtypes and devices.
+def places_of(tensors: Sequence[Tensor], has_real_addresses: bool) -> bytes:
+    """Returns all that `check` reads of a list beside its metadata: its addresses, offsets and storages' sizes.
 
     A list in the same places passes or fails alike. A zero tensor's storage starts at null, so the first two show it.
     """
-
-    addresses: tuple[int, ...]
-    offsets: tuple[int | torch.SymInt, ...]
-    storage_bytes: tuple[int, ...]
-
-    def __hash__(self) -> int:
-        """Equality compares all three, but the addresses alone tell lists apart."""
-        return hash(self.addresses)
-
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> "Places":
-        return cls(
-            addresses=tuple(map(Tensor.data_ptr, tensors)),
-            offsets=tuple(map(Tensor.storage_offset, tensors)),
-            storage_bytes=tuple(map(len, map(Tensor.untyped_storage, tensors))),
-        )
+    return struct.pack(
+        f"{3 * len(tensors)}n",
+        *map(Tensor.data_ptr if has_real_addresses else address_of, tensors),
+        *map(Tensor.storage_offset, tensors),
+        *map(len, map(Tensor.untyped_storage, tensors)),
+    )
 
 
-def check_list(
-    name: str, tensors: Sequence[Tensor], places: Places, sizes: Sequence[int] | None, written: bool
-) -> list[int]:
-    """Applies `check` to each tensor, given their bytes if all are contiguous.
-
-    Returns the indices of the zero tensors.
-    """
-    # A contiguous tensor that fills a real storage from its start, as most do, needs no closer look.
-    from_the_start = all(places.addresses) and not any(places.offsets)
-    if from_the_start and sizes is not None and all(map(operator.le, sizes, places.storage_bytes)):
-        return []
-    for index, tensor in enumerate(tensors):
-        check(f"{name}[{index}]", tensor, written)
-    return [index for index, tensor in enumerate(tensors) if torch_internals.is_zero_tensor(tensor)]
+def screen(places: bytes, itemsizes: np.ndarray, span_bytes: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """Does for a long list what `all_fit` does. Returns its addresses, and the indices that still need `check`."""
+    columns = np.frombuffer(places, np.intp).reshape(3, -1)
+    addresses, offsets, storage_bytes = columns[0], columns[1] * itemsizes, columns[2]
+    return addresses, ((addresses == offsets) | (offsets + span_bytes > storage_bytes)).nonzero()[0].tolist()

@@ -1,36 +1,53 @@
-"""Caches whose values are made from tensors. They are bounded, hold no tensor, and need no lock."""
+"""Caches whose values are made from tensors. They are bounded, hold no tensor of a caller's, and need no lock."""
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from fused_ops import torch_internals
 
 _Value = TypeVar("_Value")
+_Check = Callable[..., bool]
+
+# A cache has room for some thousands of values that describe a few tensors, and for some dozens that describe a model.
+_ROOM = 2**17  # in tensors
+_ROOM_FOR_A_VALUE = 32  # beside that of its tensors
+_FEWEST_VALUES = 16
 _CHECKS_FOR_A_KEY = 16
 
 
 class Recent(dict[Hashable, _Value]):
-    """Keeps the latest values. Unlike `lru_cache`, it can make one from tensors that must not be part of its key."""
+    """Keeps values until it is full, and then starts afresh. It can make one from tensors that are not in its key."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    _used = 0
 
-    def put(self, key: Hashable, value: _Value) -> _Value:
-        if len(self) >= self._size:
-            for old in list(self)[: self._size // 2]:
-                self.pop(old, None)
+    def put(self, key: Hashable, value: _Value, tensors: int) -> _Value:
+        """Keeps a value that describes that many tensors, and returns it."""
+        if self._used >= _ROOM:
+            self.clear()
+            self._used = 0
+        self._used += min(_ROOM_FOR_A_VALUE + tensors, _ROOM // _FEWEST_VALUES)
         self[key] = value
         return value
 
 
-def _check_for(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """torch's check fails whenever a tensor comes twice, so each then gets its own."""
-    if len(set(map(id, tensors))) == len(tensors):
-        return torch_internals.metadata_check(tensors)
-    checks = [torch_internals.metadata_check([tensor]) for tensor in tensors]
-    return lambda *others: all(check and check(other) for check, other in zip(checks, others, strict=True))
+def _check_for(tensors: Sequence[Tensor]) -> _Check | None:
+    """torch's check fails if a tensor comes twice. So it sees each only once, and repeats are matched by identity."""
+    seen: dict[int, int] = {}
+    firsts = [seen.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
+    is_first = [first == position for position, first in enumerate(firsts)]
+    check = torch_internals.metadata_check(list(itertools.compress(tensors, is_first)))
+    if check is None or all(is_first):
+        return check
+
+    def with_repeats(*others: object) -> bool:
+        repeats_alike = all(map(operator.is_, others, map(others.__getitem__, firsts)))
+        return repeats_alike and check(*itertools.compress(others, is_first))
+
+    return with_repeats
 
 
 class Recogniser(Generic[_Value]):
@@ -40,17 +57,21 @@ class Recogniser(Generic[_Value]):
     holds whatever else the value depends on, and must settle the number of tensors.
     """
 
-    def __init__(self, keys: int) -> None:
-        self._known: Recent[tuple[tuple[Callable[..., bool], _Value], ...]] = Recent(keys)
+    def __init__(self) -> None:
+        # The first tensor's size is in the key too, so that few checks are tried.
+        self._known: Recent[tuple[tuple[_Check, _Value], ...]] = Recent()
 
-    def find(self, key: Hashable, tensors: Sequence[object]) -> _Value | None:
-        for is_alike, value in self._known.get(key, ()):
-            if is_alike(*tensors):
-                return value
+    def find(self, key: Hashable, tensors: Sequence[Any]) -> _Value | None:
+        """Returns the value, if these tensors have one. Any of them may be something else."""
+        if tensors and isinstance(tensors[0], Tensor):
+            for is_alike, value in self._known.get((key, tensors[0].numel()), ()):
+                if is_alike(*tensors):
+                    return value
         return None
 
     def remember(self, key: Hashable, tensors: Sequence[Tensor], value: _Value) -> _Value:
         """Keeps the value, unless these tensors have one already, and returns it."""
-        if self.find(key, tensors) is None and (is_alike := _check_for(tensors)):
-            self._known.put(key, ((is_alike, value), *self._known.get(key, ()))[:_CHECKS_FOR_A_KEY])
+        if tensors and self.find(key, tensors) is None and (is_alike := _check_for(tensors)):
+            sized = key, tensors[0].numel()
+            self._known.put(sized, ((is_alike, value), *self._known.get(sized, ()))[:_CHECKS_FOR_A_KEY], len(tensors))
         return value

@@ -161,12 +161,18 @@ def test_threads_with_tensors_of_their_own(call):
             assert_near(got, expected)
 
 
-def test_the_caches_forget_the_oldest():
-    recent = Recent(4)
-    for number in range(5):
-        recent.put(number, number)
-    assert list(recent) == [2, 3, 4]
-    recogniser, lists = Recogniser(1), [[torch.ones(size, device=DEVICE)] for size in range(17)]
+@pytest.mark.parametrize(("tensors", "most"), [(0, 4096), (8000, 17), (10**9, 16)])
+def test_a_cache_has_room_for_fewer_values_of_more_tensors(tensors, most):
+    recent, lengths = Recent(), []
+    for number in range(10_000):
+        assert recent.put(number, number, tensors) == recent[number]
+        lengths.append(len(recent))
+    assert max(lengths) == most
+
+
+def test_a_key_keeps_its_latest_checks():
+    recogniser = Recogniser()
+    lists = [[torch.ones(1, device=DEVICE), torch.ones(size, device=DEVICE)] for size in range(17)]
     for size, tensors in enumerate(lists):
         recogniser.remember("key", tensors, size)
     assert [recogniser.find("key", tensors) for tensors in lists] == [None, *range(1, 17)]

@@ -46,7 +46,7 @@ KERNEL = list_kernel("block_sums", 1, JitFunction(__name__, "block_sums"))
 
 def run(values, sums, shared=SHARED):
     roles = (Role("values"), Role("sums", written=True, read=False, elements_per_value=shared))
-    with engine.batches(roles, (values, sums)) as batches:
+    with engine.Batches(roles, (values, sums)) as batches:
         for batch in batches:
             batch.run(Walk(KERNEL, ("VALUES", "SUMS"), (("SHARED", shared),)), {})
 

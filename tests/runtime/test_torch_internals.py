@@ -105,6 +105,12 @@ def test_modes():
     assert (seen, internals.forward_mode_is_active()) == ([True] * 4, False)
 
 
+def test_swapping_the_grad_mode():
+    with torch.enable_grad():
+        assert [internals.swap_grad_mode(mode) for mode in (False, False, True)] == [True, False, False]
+        assert torch.is_grad_enabled()
+
+
 def test_the_check_of_metadata_sees_every_difference():
     x = torch.ones(2, 2)
     is_alike = internals.metadata_check([x])

@@ -1,5 +1,6 @@
 """How an elementwise list operator is declared, becomes a torch.library op, and runs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -86,7 +87,7 @@ def run_batch(
     if batch.has_kernels:
         tags = {}
         if one_each:  # a tag is otherwise 0
-            tags[SCALAR_INDEX] = tuple(range(len(batch.lists[0])))
+            tags[SCALAR_INDEX] = tuple(range(len(batch.layout.metas[0].shapes)))
         if reads_first is not None:
             tags[READS_FIRST] = tuple(map(int, reads_first))
         batch.run(walk_of(operator, reads_first is not None), tags, scalars)
@@ -114,7 +115,7 @@ def run(
         backend = None if scalars.is_cpu else context_for(scalars.device).executor
         flat = memory.readable(name, scalars, backend).detach().reshape(-1)
         also_read.append((name, scalars))
-    with engine.batches(operator.roles, ordered, also_read=also_read) as batches:
+    with engine.Batches(operator.roles, ordered, also_read=also_read) as batches:
         placed = [None if flat is None else scalar_forms.for_batch(name, flat, batch) for batch in batches]
         for batch in batches:
             batch.prepare(operator.name, walk_of(operator, reads_first is not None))
@@ -173,7 +174,7 @@ def declare_twins(
     first, *others = inputs
     return (
         declare(formula.name, formula, inputs, scalars),
-        declare(f"{formula.name}_", formula, (first._replace(written=True), *others), scalars),
+        declare(f"{formula.name}_", formula, (dataclasses.replace(first, written=True), *others), scalars),
     )
 
 

@@ -71,7 +71,7 @@ def _numbers_for_batch(name: str, numbers: list[float], batch: Batch) -> Tensor:
     for entry in batch.sublist.entries.tolist():
         index = entry if len(numbers) > 1 else 0
         if not (-(2**31) <= numbers[index] < 2**31 and numbers[index] % 1 == 0):
-            lead = f"{batch.roles[0].name}[{entry}]"
+            lead = f"{batch.layout.roles[0].name}[{entry}]"
             raise ArgumentError(f"{name}[{index}] is {numbers[index]}; expected an int32, as {lead} is")
         integers[index] = int(numbers[index])
     return upload(array.array("i", integers).tobytes(), torch.int32, batch.context.device)

@@ -41,9 +41,9 @@ def _no_norms() -> Tensor:
 
 
 def _norms(x: Sequence[Tensor]) -> Tensor:
-    with engine.batches(NORM_ROLES, (x,)) as batches:
+    with engine.Batches(NORM_ROLES, (x,)) as batches:
         for batch in batches:
-            batch.prepare("foreach_norm", squares_walk())
+            batch.prepare("foreach_norm", squares_walk(0))
         groups, parts = by_device(batches), []
         for group in groups:
             # Each device fills in the norms of its own tensors.
@@ -117,7 +117,7 @@ def _refuse_non_finite(norm: Tensor) -> None:
 
 
 def _clip_by_kernels(grads: Sequence[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
-    with engine.batches(CLIP_ROLES, (grads,)) as batches:
+    with engine.Batches(CLIP_ROLES, (grads,)) as batches:
         for batch in batches:
             batch.prepare(_SCALE.name, walk_of(_SCALE))
         clipping = _new_clipping(grads, max_norm)

@@ -39,7 +39,8 @@ class Clipping(NamedTuple):
         self.factor.copy_((self.max_norm / (norm + 1e-6)).clamp(max=1))
 
 
-def squares_walk(first: int = 0) -> Walk:
+@functools.lru_cache(maxsize=64)
+def squares_walk(first: int) -> Walk:
     """Returns the walk that sums each chunk. `first` is where the batch's chunks start among the partial sums."""
     return Walk(CHUNK_SQUARES, dtype_parameters=("GRADS",), arguments=(("first", first),))
 
@@ -63,7 +64,7 @@ def _chunk_squares(batches: Sequence[Batch], grad_scale: Tensor | None) -> tuple
     """Returns each chunk's sum, and the number of chunks."""
     walks, count = [], 0
     for batch in batches:
-        walks.append(squares_walk(first=count))
+        walks.append(squares_walk(count))
         count += batch.plan(walks[-1]).chunks
     partials = torch.empty(max(count, 1), dtype=torch.float32, device=batches[0].context.device)
     for batch, walk in zip(batches, walks, strict=True):
@@ -107,9 +108,9 @@ def find_clipping(batches: Sequence[Batch], clipping: Clipping) -> None:
 
 
 def _sum_of_squares(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
-    with engine.batches(_ROLES, (grads,)) as batches:
+    with engine.Batches(_ROLES, (grads,)) as batches:
         for batch in batches:
-            batch.prepare("clip_grad_norm_", squares_walk())
+            batch.prepare("clip_grad_norm_", squares_walk(0))
         return added([_device_total(group, grad_scale) for group in by_device(batches)])
 
 
@@ -146,9 +147,9 @@ def _plan_norms(entries: int, chunk: int, chunks: int, context: LaunchContext) -
 def write_norms(batch: Batch, norms: Tensor) -> None:
     """Stores the norm of each of the batch's tensors at its entry's place in `norms`."""
     if batch.has_kernels:
-        planned = batch.plan(squares_walk())
+        planned = batch.plan(squares_walk(0))
         partials = norms.new_empty(max(planned.chunks, 1))
-        manifest = batch.run(squares_walk(), {NORM_INDEX: tuple(range(len(norms)))}, partials, None)
+        manifest = batch.run(squares_walk(0), {NORM_INDEX: tuple(range(len(norms)))}, partials, None)
         launch(
             _plan_norms(len(batch.sublist.entries), planned.chunk, planned.chunks, batch.context),
             manifest,

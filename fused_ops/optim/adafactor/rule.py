@@ -184,7 +184,7 @@ def _plan(sublist: Sublist, params: ListMeta, variant: _Variant, context: Launch
 
 
 def _plans_for(batch: Batch, variant: _Variant) -> _Plans:
-    return _plan(batch.sublist, batch.snapshots[0].meta, variant, context_for(batch.sublist.device))
+    return _plan(batch.sublist, batch.layout.metas[0], variant, context_for(batch.sublist.device))
 
 
 def _launch(plans: _Plans, stage: _Stage, pointers: Mapping[str, Tensor | None]) -> None:
@@ -226,8 +226,8 @@ class _Adafactor(Rule):
         sublist = batch.sublist
         if not step.count_steps:
             raise ArgumentError("Adafactor counts its own steps")
-        _check_state(sublist, tuple([found.meta for found in batch.snapshots]))
-        stochastic, nearest = rounding_switches(step, batch)
+        _check_state(sublist, batch.layout.metas)
+        stochastic, nearest = rounding_switches([group.stochastic for group in step.groups], sublist)
         sums_weights = any(group.values["scale_parameter"] for group in step.groups)
         variant = _Variant(stochastic, nearest, sums_weights, float(step.max_norm))
         if shape_log.is_on() and (elements := int(sublist.numels.sum())):

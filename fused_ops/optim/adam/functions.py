@@ -1,5 +1,6 @@
 """The functional AdamW step."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -63,7 +64,7 @@ def _implementation(
 
 def _fake(params: Tensors, grads: Tensors, exp_avgs: Tensors, exp_avg_sqs: Tensors, steps: Tensors, *_: object) -> None:
     lists = name_lists(params, grads, exp_avgs, exp_avg_sqs, steps, [])
-    roles = [role._replace(dtypes=FLOATS) for role in ADAM.roles if role.is_elementwise and not role.optional]
+    roles = [dataclasses.replace(one, dtypes=FLOATS) for one in ADAM.roles if one.is_elementwise and not one.optional]
     check_metas(roles, [meta_of(lists[role.name]) for role in roles])
     check_steps(steps, len(params))
 

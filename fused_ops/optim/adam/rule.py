@@ -1,5 +1,6 @@
 """Adam as an update rule, with float or 8-bit moments."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
@@ -10,7 +11,7 @@ from fused_ops.abi import Role
 from fused_ops.checks import FLOATS
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.configs import ListKernel
-from fused_ops.multi_tensor.engine import Batch
+from fused_ops.multi_tensor.layout import Sublist
 from fused_ops.optim.adam import moment_codes
 from fused_ops.optim.adam.configs import CODED_UPDATE, UPDATE
 from fused_ops.optim.adam.moment_codes import BLOCK_SIZE, SCALE_LISTS, STATE_KEYS
@@ -37,24 +38,25 @@ def _formula(
 
 
 class _Adam(ElementwiseRule):
-    def kernel_for(self, batch: Batch) -> ListKernel:
+    def kernel_for(self, sublist: Sublist) -> ListKernel:
         """Also refuses codes without scales, since the kernel would use the address of a scale that is not there."""
-        dtypes = batch.sublist.dtypes_by_name
+        dtypes = sublist.dtypes_by_name
         are_codes = [dtypes[name] == torch.int8 for name in ("exp_avgs", "exp_avg_sqs")]
         if not any(are_codes) and dtypes.keys().isdisjoint(SCALE_LISTS):
             return UPDATE
-        has_scales = (batch.sublist.places[:, [self.columns[name] for name in SCALE_LISTS]] >= 0).all()
+        has_scales = (sublist.places[:, [self.columns[name] for name in SCALE_LISTS]] >= 0).all()
         if not all(are_codes) or not has_scales:
             raise ArgumentError("exp_avgs and exp_avg_sqs must be floats, or both be int8 codes with all their scales")
         if "max_exp_avg_sqs" in dtypes:
             raise ArgumentError("amsgrad is not supported with 8-bit moments")
         return CODED_UPDATE
 
-    def may_approximate(self, step: Step, batch: Batch) -> bool:
+    def may_approximate(self, step: Step, sublist: Sublist) -> bool:
         """Allows it for 16-bit weights, if eps drowns the root of a subnormal (1.1e-19), which would become zero."""
+        if sublist.dtypes[0] == torch.float32:
+            return False
         all_eps = [group.values["eps"] for group in step.groups]
-        are_usual = all(not isinstance(eps, Tensor) and eps >= 1e-15 for eps in all_eps)
-        return are_usual and batch.sublist.dtypes[0] != torch.float32
+        return all(not isinstance(eps, Tensor) and eps >= 1e-15 for eps in all_eps)
 
     def read_state(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if tensors["exp_avgs"].dtype != torch.int8:
@@ -83,7 +85,7 @@ def _declare(name: str, eps_in_root: bool) -> _Adam:
         settings=[*BETAS, Setting("eps")],
         formula=functools.partial(_formula, eps_in_root=eps_in_root),
         kernel=UPDATE,
-        more_roles=[_SCALES._replace(name=name) for name in SCALE_LISTS],
+        more_roles=[dataclasses.replace(_SCALES, name=name) for name in SCALE_LISTS],
         labels=["eps_in_root"] if eps_in_root else [],
     )
 
