@@ -24,6 +24,7 @@ from fused_ops.ops.modulation.formula import Operands
 from fused_ops.optim.adam.functions import name_lists, step_one_group
 from fused_ops.optim.groups import group_of
 from fused_ops.optim.rule import STEP_DTYPES
+from fused_ops.runtime.recognition import once_for_metadata
 
 __all__ = ["ada_layer_norm_v2", "apply_adam_w_v2", "foreach_addcmul_scalar_list", "modulate"]
 
@@ -56,6 +57,24 @@ def _check_numbers(**values: object) -> None:
     for name, value in values.items():
         if not is_number(value):
             raise ArgumentError(f"{name} is {value!r}; expected a number")
+
+
+@once_for_metadata
+def _check_adam(
+    var: Tensor, m: Tensor, v: Tensor, max_grad_norm: Tensor | None, grad: Tensor, step: Tensor, amsgrad: bool
+) -> None:
+    required = {"var": var, "m": m, "v": v, "grad": grad, "step": step}
+    maximum = {"max_grad_norm": max_grad_norm}
+    given = _check_given({**required, **maximum}, {}) if amsgrad else _check_given(required, maximum)
+    check_dtype("var", var.dtype, FLOATS)
+    _check_rank("var", var, 1, _MAX_RANK)
+    for name in ("m", "v", "grad"):
+        _check_like(name, given[name], "var", var, var.shape)
+    if max_grad_norm is not None:
+        _check_like("max_grad_norm", max_grad_norm, "var", var, var.shape if amsgrad else max_grad_norm.shape)
+    check_dtype("step", step.dtype, STEP_DTYPES)
+    if step.numel() != 1:
+        raise ArgumentError(f"step has shape {list(step.shape)}; expected one element")
 
 
 def apply_adam_w_v2(
@@ -93,24 +112,33 @@ def apply_adam_w_v2(
     Raises:
         ArgumentError: With the `code` 161001 for a missing tensor, and 161002 for any other fault.
     """
-    required = {"var": var, "m": m, "v": v, "grad": grad, "step": step}
-    maximum = {"max_grad_norm": max_grad_norm}
-    given = _check_given({**required, **maximum}, {}) if amsgrad else _check_given(required, maximum)
-    check_dtype("var", var.dtype, FLOATS)
-    _check_rank("var", var, 1, _MAX_RANK)
-    for name in ("m", "v", "grad"):
-        _check_like(name, given[name], "var", var, var.shape)
-    if max_grad_norm is not None:
-        _check_like("max_grad_norm", max_grad_norm, "var", var, var.shape if amsgrad else max_grad_norm.shape)
-    check_dtype("step", step.dtype, STEP_DTYPES)
-    if step.numel() != 1:
-        raise ArgumentError(f"step has shape {list(step.shape)}; expected one element")
+    _check_adam(var, m, v, max_grad_norm, grad, step, bool(amsgrad))
     _check_numbers(lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay, eps=eps)
-    maxima = [given["max_grad_norm"]] if amsgrad else []
+    maxima = [max_grad_norm] if amsgrad and max_grad_norm is not None else []
     lists = name_lists([var], [grad], [m], [v], [step], maxima)
     group = group_of(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, sign=-1 if maximize else 1)
-    with torch.no_grad():
-        step_one_group(lists, group, bool(amsgrad))
+    step_one_group(lists, group, bool(amsgrad))
+
+
+@once_for_metadata
+def _check_norm(
+    x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor | None, bias: Tensor | None, *results: Tensor | None
+) -> None:
+    outs = dict(zip(("out", "mean_out", "rstd_out"), results, strict=True))
+    given = _check_given({"x": x, "scale": scale, "shift": shift}, {"weight": weight, "bias": bias, **outs})
+    check_dtype("x", x.dtype, FLOATS)
+    _check_rank("x", x, 2, _MAX_RANK)
+    if x.numel() == 0:
+        raise ArgumentError(f"x has shape {list(x.shape)}; expected no size of zero")
+    *batch, seq, width = x.shape
+    for name in ("scale", "shift"):
+        _check_like(name, given[name], "x", x, (*batch, width), (*batch, 1, width))
+    for name, tensor in outs.items():
+        _check_like(name, tensor, "x", x, (*batch, seq, width if name == "out" else 1))
+    if weight is not None:
+        check_dtype("weight", weight.dtype, (x.dtype, torch.float32))
+    if bias is not None:
+        check_dtype("bias", bias.dtype, (x.dtype, torch.float32) if weight is None else (weight.dtype,))
 
 
 def ada_layer_norm_v2(
@@ -144,25 +172,25 @@ def ada_layer_norm_v2(
     Raises:
         ArgumentError: With the `code` 161001 for a missing tensor, and 161002 for any other fault.
     """
-    outs = {"out": out, "mean_out": mean_out, "rstd_out": rstd_out}
-    given = _check_given({"x": x, "scale": scale, "shift": shift}, {"weight": weight, "bias": bias, **outs})
-    check_dtype("x", x.dtype, FLOATS)
-    _check_rank("x", x, 2, _MAX_RANK)
-    if x.numel() == 0:
-        raise ArgumentError(f"x has shape {list(x.shape)}; expected no size of zero")
-    *batch, seq, width = x.shape
-    for name in ("scale", "shift"):
-        _check_like(name, given[name], "x", x, (*batch, width), (*batch, 1, width))
-    for name, tensor in outs.items():
-        _check_like(name, tensor, "x", x, (*batch, seq, width if name == "out" else 1))
-    if weight is not None:
-        check_dtype("weight", weight.dtype, (x.dtype, torch.float32))
-    if bias is not None:
-        check_dtype("bias", bias.dtype, (x.dtype, torch.float32) if weight is None else (weight.dtype,))
+    _check_norm(x, scale, shift, weight, bias, out, mean_out, rstd_out)
     _check_numbers(epsilon=epsilon)
     operands = Operands(x=x, scale=scale, shift=shift, weight=weight, bias=bias)
+    outs = {"out": out, "mean_out": mean_out, "rstd_out": rstd_out}
     result, mean, rstd = outputs.rows_into(operators.ADA_LAYER_NORM, operands, (float(epsilon),), outs)
     return result, mean, rstd
+
+
+@once_for_metadata
+def _check_modulate(x: Tensor, scale: Tensor | None, shift: Tensor | None, out: Tensor | None) -> None:
+    _check_given({"x": x}, {"scale": scale, "shift": shift, "out": out})
+    check_dtype("x", x.dtype, FLOATS)
+    _check_rank("x", x, 3, 3)
+    batch, _, width = x.shape
+    for name, tensor in (("scale", scale), ("shift", shift)):
+        _check_like(name, tensor, "x", x, (batch, width), (batch, 1, width))
+        if tensor is not None and x.numel() == 0 and tensor.numel() != 0:
+            raise ArgumentError(f"x is empty, but {name} has shape {list(tensor.shape)}; expected it to be empty too")
+    _check_like("out", out, "x", x, x.shape)
 
 
 def modulate(
@@ -182,15 +210,7 @@ def modulate(
     Raises:
         ArgumentError: With the `code` 161001 for a missing tensor, and 161002 for any other fault.
     """
-    _check_given({"x": x}, {"scale": scale, "shift": shift, "out": out})
-    check_dtype("x", x.dtype, FLOATS)
-    _check_rank("x", x, 3, 3)
-    batch, _, width = x.shape
-    for name, tensor in (("scale", scale), ("shift", shift)):
-        _check_like(name, tensor, "x", x, (batch, width), (batch, 1, width))
-        if tensor is not None and x.numel() == 0 and tensor.numel() != 0:
-            raise ArgumentError(f"x is empty, but {name} has shape {list(tensor.shape)}; expected it to be empty too")
-    _check_like("out", out, "x", x, x.shape)
+    _check_modulate(x, scale, shift, out)
     (result,) = outputs.rows_into(operators.MODULATE, Operands(x=x, scale=scale, shift=shift), (), {"out": out})
     return result
 
@@ -230,6 +250,22 @@ def _check_foreach_shapes(lists: dict[str, Sequence[Tensor]], scalars: Tensor) -
         raise ArgumentError(message, TILING_ERROR)
 
 
+@once_for_metadata
+def _check_foreach(
+    x1: Sequence[Tensor], x2: Sequence[Tensor], x3: Sequence[Tensor], scalars: Tensor, out: Sequence[Tensor] | None
+) -> None:
+    lists = {"x1": x1, "x2": x2, "x3": x3}
+    if out is not None:
+        lists["out"] = out
+    for name, tensors in lists.items():
+        check_list(name, tensors)
+    check_tensor("scalars", scalars)
+    for name, tensors in lists.items():
+        check_tensors(name, tensors)
+    _check_foreach_dtypes(lists, scalars)
+    _check_foreach_shapes(lists, scalars)
+
+
 def foreach_addcmul_scalar_list(
     x1: Sequence[Tensor],
     x2: Sequence[Tensor],
@@ -254,16 +290,7 @@ def foreach_addcmul_scalar_list(
         ArgumentError: With the `code` 161001 for a missing tensor; 561002 for wrong lengths, shapes or ranks, or mixed
             dtypes within a list; and 161002 for any other fault.
     """
-    lists = {"x1": x1, "x2": x2, "x3": x3}
-    if out is not None:
-        lists["out"] = out
-    for name, tensors in lists.items():
-        check_list(name, tensors)
-    check_tensor("scalars", scalars)
-    for name, tensors in lists.items():
-        check_tensors(name, tensors)
-    _check_foreach_dtypes(lists, scalars)
-    _check_foreach_shapes(lists, scalars)
+    _check_foreach(x1, x2, x3, scalars, out)
     if out is None:
         return foreach.foreach_addcmul(x1, x2, x3, scalars)
     outputs.addcmul_into(x1, x2, x3, scalars, out)

@@ -21,16 +21,16 @@ from fused_ops.multi_tensor.configs import ListKernel, ListProblem
 from fused_ops.multi_tensor.layout import Layout, Sublist
 from fused_ops.multi_tensor.overlap import Located
 from fused_ops.multi_tensor.snapshots import Lists, NamedOwners, Snapshot, checked_layout, snapshot
-from fused_ops.multi_tensor.upload import Upload
+from fused_ops.multi_tensor.upload import upload_of
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.addresses import is_dense
 from fused_ops.runtime.launch import launch, replanning
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext, Plan
-from fused_ops.runtime.recognition import Recent
 from fused_ops.runtime.scope import context_for, is_dry_run
 
 Tags = Mapping[int, tuple[int, ...]]  # for each tag, a value for every entry of the lists
+_MOST_MANIFESTS = 16  # for one snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,9 +142,6 @@ def _manifest_bytes(blank: _BlankManifest, pointers: np.ndarray) -> bytes:
     return b"".join([blank.first_chunks, rows.data])
 
 
-_MANIFESTS: Recent[Upload] = Recent()
-
-
 @dataclass(slots=True)
 class Batch:
     """Holds a sublist whose addresses are known, so that it is ready to launch."""
@@ -173,12 +170,14 @@ class Batch:
 
     def manifest(self, tags: Tags, chunk: int = 1) -> Tensor:
         """Returns the manifest, on the device. A kernel that has its own tasks needs no `chunk`."""
-        key = self.snapshot, self.sublist, chunk, *tags.items()
-        found = _MANIFESTS.get(key)
+        known, key = self.snapshot.manifests, (self.sublist, chunk, *tags.items())
+        found = known.get(key)
         if found is None:
             blank = _blank_manifest(self.layout.roles, self.sublist, chunk, tuple(tags.items()))
             content = _manifest_bytes(blank, self.snapshot.addresses.take(self.sublist.positions))
-            found = _MANIFESTS.put(key, Upload(content, torch.int64, self.sublist.device), len(self.tensors))
+            if len(known) >= _MOST_MANIFESTS:
+                known.clear()
+            found = known[key] = upload_of(content, torch.int64, self.sublist.device)
         return found.tensor()
 
     @replanning

@@ -13,6 +13,7 @@ from fused_ops.runtime.addresses import address_of, is_dense, span
 
 _FEW = 8  # regions, which cost less to compare pair by pair
 _MOST_PERIODS = 4
+_LAST_ADDRESS = np.array([np.iinfo(np.int64).max])
 
 
 class Region(NamedTuple):
@@ -126,13 +127,13 @@ class SortedSpans:
     def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         present = sizes > 0
         self._starts, self._ends = np.sort(starts[present]), np.sort((starts + sizes)[present])
-        self.are_apart = bool((self._starts[1:] >= self._ends[:-1]).all())
-        self._starts = np.append(self._starts, np.iinfo(np.int64).max)  # for a span that lies after all of ours
+        self.are_apart = not np.count_nonzero(self._starts[1:] < self._ends[:-1])
+        self._starts = np.concatenate([self._starts, _LAST_ADDRESS])  # for a span that lies after all of ours
 
     def avoid(self, starts: np.ndarray, sizes: np.ndarray) -> bool:
         """Returns whether none of the given spans crosses one of these."""
         first_not_ended = self._ends.searchsorted(starts, side="right")
-        return bool((self._starts[first_not_ended] >= starts + sizes).all())
+        return not np.count_nonzero(self._starts[first_not_ended] < starts + sizes)
 
 
 def overlapping_pairs(

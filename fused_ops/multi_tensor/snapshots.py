@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +18,7 @@ from fused_ops.abi import Role
 from fused_ops.checks import check_tensors
 from fused_ops.multi_tensor.layout import Layout, ListMeta, layout_of
 from fused_ops.multi_tensor.overlap import Located, Region, SortedSpans, refuse_overlap
+from fused_ops.multi_tensor.upload import Upload
 from fused_ops.runtime import memory
 from fused_ops.runtime.recognition import Recent, Recogniser
 
@@ -31,15 +32,17 @@ _device_of = operator.attrgetter("device")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Describes checked lists and their memory. Equal ones get the same object, so later caches compare by identity."""
+    """Describes checked lists and their memory. Lists that keep coming in the same places get the same object."""
 
     layout: Layout
     addresses: np.ndarray
     strays: frozenset[int]  # the layout's, and the positions of zero tensors, which have no memory
+    manifests: dict[Hashable, Upload] = dataclasses.field(default_factory=dict)  # that its batches have made
 
 
 _LAYOUTS: Recogniser[Layout] = Recogniser()
 _SNAPSHOTS: Recent[Snapshot] = Recent()
+_SEEN: Recent[bool] = Recent()  # by the hashes of those keys
 _shared_meta = functools.lru_cache(maxsize=128)(ListMeta)
 
 
@@ -129,4 +132,9 @@ def snapshot(layout: Layout, tensors: Sequence[Tensor], extras: tuple[Located, .
     has_memory = any(device.type != "meta" for device in layout.devices)
     if has_memory and not _is_plainly_apart(layout, addresses, extras):
         _check_overlap(layout, addresses, zeros, extras)
-    return _SNAPSHOTS.put(key, Snapshot(layout, addresses, layout.strays.union(zeros)), len(tensors))
+    found = Snapshot(layout, addresses, layout.strays.union(zeros))
+    # Only places that recur are kept. To keep all would take memory, and so move the next call's new tensors again.
+    if hash(key) in _SEEN:
+        return _SNAPSHOTS.put(key, found, len(tensors))
+    _SEEN.put(hash(key), True, tensors=0)
+    return found

@@ -87,8 +87,8 @@ class Upload:
         return copy
 
 
-_recent = functools.lru_cache(maxsize=64)(Upload)
+upload_of = functools.lru_cache(maxsize=64)(Upload)  # so that equal arrays share their copies
 
 
 def upload(content: bytes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return _recent(content, dtype, device).tensor()
+    return upload_of(content, dtype, device).tensor()

@@ -1,23 +1,25 @@
 """Results in tensors that the caller supplies, for `aclnn`: written directly where that is safe, or else copied."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fused_ops import torch_internals
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.overlap import Located, overlaps_itself, refuse_overlap, shared_memory
 from fused_ops.ops.foreach import operators as foreach
 from fused_ops.ops.foreach.functions import ADDCMUL
 from fused_ops.ops.modulation.formula import Operands
-from fused_ops.rows.dispatch import call, needs_gradient
+from fused_ops.rows.dispatch import call
 from fused_ops.rows.launching import forward
 from fused_ops.rows.operands import Settings
 from fused_ops.rows.operator import RowOperator
 from fused_ops.runtime import memory, scope
 from fused_ops.runtime.addresses import address_of
-from fused_ops.runtime.registration import is_unobserved, register
+from fused_ops.runtime.registration import is_unobserved, needs_gradient, refuse_derivatives, register
 
 _Named = Mapping[str, Tensor]
 
@@ -28,7 +30,7 @@ def _check_writable(outs: _Named) -> None:
             raise ArgumentError(f"{name} requires grad; expected an output that autograd does not track")
         for part in memory.parts(out):
             memory.check(name, part, written=True)
-            if overlaps_itself(part.shape, part.stride()):
+            if not part.is_contiguous() and overlaps_itself(part.shape, part.stride()):
                 raise ArgumentError(f"{name} is written, but some of its elements share memory; expected no overlap")
 
 
@@ -60,6 +62,12 @@ def _check_distinct(outs: _Named) -> None:
         earlier[out] = name
 
 
+@functools.lru_cache(maxsize=64)
+def _refuse_overlap(located: tuple[Located, ...], written: tuple[bool, ...], entries: tuple[int, ...]) -> None:
+    starts, sizes = [one.region.address for one in located], [one.region.span_bytes() for one in located]
+    refuse_overlap(np.array(starts), np.array(sizes), np.array(written), np.array(entries), located.__getitem__)
+
+
 def _check_apart(outs: _Named, inputs: _Named, entries: Mapping[str, int]) -> None:
     """An output may have exactly the elements of an input of the same entry."""
     if torch.compiler.is_compiling():
@@ -68,15 +76,10 @@ def _check_apart(outs: _Named, inputs: _Named, entries: Mapping[str, int]) -> No
     for name, tensor in {**outs, **inputs}.items():
         for part in memory.parts(tensor):
             memory.check(name, part)
-            if not part._is_zerotensor():
+            if not torch_internals.is_zero_tensor(part):
                 located.append(Located.of(name, part))
-    refuse_overlap(
-        starts=np.array([one.region.address for one in located]),
-        sizes=np.array([one.region.span_bytes() for one in located]),
-        written=np.array([one.name in outs for one in located]),
-        entries=np.array([entries.get(one.name, -1) for one in located]),
-        locate=located.__getitem__,
-    )
+    written = tuple([one.name in outs for one in located])
+    _refuse_overlap(tuple(located), written, tuple([entries.get(one.name, -1) for one in located]))
 
 
 def _is_plain(out: Tensor) -> bool:
@@ -94,14 +97,14 @@ def rows_into(
 ) -> list[Tensor]:
     """`outs` has an item for each result, starting with "out", which may be x itself. Any may be None."""
     given = {name: out for name, out in outs.items() if out is not None}
-    inputs = {operator.labels[name]: tensor for name, tensor in operands.given().items()}
     direct, permit = None, _permit(given)
     if given:
+        inputs = {operator.labels[name]: tensor for name, tensor in operands.given().items()}
         _check_writable(given)
         _check_distinct(given)
         _check_apart(given, inputs, entries={"out": 0, "x": 0})
     if "out" in given and is_unobserved([*operands, given["out"]]) and not needs_gradient(operands):
-        in_place = address_of(given["out"]) == address_of(inputs["x"])
+        in_place = address_of(given["out"]) == address_of(operands.x)
         if _is_plain(given["out"]) and not in_place:
             direct = given["out"]
 
@@ -132,11 +135,12 @@ def _by_name(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 def addcmul_into(
     x1: Sequence[Tensor], x2: Sequence[Tensor], x3: Sequence[Tensor], scalars: Tensor, outs: Sequence[Tensor]
 ) -> None:
-    """Each result goes to the first elements of its `out`, in logical order."""
+    """Each result goes to the first elements of its `out`, in logical order. The lists' types have been checked."""
     lists = {"x1": x1, "x2": x2, "x3": x3}
-    foreach.checked_arguments(ADDCMUL, lists, scalars)
-    _check_writable(_by_name("out", outs))
-    _check_distinct(_by_name("out", outs))
+    refuse_derivatives(ADDCMUL.name, [*x1, *x2, *x3, scalars])
+    named_outs = _by_name("out", outs)
+    _check_writable(named_outs)
+    _check_distinct(named_outs)
     prefixes = [_prefix(out, lead) for out, lead in zip(outs, x1, strict=True)]
     awkward = [index for index, prefix in enumerate(prefixes) if prefix is None]
     targets = [out if prefix is None else prefix for out, prefix in zip(outs, prefixes, strict=True)]
@@ -146,7 +150,7 @@ def addcmul_into(
         entries = {f"{name}[{index}]": index for name in (*lists, "out") for index in range(len(x1))}
         _check_apart(_by_name("out", targets), inputs, entries)
     if not is_direct:
-        _copy_prefixes(outs, foreach.call(ADDCMUL, scalars, **lists), _permit(_by_name("out", outs)))
+        _copy_prefixes(outs, foreach.call(ADDCMUL, scalars, **lists), _permit(named_outs))
         return
     for index in awkward:
         targets[index] = torch.empty_like(x1[index])

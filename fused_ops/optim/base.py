@@ -18,7 +18,7 @@ from fused_ops.ops.list_norms.squares import sum_of_squares
 from fused_ops.optim import blank_state, checkpoints, clipping
 from fused_ops.optim.checkpoints import Loader
 from fused_ops.optim.clipping import SKIPS_IN_A_RUN, Ranks, SkippedSteps
-from fused_ops.optim.groups import Group, ParamGroup, Scheduled, checked_settings, with_plain_values
+from fused_ops.optim.groups import Group, ParamGroup, Scheduled, checked_settings, fingerprint, with_plain_values
 from fused_ops.optim.rule import Rule, Step
 from fused_ops.optim.sharded import take_sharded_step
 from fused_ops.optim.state import add_state, fill_state, states_of, step_without_state
@@ -106,6 +106,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # A dict, because torch.compile loses assignments to an optimizer's attributes.
         self._last_step: dict[str, Tensor | None] = {"skipped": None, "grad_norm": None}
         self._skips = SkippedSteps()
+        self._last_settings: dict[bytes, Group] = {}  # by the fingerprints of their options
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -136,8 +137,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         return group
 
     def _checked_settings(self, group: ParamGroup) -> Group:
-        """Returns the group's settings. It is called on every step, since schedulers and users write to the groups."""
+        """Returns the group's settings, from its options alone."""
         return checked_settings(self._in_force(group), self._rule.settings, self._settings(group), self._state_dtypes)
+
+    def _current_settings(self) -> list[Group]:
+        """Returns each group's settings. Schedulers and users write to the groups, so any change is checked again."""
+        if torch.compiler.is_compiling():
+            return [self._checked_settings(group) for group in self.param_groups]
+        earlier, self._last_settings, groups = self._last_settings, {}, []
+        for group in self.param_groups:
+            key = fingerprint(group)
+            groups.append(earlier[key] if key in earlier else self._checked_settings(group))
+            if key is not None:
+                self._last_settings[key] = groups[-1]
+        return groups
 
     def _check_defaults(self, defaults: ParamGroup) -> None:
         self._checked_settings(defaults)
@@ -236,7 +249,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _begin_step(self) -> list[Group]:
         """Checks that a step may be taken, and returns each group's settings."""
         self._refuse_if_swapped("step()")
-        groups = [self._checked_settings(group) for group in self.param_groups]
+        groups = self._current_settings()
         for group in self.param_groups:
             clipping.refuse_unseen_shards(self._in_force(group), self._ranks)
         if self._maybe_blank:

@@ -2,6 +2,7 @@
 
 import array
 import enum
+import marshal
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -197,6 +198,18 @@ def checked_settings(
     settings = group_of(group["rounding"] != "nearest", _checked_seed(group["seed"]), **{**shared, **own})
     check_ranges(settings, declared)
     return settings
+
+
+def fingerprint(group: ParamGroup) -> bytes | None:
+    """Returns bytes that only the same options give, to their types and last bits, or None if they hold a tensor.
+
+    A tuple would not do, since it takes 1 for True and 0.0 for -0.0, and does not see into a list or a tensor.
+    """
+    options = {**group, "params": None, "param_names": None, "state_dtype": repr(group.get("state_dtype"))}
+    try:
+        return marshal.dumps(options, 2)  # later versions also encode which objects are shared
+    except ValueError:
+        return None
 
 
 # Taking the settings to the device

@@ -36,7 +36,7 @@ class Tag(enum.IntEnum):
     NUMBER = 2  # of the entry in the lists, where its norm is
 
 
-@dataclasses.dataclass(frozen=True)  # torch 2.7 cannot compile the properties of a named tuple
+@dataclasses.dataclass(frozen=True)
 class State:
     """Declares a tensor that a rule keeps for each parameter. It starts as zeros."""
 
@@ -45,14 +45,13 @@ class State:
     # If it has another shape than the parameter's, or none for some parameters. It is then float32.
     shape_for: Callable[[torch.Size], Sequence[int] | None] | None = None
     role: Role = _WRITTEN
+    list_name: str = dataclasses.field(init=False)
+    is_optional: bool = dataclasses.field(init=False)
 
-    @property
-    def list_name(self) -> str:
-        return f"{self.key}s"
-
-    @property
-    def is_optional(self) -> bool:
-        return self.is_wanted is not None or self.shape_for is not None
+    def __post_init__(self) -> None:
+        """Works out once what every step reads."""
+        object.__setattr__(self, "list_name", f"{self.key}s")
+        object.__setattr__(self, "is_optional", self.is_wanted is not None or self.shape_for is not None)
 
 
 # The state that the shared options call for.
@@ -168,7 +167,7 @@ RULES: dict[str, Rule] = {}  # by name
 def rounding_switches(
     are_stochastic: Sequence[bool], sublist: Sublist, is_always_random: bool = False
 ) -> tuple[bool, bool]:
-    """Returns whether any entry draws noise, and whether some round to nearest all the same, given each group's wish."""
+    """Returns whether any entry draws noise, and whether some round to nearest all the same."""
     dtypes = sublist.dtypes_by_name
     stores_bfloat16 = any(dtype == torch.bfloat16 for name, dtype in dtypes.items() if name != "grads")
     stochastic = is_always_random or "compensations" in dtypes or (stores_bfloat16 and any(are_stochastic))

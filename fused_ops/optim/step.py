@@ -42,17 +42,18 @@ def check_steps(steps: Sequence[Tensor], count: int) -> None:
 def _steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Tensor]:
     """Puts a caller's counts on their parameters' devices, in dtypes that the kernel reads. CPU counts are checked."""
     check_steps(steps, len(params))
-    steps = [memory.readable(f"steps[{index}]", step) for index, step in enumerate(steps)]
-    placed = list(steps)
+    placed = []
     to_upload: dict[torch.device, dict[int, float]] = {}
-    for index, (param, step) in enumerate(zip(params, steps, strict=True)):
+    for index, param in enumerate(params):
+        step = memory.readable(f"steps[{index}]", steps[index])
         if step.is_cpu and not (t := step.item()) >= 1:
             raise ArgumentError(f"steps[{index}] is {t}; expected 1 or more, the number of the step being taken")
         if step.device != param.device or step.dtype not in STEP_DTYPES:
             if step.is_cpu:
                 to_upload.setdefault(param.device, {})[index] = t
             else:
-                placed[index] = step.to(param.device, torch.float32)
+                step = step.detach().to(param.device, torch.float32)
+        placed.append(step)
     for device, values in to_upload.items():
         refuse_capture(f"steps[{next(iter(values))}]", device)
         uploaded = upload(np.array(list(values.values()), np.float32).tobytes(), torch.float32, device)
@@ -63,15 +64,18 @@ def _steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Ten
 
 def _scalars_of(step: Step) -> list[tuple[str, Tensor]]:
     """Returns the tensors that a step reads beside its lists, with their names."""
-    controls = [(name, tensor) for name, tensor in step.controls().items() if tensor is not None]
-    return tensor_settings(step.groups) + controls
+    scalars = tensor_settings(step.groups)
+    for name, tensor in step.controls().items():
+        if tensor is not None:
+            scalars.append((name, tensor))
+    return scalars
 
 
 def _check_entries(step: Step) -> None:
     """Checks the integers that become offsets on the device."""
     params, groups = len(step.lists["params"]), len(step.groups)
     has_all = len(step.group_indices) == len(step.offsets) == params
-    if not has_all or not set(step.group_indices) <= set(range(groups)):
+    if not has_all or not set(range(groups)).issuperset(step.group_indices):
         raise ArgumentError(f"expected a group below {groups} and an offset for each of {params} params")
 
 
@@ -127,15 +131,14 @@ def _run(step: Step, scalars: Sequence[tuple[str, Tensor]]) -> None:
     if not step.count_steps:
         lists = {**lists, "steps": _steps_beside(lists["params"], lists["steps"])}
     with engine.Batches(roles, [lists.get(role.name, ()) for role in roles], step.owners, scalars) as batches:
-        if len(batches) == 1 and not scalars:
-            steps = [step]
-        else:
-            steps = [_for_batch(step, batch.context.device, batch is batches[0]) for batch in batches]
-        updates = [rule.prepare(own, batch) for own, batch in zip(steps, batches, strict=True)]
+        is_as_it_stands, prepared = len(batches) == 1 and not scalars, []
+        for batch in batches:
+            own = step if is_as_it_stands else _for_batch(step, batch.context.device, batch is batches[0])
+            prepared.append((own, batch, rule.prepare(own, batch)))
         if batches:
             _check_result("skipped", step.skipped, torch.bool, batches[0].context.device)
             _check_result("grad_norm", step.grad_norm, torch.float32, batches[0].context.device)
-        for own, batch, update in zip(steps, batches, updates, strict=True):
+        for own, batch, update in prepared:
             if batch.has_kernels:
                 manifest = update()
                 if step.count_steps:
@@ -238,5 +241,6 @@ def take_step(step: Step) -> None:
     scalars = _scalars_of(step)
     if is_unobserved(itertools.chain(*step.lists.values(), [tensor for _, tensor in scalars])):
         _run(step, scalars)
-    else:
+        return
+    with torch.no_grad():
         _OP(**_as_arguments(step))

@@ -15,6 +15,7 @@ from fused_ops.runtime.registration import (
     Op,
     constant,
     is_unobserved,
+    needs_gradient,
     refuse_forward_mode,
     register,
     register_autograd,
@@ -168,13 +169,6 @@ def register_operator(operator: _Operator, with_backward: bool = True) -> _Opera
     if with_backward:
         _register_backward(operator)
     return operator
-
-
-def needs_gradient(operands: Record) -> bool:
-    for tensor in operands:
-        if tensor is not None and tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
 
 
 def call(

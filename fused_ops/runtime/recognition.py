@@ -1,16 +1,20 @@
 """Caches whose values are made from tensors. They are bounded, hold no tensor of a caller's, and need no lock."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
+from fused_ops.runtime.registration import is_unobserved
 
 _Value = TypeVar("_Value")
 _Check = Callable[..., bool]
+_Function = TypeVar("_Function", bound=Callable[..., None])
 
 # A cache has room for some thousands of values that describe a few tensors, and for some dozens that describe a model.
 _ROOM = 2**17  # in tensors
@@ -75,3 +79,34 @@ class Recogniser(Generic[_Value]):
             sized = key, tensors[0].numel()
             self._known.put(sized, ((is_alike, value), *self._known.get(sized, ()))[:_CHECKS_FOR_A_KEY], len(tensors))
         return value
+
+
+def once_for_metadata(check: _Function) -> _Function:
+    """Skips a check for arguments whose metadata it has passed before.
+
+    The check must read nothing else. It takes tensors, lists of them, None and booleans, by position.
+    """
+    passed: Recogniser[bool] = Recogniser()
+
+    @functools.wraps(check)
+    def unless_passed(*arguments: Any) -> None:
+        if torch.compiler.is_compiling():
+            return check(*arguments)
+        kinds: list[Hashable] = []
+        tensors = []
+        for argument in arguments:
+            if argument is None or type(argument) is bool:
+                kinds.append(argument)
+            elif type(argument) in (list, tuple):
+                kinds.append((len(argument),))
+                tensors += argument
+            else:
+                kinds.append(Tensor)
+                tensors.append(argument)
+        if not is_unobserved(tensors):
+            check(*arguments)
+        elif not passed.find(tuple(kinds), tensors):
+            check(*arguments)
+            passed.remember(tuple(kinds), tensors, True)
+
+    return cast(_Function, unless_passed)

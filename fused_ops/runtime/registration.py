@@ -108,9 +108,17 @@ def refuse_forward_mode(tensors: Iterable[object]) -> None:
         raise ArgumentError("forward-mode differentiation is not supported")
 
 
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def refuse_derivatives(name: str, tensors: Sequence[Tensor]) -> None:
     refuse_forward_mode(tensors)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if needs_gradient(tensors):
         raise ArgumentError(f"an input requires grad, but {name} is not differentiable; use torch.no_grad()")
 
 

@@ -116,10 +116,11 @@ def run(
         flat = memory.readable(name, scalars, backend).detach().reshape(-1)
         also_read.append((name, scalars))
     with engine.Batches(operator.roles, ordered, also_read=also_read) as batches:
-        placed = [None if flat is None else scalar_forms.for_batch(name, flat, batch) for batch in batches]
+        walk, placed = walk_of(operator, reads_first is not None), []
         for batch in batches:
-            batch.prepare(operator.name, walk_of(operator, reads_first is not None))
-        for batch, local in zip(batches, placed, strict=True):
+            placed.append((batch, None if flat is None else scalar_forms.for_batch(name, flat, batch)))
+            batch.prepare(operator.name, walk)
+        for batch, local in placed:
             run_batch(operator, batch, local, reads_first)
 
 
@@ -127,10 +128,18 @@ def _allocate_and_run(operator: ListOperator, lists: NamedLists, scalars: scalar
     if not operator.returns_results:
         run(operator, lists, scalars)
         return []
-    out = list(map(torch.empty_like, lists[operator.inputs[0].name]))
-    backends = {device: context_for(device).executor for device in {tensor.device for tensor in out}}
+    lead = operator.inputs[0].name
+    try:
+        out = list(map(torch.empty_like, lists[lead]))
+    except (TypeError, RuntimeError):
+        check_tensors(lead, lists[lead])
+        raise
+    device = None
     for tensor in out:
-        backends[tensor.device].prepare_output(tensor)
+        if tensor.device != device:
+            device = tensor.device
+            executor = context_for(device).executor
+        executor.prepare_output(tensor)
     run(operator, {**lists, operator.result.name: out}, scalars)
     return out
 
@@ -178,28 +187,23 @@ def declare_twins(
     )
 
 
-def checked_arguments(
-    operator: ListOperator, lists: NamedLists, scalars: object
-) -> tuple[list[Tensor], scalar_forms.Checked | None]:
-    """Makes the checks that the op's schema cannot word well, and returns all the tensors, and the scalars."""
+def call(operator: ListOperator, scalars: object = None, **lists: Sequence[Tensor]) -> list[Tensor]:
+    """Checks the arguments and runs the operator. Returns its results, if it returns any."""
     everything: list[Tensor] = []
     for name, tensors in lists.items():
         check_list(name, tensors)
-        check_tensors(name, tensors)
         everything += tensors
     checked = None
     if operator.scalars:
         checked = scalar_forms.checked(operator.scalars, scalars, len(lists[operator.inputs[0].name]))
     if isinstance(checked, Tensor):
         everything.append(checked)
+    is_direct = is_unobserved(everything)
+    if not is_direct:  # the op's schema would word this badly. Otherwise the engine checks, once for each layout
+        for name, tensors in lists.items():
+            check_tensors(name, tensors)
     refuse_derivatives(operator.name, everything)
-    return everything, checked
-
-
-def call(operator: ListOperator, scalars: object = None, **lists: Sequence[Tensor]) -> list[Tensor]:
-    """Checks the arguments and runs the operator. Returns its results, if it returns any."""
-    everything, checked = checked_arguments(operator, lists, scalars)
-    if is_unobserved(everything):
+    if is_direct:
         return _allocate_and_run(operator, lists, checked)
     arguments: list[object] = [lists[role.name] for role in operator.arguments]
     if checked is not None:

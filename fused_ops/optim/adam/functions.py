@@ -27,10 +27,18 @@ def step_one_group(lists: dict[str, Tensors], group: Group, amsgrad: bool) -> No
     take_step(Step(rule=ADAM, lists=lists, owners=owners, groups=[group], group_indices=zeros, offsets=zeros))
 
 
-def name_lists(*lists: Tensors) -> dict[str, Tensors]:
-    """Returns the params, grads, two moments, steps and maxima, by the names of Adam's roles."""
-    names = ("params", "grads", "exp_avgs", "exp_avg_sqs", "steps", "max_exp_avg_sqs")
-    return dict(zip(names, lists, strict=True))
+def name_lists(
+    params: Tensors, grads: Tensors, exp_avgs: Tensors, exp_avg_sqs: Tensors, steps: Tensors, maxima: Tensors
+) -> dict[str, Tensors]:
+    """Returns the lists by the names of Adam's roles."""
+    return {
+        "params": params,
+        "grads": grads,
+        "exp_avgs": exp_avgs,
+        "exp_avg_sqs": exp_avg_sqs,
+        "steps": steps,
+        "max_exp_avg_sqs": maxima,
+    }
 
 
 def _checked_group(
