@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +18,10 @@ from fused_ops.checks import dtype_name
 from fused_ops.errors import ArgumentError
 from fused_ops.multi_tensor.configs import ListKernel, ListProblem
 from fused_ops.multi_tensor.layout import Layout, Sublist
+from fused_ops.multi_tensor.manifests import manifest_bytes, with_last_list
 from fused_ops.multi_tensor.overlap import Located
 from fused_ops.multi_tensor.snapshots import Lists, NamedOwners, Snapshot, checked_layout, snapshot
-from fused_ops.multi_tensor.upload import upload_of
+from fused_ops.multi_tensor.upload import upload, upload_of
 from fused_ops.runtime import memory, shape_log
 from fused_ops.runtime.addresses import is_dense
 from fused_ops.runtime.launch import launch, replanning
@@ -109,39 +109,6 @@ def _plan(
     return PlannedWalk(configured.plan(arguments, chunks, workspace), config.chunk, chunks)
 
 
-@dataclass(frozen=True, eq=False)
-class _BlankManifest:
-    """Holds all of a manifest that stays when its tensors move."""
-
-    first_chunks: bytes
-    rows: np.ndarray
-    elementwise: list[int]  # the lists whose alignment matters
-
-
-@functools.lru_cache(maxsize=64)
-def _blank_manifest(
-    roles: tuple[Role, ...], sublist: Sublist, chunk: int, tags: tuple[tuple[int, tuple[int, ...]], ...]
-) -> _BlankManifest:
-    chunks = -(-sublist.numels // chunk)
-    rows = np.zeros((len(chunks), abi.ADDRESSES + len(roles)), np.int64)
-    rows[:, abi.NUMEL] = sublist.numels
-    rows[:, abi.PRESENT] = (sublist.places >= 0) @ (1 << np.arange(len(roles)))
-    for tag, values in tags:
-        rows[:, abi.TAGS + tag] = np.array(values, np.int64)[sublist.entries]
-    return _BlankManifest(
-        first_chunks=(np.cumsum(chunks) - chunks).tobytes(),
-        rows=rows,
-        elementwise=[column for column, role in enumerate(roles) if role.is_elementwise],
-    )
-
-
-def _manifest_bytes(blank: _BlankManifest, pointers: np.ndarray) -> bytes:
-    rows = blank.rows.copy()
-    rows[:, abi.ALIGNED] = np.bitwise_or.reduce(pointers[blank.elementwise]) % 16 == 0
-    rows[:, abi.ADDRESSES :] = pointers.T
-    return b"".join([blank.first_chunks, rows.data])
-
-
 @dataclass(slots=True)
 class Batch:
     """Holds a sublist whose addresses are known, so that it is ready to launch."""
@@ -151,6 +118,7 @@ class Batch:
     snapshot: Snapshot
     context: LaunchContext
     tensors: Sequence[Tensor]  # of all the lists
+    new: Sequence[Tensor]  # those of them that the snapshot lacks
     staged_bytes: int
 
     @property
@@ -173,11 +141,14 @@ class Batch:
         known, key = self.snapshot.manifests, (self.sublist, chunk, *tags.items())
         found = known.get(key)
         if found is None:
-            blank = _blank_manifest(self.layout.roles, self.sublist, chunk, tuple(tags.items()))
-            content = _manifest_bytes(blank, self.snapshot.addresses.take(self.sublist.positions))
+            content = manifest_bytes(
+                self.layout.roles, self.sublist, chunk, tuple(tags.items()), self.snapshot.addresses
+            )
             if len(known) >= _MOST_MANIFESTS:
                 known.clear()
             found = known[key] = upload_of(content, torch.int64, self.sublist.device)
+        if self.new:
+            return upload(with_last_list(found.content, self.sublist, self.new), torch.int64, self.sublist.device)
         return found.tensor()
 
     @replanning
@@ -212,8 +183,11 @@ def _stage(tensors: Sequence[Tensor], strays: Iterable[int], layout: Layout) -> 
 class Batches:
     """Checks everything, and then gives a `with` block one batch for each device and set of dtypes.
 
-    `also_read` names the other tensors that the kernel reads, which must have passed `memory.check`. The block runs
-    without gradients. After it, staged copies are written back, and autograd learns that the written tensors changed.
+    `also_read` names the other tensors that the kernel reads, which must have passed `memory.check`. With
+    `last_is_new`, the last list has a result for each entry that was just allocated, and so overlaps nothing.
+
+    The block runs without gradients. After it, staged copies are written back, and autograd learns that the written
+    tensors changed.
     """
 
     def __init__(
@@ -222,6 +196,7 @@ class Batches:
         lists: Lists,
         owners: NamedOwners | None = None,
         also_read: Sequence[tuple[str, Tensor]] = (),
+        last_is_new: bool = False,
     ) -> None:
         tensors: list[Tensor] = []
         for own in lists:
@@ -230,7 +205,8 @@ class Batches:
         if also_read:
             extras = tuple([Located.of(*named) for named in also_read if not torch_internals.is_zero_tensor(named[1])])
         layout = checked_layout(roles, lists, tensors, owners or {})
-        found = snapshot(layout, tensors, extras)
+        old = len(tensors) - len(lists[-1]) if last_is_new else len(tensors)
+        found = snapshot(layout, tensors[:old], extras)
         contexts, strays = {}, found.strays
         for device in layout.devices:
             contexts[device] = context_for(device)
@@ -244,12 +220,13 @@ class Batches:
             remaining = iter(staged)
             staged_lists = [list(itertools.islice(remaining, len(own))) for own in lists]
             layout = checked_layout(roles, staged_lists, staged, owners or {})
-            found = snapshot(layout, staged, extras)
+            found = snapshot(layout, staged[:old], extras)
 
         self._layout, self._tensors, self._staged, self._strays = layout, tensors, staged, strays
         self._batches = []
         for sublist in layout.sublists:
-            self._batches.append(Batch(layout, sublist, found, contexts[sublist.device], staged, staged_bytes))
+            context = contexts[sublist.device]
+            self._batches.append(Batch(layout, sublist, found, context, staged, staged[old:], staged_bytes))
             staged_bytes = 0  # the first batch reports them all
 
     def __enter__(self) -> list[Batch]:

@@ -77,7 +77,7 @@ def _check_memory(layout: Layout, tensors: Sequence[Tensor], positions: Sequence
         memory.check(layout.name_at(position), tensors[position], written=layout.written[position])
 
 
-def _check_overlap(layout: Layout, addresses: np.ndarray, zeros: list[int], extras: Sequence[Located]) -> None:
+def _check_overlap(layout: Layout, addresses: np.ndarray, unplaced: list[int], extras: Sequence[Located]) -> None:
     """Positions count through the lists, and then through the extras, which are only read."""
 
     def locate(position: int) -> Located:
@@ -91,7 +91,7 @@ def _check_overlap(layout: Layout, addresses: np.ndarray, zeros: list[int], extr
     regions = [extra.region for extra in extras]
     starts = np.append(addresses, np.array([region.address for region in regions], np.int64))
     sizes = np.append(layout.span_bytes, np.array([region.span_bytes() for region in regions], np.int64))
-    sizes[zeros] = 0
+    sizes[unplaced] = 0
     written = np.append(layout.written, np.zeros(len(extras), bool))
     refuse_overlap(starts, sizes, written, np.append(layout.entries, np.full(len(extras), -1)), locate)
 
@@ -107,8 +107,6 @@ def _is_plainly_apart(layout: Layout, addresses: np.ndarray, extras: Sequence[Lo
     Only the written spans are sorted, and kept, since those that are only read often move from call to call.
     """
     written, only_read = addresses[layout.written].tobytes(), ~layout.written
-    if not written:
-        return True
     spans, starts, sizes = _written_spans(layout, written), addresses[only_read], layout.span_bytes[only_read]
     if extras:
         starts = np.append(starts, np.array([extra.region.address for extra in extras], np.int64))
@@ -117,7 +115,10 @@ def _is_plainly_apart(layout: Layout, addresses: np.ndarray, extras: Sequence[Lo
 
 
 def snapshot(layout: Layout, tensors: Sequence[Tensor], extras: tuple[Located, ...]) -> Snapshot:
-    """Refuses a tensor whose memory a kernel could not safely use, and a written one that overlaps another."""
+    """Refuses a tensor whose memory a kernel could not safely use, and a written one that overlaps another.
+
+    The tensors may stop short of a last list that is new. Its addresses are then 0.
+    """
     try:
         places = memory.places_of(tensors, layout.has_real_addresses)
     except RuntimeError:
@@ -126,12 +127,16 @@ def snapshot(layout: Layout, tensors: Sequence[Tensor], extras: tuple[Located, .
     key = layout, places, extras
     if known := _SNAPSHOTS.get(key):
         return known
-    addresses, doubtful = memory.screen(places, layout.itemsizes, layout.span_bytes)
+    count, new = len(tensors), range(len(tensors), len(layout.entries))
+    addresses, doubtful = memory.screen(places, layout.itemsizes[:count], layout.span_bytes[:count])
     _check_memory(layout, tensors, doubtful)
     zeros = [position for position in doubtful if torch_internals.is_zero_tensor(tensors[position])]
+    if new:
+        addresses = np.concatenate([addresses, np.zeros(len(new), np.int64)])
+    writes_old_memory = bool(layout.written_positions) and layout.written_positions[0] < count
     has_memory = any(device.type != "meta" for device in layout.devices)
-    if has_memory and not _is_plainly_apart(layout, addresses, extras):
-        _check_overlap(layout, addresses, zeros, extras)
+    if writes_old_memory and has_memory and not _is_plainly_apart(layout, addresses, extras):
+        _check_overlap(layout, addresses, [*zeros, *new], extras)
     found = Snapshot(layout, addresses, layout.strays.union(zeros))
     # Only places that recur are kept. To keep all would take memory, and so move the next call's new tensors again.
     if hash(key) in _SEEN:

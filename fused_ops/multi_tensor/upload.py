@@ -13,6 +13,7 @@ from fused_ops.backends import has_streams
 from fused_ops.errors import ArgumentError
 
 _RESERVE_BYTES = 2**20
+_HOST = torch.device("cpu")
 
 
 class _PinnedReserve:
@@ -60,15 +61,16 @@ class Upload:
     """Holds an array, and its copy on the device for each stream that has used it."""
 
     def __init__(self, content: bytes, dtype: torch.dtype, device: torch.device) -> None:
-        self._content, self._dtype, self._device = content, dtype, device
+        self.content, self._dtype, self._device = content, dtype, device
         self._module = torch.get_device_module(device) if has_streams(device) else None
         self._copies: dict[int | None, torch.Tensor] = {}
-        if self._module is None:
-            self._copies[None] = _on_host(content, dtype).to(device)
 
     def tensor(self) -> torch.Tensor:
         """Returns the copy for the current stream."""
         if self._module is None:
+            if None not in self._copies:
+                host = _on_host(self.content, self._dtype)
+                self._copies[None] = host if self._device == _HOST else host.to(self._device)
             return self._copies[None]
         if self._module.current_device() == self._device.index:  # asking costs less than switching
             return self._on_current_device(self._module)
@@ -77,12 +79,12 @@ class Upload:
 
     def _on_current_device(self, module: types.ModuleType) -> torch.Tensor:
         if module.is_current_stream_capturing():
-            return _reserve.keep(_on_host(self._content, self._dtype)).to(self._device, non_blocking=True)
-        _reserve.top_up(len(self._content))
+            return _reserve.keep(_on_host(self.content, self._dtype)).to(self._device, non_blocking=True)
+        _reserve.top_up(len(self.content))
         stream = module.current_stream().stream_id  # not the stream itself: hashing one of torch_npu's drains its queue
         copy = self._copies.get(stream)
         if copy is None:
-            pinned = _on_host(self._content, self._dtype).pin_memory()
+            pinned = _on_host(self.content, self._dtype).pin_memory()
             copy = self._copies[stream] = pinned.to(self._device, non_blocking=True)
         return copy
 

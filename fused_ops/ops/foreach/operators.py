@@ -106,6 +106,7 @@ def run(
     lists: NamedLists,
     scalars: scalar_forms.Checked | None = None,
     reads_first: Sequence[bool] | None = None,
+    out_is_new: bool = False,
 ) -> None:
     """Runs the operator. `lists` has a list for each of its roles, and so has the outputs too."""
     ordered = [lists[role.name] for role in operator.roles]
@@ -115,7 +116,7 @@ def run(
         backend = None if scalars.is_cpu else context_for(scalars.device).executor
         flat = memory.readable(name, scalars, backend).detach().reshape(-1)
         also_read.append((name, scalars))
-    with engine.Batches(operator.roles, ordered, also_read=also_read) as batches:
+    with engine.Batches(operator.roles, ordered, also_read=also_read, last_is_new=out_is_new) as batches:
         walk, placed = walk_of(operator, reads_first is not None), []
         for batch in batches:
             placed.append((batch, None if flat is None else scalar_forms.for_batch(name, flat, batch)))
@@ -140,7 +141,7 @@ def _allocate_and_run(operator: ListOperator, lists: NamedLists, scalars: scalar
             device = tensor.device
             executor = context_for(device).executor
         executor.prepare_output(tensor)
-    run(operator, {**lists, operator.result.name: out}, scalars)
+    run(operator, {**lists, operator.result.name: out}, scalars, out_is_new=True)
     return out
 
 
