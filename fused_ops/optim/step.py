@@ -25,12 +25,18 @@ from fused_ops.runtime import memory
 from fused_ops.runtime.launch import announce_torch, launch
 from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext, Plan
+from fused_ops.runtime.recognition import once_for_metadata
 from fused_ops.runtime.registration import constant, is_unobserved, register
 
 
 def check_steps(steps: Sequence[Tensor], count: int) -> None:
     if len(steps) != count:
         raise ArgumentError(f"steps has {len(steps)} tensors; expected {count}")
+    _check_each_step(steps)
+
+
+@once_for_metadata
+def _check_each_step(steps: Sequence[Tensor]) -> None:
     for index, step in enumerate(steps):
         name = f"steps[{index}]"
         check_tensor(name, step)
@@ -40,26 +46,31 @@ def check_steps(steps: Sequence[Tensor], count: int) -> None:
 
 
 def _steps_beside(params: Sequence[Tensor], steps: Sequence[Tensor]) -> list[Tensor]:
-    """Puts a caller's counts on their parameters' devices, in dtypes that the kernel reads. CPU counts are checked."""
+    """Puts a caller's counts on their parameters' devices, in dtypes that the kernel reads."""
     check_steps(steps, len(params))
-    placed = []
+    placed = list(steps)
     to_upload: dict[torch.device, dict[int, float]] = {}
-    for index, param in enumerate(params):
-        step = memory.readable(f"steps[{index}]", steps[index])
-        if step.is_cpu and not (t := step.item()) >= 1:
-            raise ArgumentError(f"steps[{index}] is {t}; expected 1 or more, the number of the step being taken")
-        if step.device != param.device or step.dtype not in STEP_DTYPES:
-            if step.is_cpu:
-                to_upload.setdefault(param.device, {})[index] = t
+    for index, step in enumerate(steps):
+        device = params[index].device
+        if step.device != device or step.dtype not in STEP_DTYPES:
+            readable = memory.readable(f"steps[{index}]", step)
+            if readable.is_cpu:
+                to_upload.setdefault(device, {})[index] = readable.item()
             else:
-                step = step.detach().to(param.device, torch.float32)
-        placed.append(step)
+                placed[index] = readable.detach().to(device, torch.float32)
     for device, values in to_upload.items():
         refuse_capture(f"steps[{next(iter(values))}]", device)
         uploaded = upload(np.array(list(values.values()), np.float32).tobytes(), torch.float32, device)
         for index, step in zip(values, uploaded.unbind(), strict=True):
             placed[index] = step
     return placed
+
+
+def _check_counts(steps: Sequence[Tensor]) -> None:
+    """Checks those of a caller's counts that are on the CPU. They must have passed `memory.check`."""
+    for index, step in enumerate(steps):
+        if step.is_cpu and not (t := step.item()) >= 1:
+            raise ArgumentError(f"steps[{index}] is {t}; expected 1 or more, the number of the step being taken")
 
 
 def _scalars_of(step: Step) -> list[tuple[str, Tensor]]:
@@ -131,6 +142,8 @@ def _run(step: Step, scalars: Sequence[tuple[str, Tensor]]) -> None:
     if not step.count_steps:
         lists = {**lists, "steps": _steps_beside(lists["params"], lists["steps"])}
     with engine.Batches(roles, [lists.get(role.name, ()) for role in roles], step.owners, scalars) as batches:
+        if not step.count_steps:
+            _check_counts(step.lists["steps"])
         is_as_it_stands, prepared = len(batches) == 1 and not scalars, []
         for batch in batches:
             own = step if is_as_it_stands else _for_batch(step, batch.context.device, batch is batches[0])

@@ -129,7 +129,8 @@ def at_address(known, storage_bytes, offset):
 
 def test_a_tensor_at_a_known_address_is_checked_again():
     known, ones = torch.zeros(8, device=DEVICE), [torch.ones(8, device=DEVICE)]
-    fused_ops.foreach_addcmul_([known], ones, ones, [1])
+    for scalar in (0, 1):  # places are kept once they have recurred
+        fused_ops.foreach_addcmul_([known], ones, ones, [scalar])
     for storage_bytes, offset in [(16, 0), (32, 4)]:
         with pytest.raises(ArgumentError, match="freed or shrunk"):
             fused_ops.foreach_addcmul_([at_address(known, storage_bytes, offset)], ones, ones, [1])

@@ -1,15 +1,18 @@
 """A repeated call skips what it has already worked out. It must still see all that can change in between."""
 
+import functools
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, assert_near, exact, randn
+from support import DEVICE, assert_near, exact, observed, randn
 
 import fused_ops
-from fused_ops import ArgumentError, aclnn
+from fused_ops import ArgumentError, abi, aclnn
 from fused_ops.runtime.recognition import Recent, Recogniser
 
 SHAPE = (2, 4, 4)
@@ -27,16 +30,27 @@ def foreach_add(x, y):
     return fused_ops.foreach_add([x], [y])[0], exact(x) + exact(y)
 
 
-def adam(x, y):
+@functools.cache
+def state_of(thread):
+    """It stays in one place, or no step would be warm."""
+    return randn(*SHAPE).abs(), randn(*SHAPE).abs(), torch.ones(1, device=DEVICE)
+
+
+def sign_step(x, y):
     """With these settings, a step subtracts the sign of the gradient."""
-    expected, moments = exact(x) - exact(y).sign(), randn(2, *x.shape).abs()
-    aclnn.apply_adam_w_v2(x, *moments, None, y, torch.ones(1), 1.0, 0.0, 0.0, 0.0, 0.0, False, False)
+    m, v, step = state_of(threading.get_ident())
+    aclnn.apply_adam_w_v2(x, m, v, None, y, step, 1.0, 0.0, 0.0, 0.0, 0.0, False, False)
+
+
+def adam(x, y):
+    expected = exact(x) - exact(y).sign()
+    sign_step(x, y)
     return x, expected
 
 
 def warm(call):
     x, y = randn(*SHAPE), randn(*SHAPE)
-    for _ in range(2):
+    for _ in range(3):  # places are kept once they have recurred
         assert_near(*call(x, y))
     return x, y
 
@@ -82,9 +96,7 @@ def test_a_tensor_that_was_changed_in_place_is_read_as_it_is_now(call, place, ch
         fused_ops.modulate,
         lambda x, y: aclnn.modulate(x, out=y),
         lambda x, y: fused_ops.foreach_add_([x], [y]),
-        lambda x, y: aclnn.apply_adam_w_v2(
-            x, *randn(2, *SHAPE).abs(), None, y, torch.ones(1), 1.0, 0.0, 0.0, 0.0, 0.0, False, False
-        ),
+        sign_step,
     ],
     ids=["modulate", "modulate_into", "foreach_add_", "adam"],
 )
@@ -102,7 +114,7 @@ def test_a_tensor_that_was_changed_in_place_is_read_as_it_is_now(call, place, ch
 )
 def test_a_tensor_that_was_spoilt_in_place_is_refused(call, place, spoil, message):
     tensors = [randn(0).set_(randn(33).untyped_storage(), 1, SHAPE) for _ in range(2)]
-    for _ in range(2):
+    for _ in range(3):
         call(*tensors)
     spoil(tensors[place])
     with pytest.raises(ArgumentError, match=message):
@@ -119,6 +131,86 @@ def test_one_tensor_twice_and_then_two(call):
     x, y = randn(2, 3, 3), randn(2, 3, 3)
     for second in (x, x, y, y.mT, x):
         assert_near(*call(x, second))
+
+
+def test_a_warm_check_of_aclnn_sees_its_flag_and_the_lengths_of_its_lists():
+    var, m, v, grad, maximum = *randn(4, 3).abs(), randn(5)
+
+    def step(amsgrad):
+        aclnn.apply_adam_w_v2(var, m, v, maximum, grad, torch.ones(1), 0.1, 0.9, 0.9, 0.0, 0.1, amsgrad, False)
+
+    step(False)
+    with pytest.raises(ArgumentError, match="max_grad_norm has shape"):
+        step(True)
+    aclnn.foreach_addcmul_scalar_list([var], [m], [v], grad[:1])
+    with pytest.raises(ArgumentError, match="x2 has 0 tensors") as caught:
+        aclnn.foreach_addcmul_scalar_list([var, m], [], [v], grad[:1])
+    assert caught.value.code == 561002
+
+
+def test_results_that_move_are_each_written_where_they_are():
+    x, y = [randn(5), randn(3, 2).bfloat16().T, randn(0), randn(9)[::2]], [2.0, 4.0, 1.0, 8.0]
+    for results in [fused_ops.foreach_mul(x, y) for _ in range(4)]:
+        assert all(torch.equal(result, one * factor) for result, one, factor in zip(results, x, y, strict=True))
+
+
+def test_a_new_result_that_is_not_aligned_is_marked_so(monkeypatch):
+    x, flags = [randn(8)], []
+    for offset in (0, 0, 1, 0):
+        monkeypatch.setattr(torch, "empty_like", lambda like, offset=offset: like.new_empty(9)[offset : offset + 8])
+        with observed() as seen:
+            assert torch.equal(fused_ops.foreach_mul(x, 2)[0], x[0] * 2)
+        ((_, (manifest, _)),) = seen
+        flags.append(manifest[1 + abi.ALIGNED].item())
+    assert flags == [1, 1, 0, 1]
+
+
+def test_an_output_that_moves_onto_an_input_is_refused():
+    x, out, scalars = randn(2, 4, 8), randn(1, 4, 8), randn(1)
+    calls = [
+        lambda: aclnn.modulate(x[:1], out=out),
+        lambda: aclnn.foreach_addcmul_scalar_list([x[:1]], [x[:1]], [x[:1]], scalars, out=[out]),
+    ]
+    for call in calls * 3:
+        call()
+    out.set_(x.untyped_storage(), 8, out.shape)
+    for call in calls:
+        with pytest.raises(ArgumentError, match="share memory"):
+            call()
+
+
+def test_the_grad_mode_comes_back_after_an_error():
+    with pytest.raises(ArgumentError, match="expected an int32"):
+        fused_ops.foreach_mul([torch.ones(2, dtype=torch.int32, device=DEVICE)], 0.5)
+    assert torch.is_grad_enabled()
+
+
+def test_options_that_change_between_steps_are_obeyed_and_checked():
+    ours, theirs = (torch.ones(4, device=DEVICE, requires_grad=True) for _ in range(2))
+    optimizers = fused_ops.optim.AdamW([ours], lr=0.1), torch.optim.AdamW([theirs], lr=0.1)
+    betas, lr = [0.9, 0.9], torch.tensor(0.1)
+    for change in [
+        lambda group: group.update(lr=0.2),
+        lambda group: group.update(maximize=True, betas=betas),
+        lambda group: betas.__setitem__(0, 0.1),
+        lambda group: group.update(lr=lr),
+        lambda group: lr.fill_(0.5),
+        lambda group: group.update(lr=0.2),
+    ]:
+        for optimizer in optimizers:
+            change(optimizer.param_groups[0])
+        for _ in range(2):
+            ours.grad = theirs.grad = randn(4)
+            for optimizer in optimizers:
+                optimizer.step()
+        assert_near(ours, theirs)
+    for name, value in [("seed", 0.0), ("lr", -0.1), ("lr", torch.tensor(-0.1)), ("betas", [0.1, 1.0])]:
+        with (
+            mock.patch.dict(optimizers[0].param_groups[0], {name: value}),
+            pytest.raises(ArgumentError, match="expected"),
+        ):
+            optimizers[0].step()
+        optimizers[0].step()
 
 
 def test_statistics_that_a_hook_has_laid_out_anew():

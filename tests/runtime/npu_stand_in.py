@@ -289,6 +289,10 @@ def main():
     assert tables[0] == tables[1]
     assert len(set(tables)) == 3
     assert host(values[0]).eq(6).all()
+    state.stream, state.capturing = 0, False
+    fused_ops.foreach_addcmul_(values, ones, ones, [1])
+    assert state.launches[-1].pointers[0].data_ptr() == tables[0]
+    state.stream, state.capturing = 1, True
 
     # Step counts and a learning rate on the CPU, and an offloaded parameter in the same call.
     lists = [[torch.full((3,), value).to("npu"), torch.full((3,), value)] for value in (1.0, 1.0, 0.0, 0.0)]
