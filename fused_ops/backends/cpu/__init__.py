@@ -45,6 +45,7 @@ class Cpu(Backend):
     device_type = "cpu"
     list_paths = 1
     has_streaming_stores = True
+    prepare_output = staticmethod(huge_pages.advise)
 
     def obstacle(self) -> str | None:
         if sys.platform == "win32":
@@ -65,9 +66,6 @@ class Cpu(Backend):
         dtypes = tuple([None if pointer is None else pointer.dtype for pointer in pointers])
         kernel = _compiled(working_launcher(), call, dtypes)
         kernel.run(pointers, call.grid[0], call.elements // _ELEMENTS_WORTH_A_THREAD)
-
-    def prepare_output(self, tensor: torch.Tensor) -> None:
-        huge_pages.advise(tensor)
 
     def compiler_options(self, config: Config, may_contract: bool, target: Target) -> dict[str, int]:
         options = Options(contract=may_contract, prefetch=config.prefetch, stream_stores=config.stream_stores)

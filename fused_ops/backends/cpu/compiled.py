@@ -18,7 +18,7 @@ from fused_ops.backends.cpu.plan import plan
 from fused_ops.backends.cpu.toolchain import Options, Toolchain
 from fused_ops.backends.cpu.trace import Variant, trace, variant_of
 
-_STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # all else is a pointer
+_STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}
 
 
 def translate(variant: Variant) -> str:
@@ -49,11 +49,12 @@ class CompiledKernel:
         parameters = variant.run_time_parameters
         self._launcher = launcher
         self._binary = build(variant, launcher.toolchain, options)
-        # Native alignment, so this is the layout of the C struct.
-        self._pack = struct.Struct("".join(_STRUCT_CODES.get(kind, "P") for _, kind in parameters)).pack
-        self._numbers = [arguments[name] for name, _ in parameters if name in arguments]
+        # Native alignment, so the two together have the layout of the C struct, in which the pointers come first.
+        numbers = {name: _STRUCT_CODES[kind] for name, kind in parameters if name in arguments}
+        self._pack_addresses = struct.Struct(f"{len(parameters) - len(numbers)}N").pack
+        self._numbers = struct.pack("".join(numbers.values()), *[arguments[name] for name in numbers])
 
     def run(self, pointers: Sequence[Tensor | None], programs: int, most_threads: int) -> None:
-        addresses = [pointer.data_ptr() for pointer in pointers if pointer is not None]
-        threads = max(1, min(most_threads, programs, self._launcher.threads()))
-        self._launcher.launch(self._binary, self._pack(*addresses, *self._numbers), programs, threads)
+        addresses = self._pack_addresses(*[pointer.data_ptr() for pointer in pointers if pointer is not None])
+        threads = max(1, min(most_threads, programs, self._launcher.threads())) if most_threads > 1 else 1
+        self._launcher.launch(self._binary, addresses + self._numbers, programs, threads)

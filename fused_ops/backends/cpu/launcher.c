@@ -6,6 +6,8 @@
 
 /* The gap between two threads' arrays. A core prefetches within a page, and would take lines that its neighbour writes. */
 #define PAGE 4096
+/* Arrays of up to this size are not worth an allocation. */
+#define STACK_BYTES 16384
 
 typedef void RunProgram(const void *arguments, void *scratch, i32 program, i32 programs);
 /* GOMP_parallel, from the OpenMP runtime that torch has loaded. A second pool would fight its threads for the cores. */
@@ -38,14 +40,24 @@ static void work(void *shared) {
 #endif
 }
 
+/* All that Python passes. ctypes takes longer over each separate argument than a small kernel runs. */
+typedef struct {
+  RunProgram *run_program;
+  InParallel *in_parallel;
+  i64 scratch_bytes;
+  i32 programs, threads;
+  char arguments[];
+} Request;
+
 /* Returns 0, having run nothing, if there is no memory for the threads' arrays. */
-i32 launch_programs(RunProgram *run_program, const void *arguments, i64 scratch_bytes, i32 programs, i32 threads,
-                    InParallel *in_parallel) {
-  scratch_bytes += PAGE;
-  Launch launch = {run_program, arguments, aligned_alloc(64, threads * scratch_bytes + 64), scratch_bytes, programs, threads};
-  if (!launch.scratch) return 0;
-  if (threads > 1) in_parallel(work, &launch, threads, 0);
+i32 launch_programs(const Request *request) {
+  char on_stack[STACK_BYTES] __attribute__((aligned(64)));
+  i64 scratch_bytes = request->scratch_bytes + PAGE, total = request->threads * scratch_bytes + 64;
+  char *scratch = total <= STACK_BYTES ? on_stack : aligned_alloc(64, total);
+  if (!scratch) return 0;
+  Launch launch = {request->run_program, request->arguments, scratch, scratch_bytes, request->programs, request->threads};
+  if (request->threads > 1) request->in_parallel(work, &launch, request->threads, 0);
   else work(&launch);
-  free(launch.scratch);
+  if (scratch != on_stack) free(scratch);
   return 1;
 }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from fused_ops.backends.cpu.toolchain import (
     instruction_set,
 )
 
+_pack_request = struct.Struct("PPqii").pack  # the fields of a `Request` before its arguments
 _is_forked = False
 
 
@@ -45,18 +47,17 @@ class Launcher:
         self.toolchain = toolchain
         library = binaries.load(toolchain, "launcher", "", (FOLDER / "launcher.c").read_text, Options())
         self._launch = library.launch_programs
-        pointer, int32 = ctypes.c_void_p, ctypes.c_int32
-        self._launch.argtypes = [pointer, ctypes.c_char_p, ctypes.c_int64, int32, int32, pointer]
         # GNU's, LLVM's and Intel's runtimes all have this entry point. The look-up goes through torch's dependencies.
         in_parallel = getattr(ctypes.CDLL(torch_internals.library_path()), "GOMP_parallel", None)
-        self._in_parallel = in_parallel and ctypes.cast(in_parallel, pointer).value
+        self._in_parallel = ctypes.cast(in_parallel, ctypes.c_void_p).value if in_parallel else 0
 
     def threads(self) -> int:
         # OpenMP's threads do not survive a fork, and GNU's runtime would wait for them for ever.
         return 1 if _is_forked or not self._in_parallel else torch.get_num_threads()
 
     def launch(self, binary: Binary, arguments: bytes, programs: int, threads: int) -> None:
-        if not self._launch(binary.run_program, arguments, binary.scratch_bytes, programs, threads, self._in_parallel):
+        request = _pack_request(binary.run_program, self._in_parallel, binary.scratch_bytes, programs, threads)
+        if not self._launch(request + arguments):
             raise MemoryError(f"fused_ops: no memory for {threads} threads' tiles of {binary.scratch_bytes} bytes")
 
 
