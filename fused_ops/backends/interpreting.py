@@ -68,10 +68,17 @@ def _allow_scalar_masks() -> None:
     interpreter.interpreter_builder.create_splat = splat
 
 
+def _allow_sums_of_pairs() -> None:
+    """Triton-Ascend 3.6 takes the second of any two tensors in a reduction for an index, and replaces its values."""
+    for kind in interpreter.ReduceOps.__subclasses__():
+        kind.generic_reduce = interpreter.ReduceOps.generic_reduce
+
+
 def _patch_and_run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     _allow_helper_calls()
     _allow_runtime_loop_bounds()
     _allow_scalar_masks()
+    _allow_sums_of_pairs()
     builder = interpreter.interpreter_builder
     # Its overflow checks take a third of the time, and report only in debug mode.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -83,6 +90,7 @@ def _patch_and_run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], 
 def run(kernel: Any, grid: tuple[int, ...], pointers: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     builder = interpreter.interpreter_builder
     patched = [tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, interpreter, builder]
+    patched += interpreter.ReduceOps.__subclasses__()
     if hasattr(tl.core, "tensor_descriptor_base"):
         patched.append(tl.core.tensor_descriptor_base)
     with LANGUAGE_LOCK:
