@@ -42,6 +42,7 @@ class Tile(NamedTuple):
 
 
 SMALLEST_TILE = Tile(rows=1, lanes=16)
+OUTGROWS_CPU_CACHE = 2**25  # bytes of output. Less may still be cached for whatever reads it next
 
 
 class Traffic(NamedTuple):

@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Target
+from fused_ops.backends.base import OUTGROWS_CPU_CACHE, Backend, Target
 from fused_ops.backends.calls import JitFunction
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.backends.gpu import is_a_desktop_card, registers_for, warp_size
 from fused_ops.runtime.specs import ChangeGroup, KernelSpec, Problem, Tiling, around, grid
 from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
-
-_OUTGROWS_CPU_CACHE = 2**25  # bytes of output. Less may still be cached for whatever reads it next
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +44,7 @@ class ListProblem(Problem):
         return self.total_elements
 
     def output_outgrows_cpu_cache(self, elements: int) -> bool:
-        return self.has_unread_output and self.per_element.written * elements >= _OUTGROWS_CPU_CACHE
+        return self.has_unread_output and self.per_element.written * elements >= OUTGROWS_CPU_CACHE
 
     def can_borrow(self, config: ListConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
         if not backend.has_streaming_stores:

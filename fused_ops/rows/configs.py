@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from fused_ops.backends.ascend import ASCEND
-from fused_ops.backends.base import Backend, Target, Traffic
+from fused_ops.backends.base import OUTGROWS_CPU_CACHE, Backend, Target, Traffic
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
 from fused_ops.runtime.specs import ChangeGroup, Problem, Tiling, around, grid
@@ -16,6 +16,8 @@ _SCRATCH_BYTES = 4096  # of a GPU's shared memory, for a program's sums
 _WIDE_FOR_L1 = 2048  # columns, above which a few float32 values for each overflow a CPU's L1
 _FITS_IN_CPU_CACHE = 2**23  # elements
 _PAGE = 4096  # bytes
+_CACHE_LINE = 64  # bytes
+_NARROW_FOR_CPU = 16  # columns, up to which the translator runs its loops along a tall tile's rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,7 @@ class RowProblem(Problem):
     reloaded_bytes: int = 0  # for each column, of the small operands that are not held between rows
     transposed: bool = False  # a stream is laid out otherwise than the result
     writes_transposed: bool = False
+    computes_little: bool = False  # so that memory limits a CPU in float32
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -89,7 +92,19 @@ class RowProblem(Problem):
     def elements_in_a_tile(self, config: RowConfig) -> float:
         return config.block_rows * self.width / self.column_blocks(config)
 
+    @property
+    def suits_streaming_stores(self) -> bool:
+        """Returns whether a CPU would fill whole cache lines of a large output, while it waits on memory.
+
+        Where arithmetic is the limit, as with 16 bits or an activation, streaming costs a little.
+        """
+        fills_lines = not (self.transposed or self.writes_transposed) and self.width * self.itemsize % _CACHE_LINE == 0
+        is_large = self.per_element.written * self.elements >= OUTGROWS_CPU_CACHE
+        return self.computes_little and self.itemsize == 4 and fills_lines and is_large
+
     def can_borrow(self, config: RowConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
+        if config.stream_stores and not self.suits_streaming_stores:
+            return False
         tuned_width = tuned_shape[-1]
         return is_near(self.width, tuned_width) if backend.tiles_suit_nearby_widths else self.width == tuned_width
 
@@ -107,6 +122,7 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
 
     config_type = RowConfig
     shape_rank = 3
+    tiles_narrow_rows = True  # on a CPU, where a tile is otherwise one row
 
     def bytes_moved(self, problem: RowProblem, config: RowConfig) -> Traffic:
         return problem.per_element.times(config.block_rows * config.head)
@@ -221,6 +237,8 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
             # A taller tile of float32 would overflow L1.
             collides = problem.seq * problem.itemsize % _PAGE == 0
             columns, rows = 64, 128 if collides and problem.itemsize == 2 else 64
+        elif self.tiles_narrow_rows and problem.width <= _NARROW_FOR_CPU and problem.seq >= 128:
+            columns, rows = (8, 256) if problem.width <= 8 else (16, 128)
         else:
             columns, rows = self.columns_on_cpu(problem), 1
         return self.config(
@@ -230,6 +248,7 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
             # About as many rows in a program as there are programs: few partial sums, and work for many threads.
             rows_per_program=clamp(math.isqrt(problem.batch * problem.seq), 32, 2**12),
             hold_modulation=columns <= _WIDE_FOR_L1,
+            stream_stores=problem.suits_streaming_stores,
         )
 
     def columns_on_cpu(self, problem: RowProblem) -> int:

@@ -23,6 +23,8 @@ def _has_groups(problem: RowProblem) -> bool:
 
 
 class DecodeTiling(RowTiling):
+    tiles_narrow_rows = False  # since a row with groups must be a tile of its own
+
     def tiles_to_try(self, problem: RowProblem, default: RowConfig) -> ChangeGroup:
         return grid(
             block_h=around(default.head), block_rows=[1] if _has_groups(problem) else around(default.block_rows)

@@ -88,6 +88,7 @@ def _forward_problem(
         itemsize=x.dtype.itemsize,
         vectors=sum(not view.is_streamed for view in views.values()),
         transposed=views["x"].col_stride != 1,
+        computes_little=True,
     )
 
 
