@@ -96,7 +96,7 @@ class RowProblem(Problem):
     def suits_streaming_stores(self) -> bool:
         """Returns whether a CPU would fill whole cache lines of a large output, while it waits on memory.
 
-        Where arithmetic is the limit, as with 16 bits or an activation, streaming costs a little.
+        Where arithmetic is the limit, as with 16 bits, streaming costs a little.
         """
         fills_lines = not (self.transposed or self.writes_transposed) and self.width * self.itemsize % _CACHE_LINE == 0
         is_large = self.per_element.written * self.elements >= OUTGROWS_CPU_CACHE
