@@ -20,7 +20,8 @@ def are_needed(device: torch.device) -> bool:
 def _widened_product(left: Tensor, right: Tensor) -> Tensor:
     """It uses `bmm`, since `mm` would come back here."""
     dtype = torch.promote_types(left.dtype, torch.float32)
-    return torch.bmm(left.to(dtype)[None], right.to(dtype)[None])[0]
+    with torch.autocast("cpu", enabled=False):  # a product in place comes here with autocast still on
+        return torch.bmm(left.to(dtype)[None], right.to(dtype)[None])[0]
 
 
 def _stored(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:

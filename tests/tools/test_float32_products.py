@@ -42,3 +42,10 @@ def test_the_casts_count_as_part_of_the_product_and_torch_gets_its_kernels_back(
     assert [event.name for event in profiler.events() if not model_steps._is_inside_a_product(event)] == ["aten::mm"]
     assert "aten::bmm" in {event.name for event in profiler.events()}
     assert "aten::bmm" not in operators_in(lambda: torch.mm(x, x))
+
+
+def test_a_product_in_place_is_widened_under_autocast_too():
+    """257 is no bfloat16, so a product that was rounded before the sum would leave 0."""
+    left, right = torch.tensor([[256.0, 1.0]]).bfloat16(), torch.ones(2, 1, dtype=torch.bfloat16)
+    with float32_products.in_use(), torch.autocast("cpu", torch.bfloat16):
+        assert torch.full((1, 1), -256.0, dtype=torch.bfloat16).addmm_(left, right).item() == 1
