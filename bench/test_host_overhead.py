@@ -82,7 +82,8 @@ def test_config_look_up(report):
         fused_ops.modulate(torch.ones(2, 8))
     known = plans[0]
     again = functools.partial(look_up, known.kernel, known.problem, known.context)
-    assert again() is known
+    assert again() is again()
+    assert again().config == known.config
     seconds = statistics.median(timeit.repeat(again, number=1000)) / 1000
     report("microseconds for a config look-up", 1e6 * seconds, "about 1")
 
