@@ -206,7 +206,7 @@ class Batches:
             extras = tuple([Located.of(*named) for named in also_read if not torch_internals.is_zero_tensor(named[1])])
         layout = checked_layout(roles, lists, tensors, owners or {})
         old = len(tensors) - len(lists[-1]) if last_is_new else len(tensors)
-        found = snapshot(layout, tensors[:old], extras)
+        found = snapshot(layout, tensors[:old] if last_is_new else tensors, extras)
         contexts, strays = {}, found.strays
         for device in layout.devices:
             contexts[device] = context_for(device)
@@ -222,7 +222,8 @@ class Batches:
             layout = checked_layout(roles, staged_lists, staged, owners or {})
             found = snapshot(layout, staged[:old], extras)
 
-        self._layout, self._tensors, self._staged, self._strays = layout, tensors, staged, strays
+        self._layout, self._lists, self._tensors = layout, lists, tensors
+        self._staged, self._strays = staged, strays
         self._batches = []
         for sublist in layout.sublists:
             context = contexts[sublist.device]
@@ -242,5 +243,5 @@ class Batches:
         finally:
             torch_internals.swap_grad_mode(self._had_gradients)
             if kind is None or issubclass(kind, KeyboardInterrupt):  # some may have changed before it came
-                written = map(self._tensors.__getitem__, self._layout.written_positions)
-                torch.autograd.graph.increment_version(list(written))
+                for column in self._layout.written_columns:
+                    torch.autograd.graph.increment_version(self._lists[column])

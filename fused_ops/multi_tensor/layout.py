@@ -74,8 +74,8 @@ class Layout:
         return all(map(has_real_addresses, self.devices))
 
     @functools.cached_property
-    def written_positions(self) -> list[int]:
-        return np.flatnonzero(self.written).tolist()
+    def written_columns(self) -> list[int]:
+        return [column for column, role in enumerate(self.roles) if role.written and self.metas[column].shapes]
 
     def place_of(self, position: int) -> tuple[int, int]:
         """Returns a tensor's list, and its index there."""

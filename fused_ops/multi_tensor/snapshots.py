@@ -133,7 +133,7 @@ def snapshot(layout: Layout, tensors: Sequence[Tensor], extras: tuple[Located, .
     zeros = [position for position in doubtful if torch_internals.is_zero_tensor(tensors[position])]
     if new:
         addresses = np.concatenate([addresses, np.zeros(len(new), np.int64)])
-    writes_old_memory = bool(layout.written_positions) and layout.written_positions[0] < count
+    writes_old_memory = layout.written[:count].any()
     has_memory = any(device.type != "meta" for device in layout.devices)
     if writes_old_memory and has_memory and not _is_plainly_apart(layout, addresses, extras):
         _check_overlap(layout, addresses, [*zeros, *new], extras)
