@@ -83,6 +83,7 @@ def runnable(module: GraphModule, is_checkpointed: Callable[[], bool] = lambda: 
     """Returns a function that runs the graph call by call. While it `is_checkpointed` whole, its regions are not."""
     nodes = [node for region in regions_of(module) for node in region.graph.nodes]
     _call_regions_directly(module, is_checkpointed)
+    _ = module.code  # until this is read, `forward` is a stub that takes a detour on every call
     if not any(getattr(node.target, "__name__", "") in torch_internals.MODE_SWITCHES for node in nodes):
         return module.forward
 
