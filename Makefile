@@ -91,7 +91,7 @@ bench: $(DEV)/ready
 audit: ci/audit-gpu ci/audit-cpu ci/audit-ascend
 
 FIT_TABLE := $(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables
-SAVE_COUNTS := -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py
+SAVE_COUNTS := -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py tests/hivm/test_estimates.py
 # After a kernel's revision is raised, or a workload is added. The first table serves every Ascend 910.
 tables: OLD_COMPILERS := $(NPU_IRS)
 tables: $(ASCEND_READY) $(NPU_IRS:%=.venvs/npu-ir-%/ready)

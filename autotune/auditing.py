@@ -11,7 +11,7 @@ from fused_ops_autotune import machine
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import FAMILIES
-from fused_ops_autotune.compilers import counts, pool
+from fused_ops_autotune.compilers import counts, pool, timing_model
 from fused_ops_autotune.compilers.jobs import Job, Outcome, jobs_of
 from fused_ops_autotune.terminal import print_table, progress, say
 
@@ -76,6 +76,20 @@ def _part_of(items: list[Item], part: str) -> list[Item]:
         raise ArgumentError(f"part is {part!r}; expected K/N with 1 <= K <= N")
     # Sorted, so that every part has some of each kernel.
     return sorted(items, key=lambda item: item.job.function)[int(found[1]) - 1 :: int(found[2])]
+
+
+def _estimates_of(item: Item, compilers: pool.Pool) -> Result:
+    """Returns what Huawei's timing model says of each workload, or else a miss that says why it cannot."""
+    estimates = []
+    for case, plan in item.workloads:
+        if question := timing_model.question_about(plan, item.job):
+            try:
+                seconds = compilers.estimate(question).result()
+            except timing_model.NoEstimate as cause:
+                return {"misses": [f"has no estimate: {cause}"]}
+            floor = timing_model.floor_seconds(plan)
+            estimates.append({"case": str(case), "estimated_seconds": seconds, "floor_seconds": floor})
+    return {"estimates": estimates}
 
 
 def _result_of(item: Item, outcome: Outcome) -> Result:
@@ -155,6 +169,26 @@ def _print_results(results: Sequence[Result], tiles: Sequence[str], verbose: boo
     print_table(title, ["kernel", *headings], [row for row in summary if any(row[1:])])
 
 
+def _times_the_floor(estimate: Result) -> float:
+    return estimate["estimated_seconds"] / estimate["floor_seconds"]
+
+
+def _print_estimates(results: Sequence[Result], verbose: bool) -> None:
+    kernels = collections.defaultdict(list)
+    for result in results:
+        for estimate in result.get("estimates", ()):
+            kernels[result["kernel"]].append(estimate)
+    rows = []
+    for kernel, own in kernels.items():
+        for one in own if verbose else [max(own, key=_times_the_floor)]:
+            times = [f"{one[name] * 1e6:,.1f}" for name in ("estimated_seconds", "floor_seconds")]
+            rows.append((f"{kernel} on {one['case']}", *times, f"{_times_the_floor(one):.2f} x"))
+    title = "Estimates by Huawei's timing model, which are not speeds."
+    if not verbose:
+        title += " This is each kernel's worst workload, and --verbose has them all."
+    print_table(title, ["launch", "estimate, µs", "floor, µs", "of the floor"], rows)
+
+
 def audit_with(
     compilers: pool.Pool,
     target: Target,
@@ -175,12 +209,17 @@ def audit_with(
     with progress() as bar:
         compiling = bar.track(zip(items, futures, strict=True), len(items), description="compiling")
         results = [_result_of(item, future.result()) for item, future in compiling]
+    if timing_model.describes(target) and timing_model.is_installed():
+        for item, result in zip(items, results, strict=True):
+            if not result["misses"]:
+                result |= _estimates_of(item, compilers)
     missed = sum(bool(result["misses"]) for result in results)
     say(f"{target.arch}, {compiler}: {len(results) - missed} of {len(results)} compilations pass.")
     say("Nothing was run: these are counts, not speeds.")
     if escaped:
         say(f"No case launches {', '.join(escaped)}. Every kernel needs one.")
     _print_results(results, [item.plan.config.describe_tile() for item in items], verbose)
+    _print_estimates(results, verbose)
     if json_path is not None:
         header = {"format_version": FORMAT_VERSION, "target": target.arch, "compiler": compiler}
         json_files.write(json_path, header | {"versions": machine.versions(), "results": results}, "results")

@@ -177,9 +177,12 @@ def tune(
     budget: Budget = tuning.DEFAULT_BUDGET,
     retune: Annotated[bool, typer.Option("--retune", help="Tune again what is already tuned.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="List every dropped candidate, and why.")] = False,
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="An Ascend that is not here, such as Ascend910B2. Nothing is timed.")
+    ] = None,
 ) -> None:
     """Find the fastest block configs for this device, and save them. Ctrl-C keeps what is finished."""
-    tuning.tune(op, shape, dtype, workload, shapes, budget, retune, verbose)
+    tuning.tune(op, shape, dtype, workload, shapes, budget, retune, verbose, target)
 
 
 @app.command()

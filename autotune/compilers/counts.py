@@ -13,7 +13,8 @@ from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops.runtime.plans import Plan
 
 # An Atlas A2 has 48 vector cores at 1.8 GHz, which each do a repeat in a cycle, and 1.6 TB/s of memory.
-_ASCEND_BYTES_A_REPEAT = 1.6e12 / 48 / 1.8e9
+ASCEND_BYTES_A_SECOND = 1.6e12
+_ASCEND_BYTES_A_REPEAT = ASCEND_BYTES_A_SECOND / 48 / 1.8e9
 _FLOATS_A_REPEAT = hivm.REPEAT_BYTES // 4
 _LEAST_BURST_BYTES = 512
 _MOST_TRAFFIC = 1.2

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from fused_ops_autotune.compilers import ascend, cpu, gpu
+from fused_ops_autotune.compilers import ascend, cpu, gpu, timing_model
 from fused_ops_autotune.compilers.jobs import Job, Outcome
 from fused_ops_autotune.compilers.old_ascend import OldStack, compile_in
 from joblib import cpu_count
@@ -53,6 +53,7 @@ class Pool:
         # Nor can they be killed at Ctrl-C, and it counts cores without regard to a container's quota.
         self._executor = ProcessPoolExecutor(cpu_count(), env={"TRITON_INTERPRET": "0"})
         self._futures: dict[tuple[Job, OldStack | None], Future[Outcome]] = {}
+        self._estimates: dict[timing_model.Question, Future[float]] = {}
 
     def submit(self, job: Job, stack: OldStack | None = None) -> "Future[Outcome]":
         """With no `stack`, the compilers are those of this environment."""
@@ -60,6 +61,11 @@ class Pool:
             compile_job = _compile if stack is None else functools.partial(compile_in, stack, _compile)
             self._futures[job, stack] = self._executor.submit(compile_job, job)
         return self._futures[job, stack]
+
+    def estimate(self, question: timing_model.Question) -> "Future[float]":
+        if question not in self._estimates:
+            self._estimates[question] = self._executor.submit(timing_model.seconds, question)
+        return self._estimates[question]
 
     def __enter__(self) -> "Pool":
         return self

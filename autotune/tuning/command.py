@@ -12,11 +12,14 @@ from fused_ops_autotune import machine
 from fused_ops_autotune.cases import shape_files, sizing, workloads
 from fused_ops_autotune.cases.base import Case
 from fused_ops_autotune.cases.catalog import covered_by
+from fused_ops_autotune.chips import chip
 from fused_ops_autotune.compilers import pool
 from fused_ops_autotune.compilers.jobs import MissingCompiler, jobs_of
-from fused_ops_autotune.terminal import progress, say, settings
+from fused_ops_autotune.terminal import progress, say
 from fused_ops_autotune.timing import Clock, rotation
+from fused_ops_autotune.tuning import absent_chip, report
 from fused_ops_autotune.tuning.contest import BadDefault, Contest, NoContest, OutOfTime, Tuned
+from fused_ops_autotune.tuning.fitting import Fitted
 
 from fused_ops import ArgumentError
 from fused_ops.backends.base import Target
@@ -29,12 +32,15 @@ _COMPILE_AHEAD = 8  # contests
 
 
 def _cases(
-    op: str | None, shape: str | Sequence[int] | None, dtype: str | None, workload: str | None, shapes: Path | None
+    op: str | None,
+    shape: str | Sequence[int] | None,
+    dtype: str | None,
+    workload: str | None,
+    shapes: str | os.PathLike[str] | None,
 ) -> list[Case]:
     if shapes is None:
-        cases = workloads.most_valuable_first(workloads.select(op, workload, dtype, shape))
-        return sizing.sized_for_machine(cases) if shape is None else cases
-    return shape_files.select(shapes, op, workload, dtype, shape)
+        return workloads.most_valuable_first(workloads.select(op, workload, dtype, shape))
+    return shape_files.select(Path(shapes), op, workload, dtype, shape)
 
 
 def _contests(cases: Sequence[Case], target: Target) -> list[Contest]:
@@ -75,24 +81,6 @@ def _run(contest: Contest, clock: Clock, compilers: pool.Pool | None, deadline: 
         contest.start_compiling(compilers)
 
 
-def _report(finished: Sequence[Tuned], verbose: bool) -> None:
-    for tuned in finished:
-        changes = {name: value for name, value in tuned.best.items() if value != tuned.default[name]}
-        default, best = (f"{seconds * 1e6:,.1f} µs" for seconds in (tuned.default_seconds, tuned.best_seconds))
-        say(f"\n{tuned.kernel}\n  on {tuned.case}")
-        if changes:
-            say(f"  {tuned.default_seconds / tuned.best_seconds:.2f} x as fast: the call took {default}, now {best}")
-            say(f"  with {settings(changes)}")
-        else:
-            say(f"  the default is best: the call takes {default}")
-        if verbose:
-            for candidate, reason in tuned.dropped:
-                say(f"  dropped {settings(candidate)}: it {reason}")
-            continue
-        for reason, count in collections.Counter(reason.partition(":")[0] for _, reason in tuned.dropped).items():
-            say(f"  dropped 1 candidate: it {reason}" if count == 1 else f"  dropped {count} candidates: each {reason}")
-
-
 def tune(
     op: str | None = None,
     shape: str | Sequence[int] | None = None,
@@ -102,7 +90,8 @@ def tune(
     budget: float | None = None,
     retune: bool = False,
     verbose: bool = False,
-) -> list[Tuned]:
+    target: str | None = None,
+) -> list[Tuned] | list[Fitted]:
     """Tune block configs for this machine's device, and save each to the user's table as it is found.
 
     A case that is too large, or whose candidates cannot run, is skipped and reported. If the table cannot be written,
@@ -117,10 +106,13 @@ def tune(
         budget: Seconds after which nothing new is started. By default 440.
         retune: Also tune what is already tuned and up to date.
         verbose: Print every dropped candidate, with the reason.
+        target: An Ascend that need not be here, such as `"Ascend910B2"`. Its table is then fitted by compiling, and by
+            the estimates of Huawei's timing model. Nothing runs, and no entry that was timed is replaced.
 
     Returns:
         A record for each kernel and case that was tuned, with `kernel`, `case`, the `default` and `best` configs,
-        `default_seconds`, `best_seconds` and the `dropped` candidates.
+        `default_seconds`, `best_seconds` and the `dropped` candidates. With a `target`, it has `default_estimate` and
+        `best_estimate` in place of the two times.
 
     Raises:
         ArgumentError: If the options select nothing, the shapes file is faulty, or every case was skipped.
@@ -129,15 +121,24 @@ def tune(
     check_number("budget", budget)
     deadline = time.monotonic() + budget
     dtype = None if dtype is None else str(dtype).removeprefix("torch.")
-    cases = _cases(op, shape, dtype, workload, None if shapes is None else Path(shapes))
+    cases = _cases(op, shape, dtype, workload, shapes)
+    if target is not None:
+        return absent_chip.fit_table(cases, chip(target), deadline, retune, verbose)
+    if shape is None and shapes is None:
+        cases = sizing.sized_for_machine(cases)
+    return _time_on_device(cases, deadline, retune, verbose)
+
+
+def _time_on_device(cases: Sequence[Case], deadline: float, retune: bool, verbose: bool) -> list[Tuned]:
     context = scope.context_for(machine.device())
     if not context.backend.has_kernels:
         raise ArgumentError(f"the torch backend has nothing to tune: {machine.missing_kernels() or 'it was asked for'}")
     path = lookup.tables_for(context)["user"].path
     tuned_tables.forget()
     scope.forget_plans()
-    stored = set(map(tuned_tables.key, tuned_tables.load(path, context.target)))
-    known = set() if retune else stored - tuned_tables.outdated(path, context.target)
+    stored = tuned_tables.load(path, context.target)
+    timed = {tuned_tables.key(entry) for entry in stored if not tuned_tables.is_fitted(entry)}
+    known = set() if retune else timed - tuned_tables.outdated(path, context.target)
     contests = _contests(cases, context.target)
     pending = [contest for contest in contests if contest.key not in known]
     if not tuned_tables.merge(path, context.target, []):  # find out now, not after minutes of work
@@ -165,12 +166,9 @@ def tune(
                 finished.append(tuned)
     finally:
         scope.forget_plans()
-        say(f"{len(finished)} tuned and {len(contests) - len(pending)} tuned before, in {path}")
-        for line in skipped:
-            say(f"Skipped: {line}.")
-        if left := len(pending) - len(finished) - len(skipped):
-            say(f"{left} are left. Run the same command again to resume.")
-        _report(finished, verbose)
+        report.print_totals(path, len(finished), len(contests) - len(pending), skipped, len(pending))
+        for tuned in finished:
+            report.print_timed(tuned, verbose)
     if skipped and len(skipped) == len(contests):
         raise ArgumentError(f"nothing was tuned: {skipped[0]}")
     return finished

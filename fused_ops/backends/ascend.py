@@ -54,6 +54,7 @@ class Ascend(Accelerator):
     tiles_suit_nearby_widths = False
     takes_any_tile_width = True
     has_large_buffer = True
+    adds_rows_cheaply = True
     rounds_by_casting = True
 
     def __init__(self) -> None:

@@ -91,6 +91,7 @@ class Backend:
     tiles_suit_nearby_widths = True  # so a tuned entry may serve another H
     takes_any_tile_width = False  # and not only powers of two
     has_large_buffer = False  # so a norm can afford to hold its gate from row to row
+    adds_rows_cheaply = False  # a sum over a tile's rows needs no threads to wait for each other
     rounds_by_casting = False  # see `kernels.rounding.as_stored`
     has_streaming_stores = False  # which suit only large outputs, so a tuned entry may not serve every size
 

@@ -19,6 +19,14 @@ def row_sums(tile):
 
 
 @triton.jit
+def add_rows(sums, tile):
+    """Adds a tile to the sums of its columns, which have a row for each of the tile's, or one for all."""
+    if sums.shape[0] < tile.shape[0]:
+        tile = tl.sum(tile, 0)[None, :]
+    return sums + tile
+
+
+@triton.jit
 def partial_sums(piece, stream, THREADS: tl.constexpr):
     """Returns a sum for each row, or for each thread of a lone row.
 
@@ -58,8 +66,19 @@ def both_finished(first, second, THREADS: tl.constexpr):
 
 
 @triton.jit
-def average(total, count):
-    """A GPU's division is approximate. One correction gives a constant row exactly its own value as mean."""
+def average(total, COUNT: tl.constexpr):
+    """Gives a constant row exactly its own value as mean, which a GPU's or an Ascend's division would not.
+
+    1 / COUNT is split into its first four bits, whose product with such a row's total is exact, and a small rest.
+    """
+    SHIFTED: tl.constexpr = (2.0**49 + 1.0) / COUNT
+    FIRST_BITS: tl.constexpr = SHIFTED - (SHIFTED - 1.0 / COUNT)
+    return total * FIRST_BITS + total * (1.0 / COUNT - FIRST_BITS)
+
+
+@triton.jit
+def _average_of_piece(total, count):
+    """The count is known only at run time, so here one correction makes up for the division's error."""
     estimate = total / count
     return estimate + (total - estimate * count) / count
 
@@ -80,7 +99,7 @@ def merge_piece(mean, squares, seen, piece, width, IS_PADDED: tl.constexpr):
     """Extends the mean and squared deviations of `seen` columns by `width` more (Chan's update)."""
     count = tl.cast(width, tl.float32)
     before = tl.cast(seen, tl.float32)
-    piece_mean = average(row_sums(piece), count)
+    piece_mean = _average_of_piece(row_sums(piece), count)
     step = piece_mean - mean
     moved = step * (1.0 - before / (before + count))
     squares += row_sums(squares_about(piece, piece_mean, width, IS_PADDED))

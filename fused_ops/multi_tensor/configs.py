@@ -115,7 +115,7 @@ class ListTiling(Tiling[ListProblem, ListConfig]):
     def interpreter_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
         return [grid(block=around(default.block))]
 
-    def tiles_to_fit(self, problem: ListProblem, default: ListConfig) -> ChangeGroup:
+    def tiles_to_fit(self, problem: ListProblem, target: Target, default: ListConfig) -> ChangeGroup:
         return grid(block=[4 * default.block, 2 * default.block])
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.ascend import ASCEND, is_950
 from fused_ops.backends.base import OUTGROWS_CPU_CACHE, Backend, Target, Traffic
 from fused_ops.backends.config import MAX_TILE, Config, Range, Switch, parameter
 from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
@@ -40,6 +40,7 @@ class TileConfig(Config):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowConfig(TileConfig):
+    block_rows: int = parameter(Range(1, 2**16))  # Where a tile cannot have any size, the power of two below
     rows_per_program: int = parameter(Range(1, 2**20))
     # Keeps any broadcast operands on chip from row to row. Users and tuned tables know it by this name.
     hold_modulation: bool = parameter(Switch())
@@ -217,11 +218,16 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
 
     def ascend_space(self, problem: RowProblem, target: Target, default: RowConfig) -> list[ChangeGroup]:
         buffering = grid(multibuffer=[False, True], hold_modulation=[False, True])
-        return [self.tiles_to_try(problem, default), buffering, grid(programs_per_core=[1, 2, 4])]
+        tiles = self.tiles_to_try(problem, default)
+        if default.block_rows > 2:  # A tile may have any height.
+            tiles += grid(block_rows=[default.block_rows - 1, default.block_rows + 1])
+        return [tiles, buffering, grid(programs_per_core=[1, 2, 4])]
 
-    def tiles_to_fit(self, problem: RowProblem, default: RowConfig) -> ChangeGroup:
-        taller = grid(block_rows=[rows for rows in (4 * default.block_rows, 2 * default.block_rows) if rows <= 64])
-        return [*taller, {}, {"multibuffer": False}]
+    def tiles_to_fit(self, problem: RowProblem, target: Target, default: RowConfig) -> ChangeGroup:
+        heights = [4 * default.block_rows, 2 * default.block_rows]
+        if not is_950(target):  # which keeps to powers of two, since no executor checks its code
+            heights.append(3 * default.block_rows // 2)
+        return [*grid(block_rows=[rows for rows in heights if rows <= 64]), {}, {"multibuffer": False}]
 
     # CPUs
 

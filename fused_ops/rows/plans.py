@@ -11,7 +11,7 @@ from fused_ops.rows.operands import INT32_LIMIT, Copy, View, rows_within_int32
 from fused_ops.rows.reductions import Reduction, plan_column_sums
 from fused_ops.runtime.plans import Configured, Plan
 from fused_ops.runtime.specs import AnyKernel, AnyTiling, KernelSpec, register_kernel
-from fused_ops.sizes import ceil_div
+from fused_ops.sizes import ceil_div, power_of_two_below
 
 _ALIGNED_COLUMNS = 16  # of 16 bits, which fill one block of an Ascend's buffer
 
@@ -109,7 +109,8 @@ def partition(configured: Configured[RowProblem, RowConfig], views: Mapping[str,
     batch, seq, width = problem.shape
     if width > INT32_LIMIT // 2:
         raise ArgumentError(f"H is {width}; expected at most 2^30")
-    rows = rows_within_int32(config.block_rows, max(width, *(view.row_stride or 0 for view in views.values())))
+    rows = config.block_rows if context.compiler.takes_any_tile_width else power_of_two_below(config.block_rows)
+    rows = rows_within_int32(rows, max(width, *(view.row_stride or 0 for view in views.values())))
     evict = "evict_first" if config.evict_first else ""
     arguments: dict[str, Argument] = {"seq": seq, "H": width, "ROWS": rows, "EVICT": evict}
     if problem.loops_over_h(config):

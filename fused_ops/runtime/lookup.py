@@ -62,13 +62,14 @@ def _distance(tuned_shape: Sequence[int], shape: Sequence[int]) -> tuple[float, 
 def _stored_configs(
     kernel: KernelSpec[ProblemT, ConfigT], problem: ProblemT, context: LaunchContext, table: TableFile, default: ConfigT
 ) -> Iterator[ConfigT]:
-    """Returns the stored configs that can serve, nearest first."""
+    """Returns the stored configs that can serve: those that were timed first, and among those the nearest."""
     entries = [
         entry
         for entry in tuned_tables.load(table.path, table.target)
         if entry["kernel"] == kernel.name and entry["variant"] == problem.variant
     ]
-    for entry in sorted(entries, key=lambda entry: _distance(entry["shape"], problem.shape)):
+    entries.sort(key=lambda entry: (tuned_tables.is_fitted(entry), _distance(entry["shape"], problem.shape)))
+    for entry in entries:
         config = default.changed(default.completed(entry["config"]), context.backend.name)
         if not problem.can_borrow(config, entry["shape"], context.backend):
             continue

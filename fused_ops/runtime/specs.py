@@ -115,10 +115,10 @@ class Tiling(Generic[ProblemT, ConfigT]):
     def interpreter_space(self, problem: ProblemT, target: Target, default: ConfigT) -> list[ChangeGroup]:
         return []
 
-    def tiles_to_fit(self, problem: ProblemT, default: ConfigT) -> ChangeGroup:
-        """Returns what the shipped tables try for an Ascend, beside the heuristic's config.
+    def tiles_to_fit(self, problem: ProblemT, target: Target, default: ConfigT) -> ChangeGroup:
+        """Returns what is tried for an Ascend's table when there is no chip to time, beside the heuristic's config.
 
-        Of equal counts, the first is taken. With nothing to try, the kernel gets no shipped entry.
+        Where there are no estimates, the first that passes is taken. With nothing to try, the kernel gets no entry.
         """
         return []
 

@@ -21,6 +21,7 @@ from fused_ops.runtime.specs import KERNELS
 
 FORMAT_VERSION = 1
 SHIPPED_DIR = Path(__file__).parent.parent / "configs"
+FITTED = "fitted, not timed"  # the method of an entry that was chosen with no chip
 
 
 class TunedEntry(TypedDict):
@@ -77,6 +78,10 @@ def new_entry(configured: Configured, config: Values, method: str) -> TunedEntry
         revision=configured.kernel.revision,
         method=method,
     )
+
+
+def is_fitted(entry: TunedEntry) -> bool:
+    return entry.get("method") == FITTED
 
 
 def _entry_fault(entry: object, target: Target) -> str | None:

@@ -62,13 +62,21 @@ def configs_of(launches):
         yield
 
 
+def with_joined_tokens(case, joined):
+    """norm_rope's tile holds several tokens only if every length is a multiple of their number."""
+    shapes = tuple((batch, joined * seq, *widths) for batch, seq, *widths in case.shapes)
+    settings = tuple((name, joined * value if name == "start" else value) for name, value in case.settings)
+    return dataclasses.replace(case, shapes=shapes, settings=settings)
+
+
 def shrunk(case, chip, full_size):
     """Returns the case with the fewest rows, and the chip with the fewest cores, that repeat all of the full size."""
     if FAMILY_OF[case.op].kind == "lists":
         return dataclasses.replace(case, shapes=_LIST), dataclasses.replace(chip, cores=2)
     wanted = [Repeats.of(plan) for plan in row_plans(full_size)]
+    joined = max(plan.call.arguments.get("TOKENS", 1) for plan in row_plans(full_size))
     for rows, cores in itertools.product(_ROWS, _CORES):
-        small = resized(case, min(case.shapes[0][0], 2), rows)
+        small = with_joined_tokens(resized(case, min(case.shapes[0][0], 2), rows), joined)
         target = dataclasses.replace(chip, cores=cores)
         repeats = [Repeats.of(plan) for plan in row_plans(jobs_of(small, target))]
         if all(got.cover(least) for got, least in zip(repeats, wanted, strict=True)):

@@ -80,6 +80,20 @@ def test_variance_neither_cancels_nor_counts_padding(row, expected):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("width", [56, 1152, 2432])
+def test_a_constant_row_has_exactly_its_value_as_mean(width):
+    """The rows have every mantissa of bfloat16. An error of one bit in a mean would be multiplied by 1,000."""
+    x = (-1024 - 8 * torch.arange(128.0, device=DEVICE))[None, :, None].repeat(1, 1, width).bfloat16()
+    assert not ada_layer_norm(x, None, None).any()
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e15])
+def test_backward_of_a_norm_at_any_scale(size):
+    given = row_operands("ada_layer_norm", (2, 5, 64), torch.float32)
+    compare("ada_layer_norm", **given | {"x": given["x"] * size})
+
+
+@pytest.mark.emulated
 def test_looping_variance_does_not_cancel():
     x = tensor([[40000.0, 40001, 40002, 40003] * 5])
     with fused_ops.use_config("ada_layer_norm_forward", block_h=8):

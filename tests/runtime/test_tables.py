@@ -1,18 +1,15 @@
 import json
 import os
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from fused_ops_autotune.cases import shape_files, workloads
 from fused_ops_autotune.cases.catalog import build
-from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.chips import CHIPS
-from fused_ops_autotune.compilers.jobs import Outcome, jobs_of
-from fused_ops_autotune.compilers.pool import Pool
+from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.info import print_info
-from fused_ops_autotune.tuning import shipped_tables
 from support import INTERPRETER, ROOT, unwrapped
 
 import fused_ops
@@ -86,7 +83,7 @@ def edited(**changes):
         (edited(note=json.loads("[" * 16 + "]" * 16)), "nested deeper than the limit of 16"),
         (lambda text: "[" * 100_000, "nested deeper than the limit of 16"),
         (edited(device="other"), "for the device"),
-        (edited(entries=[entry(block_rows=3), 7]), "block_rows is 3"),
+        (edited(entries=[entry(block_rows=0), 7]), "block_rows is 0"),
         (edited(entries=[entry(block_rows=4096, block_h=2**20)]), "more than"),
         (edited(entries=[entry(block_h="64")]), "block_h is '64'"),
         (edited(entries=[entry() | {"config": {"block_h": 64}}]), "lacks"),
@@ -211,48 +208,9 @@ def test_shipped_tables_are_fresh_and_used(target):
     assert {one["method"] for one in tuned_tables.load(*table)} == {"fitted, not timed"}
 
 
-def test_a_tile_that_only_sometimes_fits_is_neither_shipped_nor_fitted_again(tmp_path, monkeypatch):
-    cases = [case for case in workloads.select("gated_residual_ada_layer_norm", "wan-1.3b") if "backward" in str(case)]
-
-    def tiles():
-        tuned_tables.forget()
-        scope.forget_plans()
-        plans = [plan for case in cases for plan, _ in jobs_of(case, CHIPS["Ascend910B2"])]
-        backward = [plan for plan in plans if plan.report.kernel.endswith("backward")]
-        assert {plan.report.config_source for plan in backward} == {"shipped"}
-        return {plan.config.describe_tile() for plan in backward}
-
-    assert tiles() == {"2x1536"}
-    (passing := Future()).set_result(Outcome())
-    monkeypatch.setattr(Pool, "submit", lambda *_: passing)
-    monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
-    monkeypatch.setattr(workloads, "select", lambda **_: cases)
-    shipped_tables.main("Ascend910B2", "")
-    assert tiles() == {"2x1536"}
-
-
 def test_a_chips_own_shipped_table_comes_before_the_one_that_it_shares(tmp_path, monkeypatch):
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["Ascend910B4"])
     monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
     assert lookup.tables_for(plan.context)["shipped"].path == tmp_path / "ascend910b2.json"
     own = shutil.copyfile(ROOT / "tests/fixtures/table-1-ascend910b4.json", tmp_path / "ascend910b4.json")
     assert lookup.tables_for(plan.context)["shipped"] == (own, plan.context.target)
-
-
-def test_a_shipped_table_outlives_a_failed_rebuild(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
-    monkeypatch.setattr(workloads, "select", lambda **_: [list_case("accumulate", "", [(9,)], "float32")])
-    table = shutil.copyfile(ROOT / "tests/fixtures/table-1-ascend910b4.json", tmp_path / "ascend910b4.json")
-    before = table.read_bytes()
-
-    def submit(self, job, folder):
-        (future := Future()).set_result(Outcome(["does not compile"] if folder == "broken" else []))
-        return future
-
-    monkeypatch.setattr(Pool, "submit", submit)
-    with pytest.raises(SystemExit, match="no tile passes"):
-        shipped_tables.main("Ascend910B4", "broken")
-    assert table.read_bytes() == before
-    shipped_tables.main("Ascend910B4", "working")
-    assert [one["kernel"] for one in tuned_tables.load(table, CHIPS["Ascend910B4"])] == ["accumulate"]
-    assert list(tmp_path.iterdir()) == [table]

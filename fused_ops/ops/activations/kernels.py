@@ -34,9 +34,9 @@ def _slope_of_share(x, share, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "gelu":
         slope = gaussian(x) * _NORMAL_DENSITY
     else:
-        # In this order, a zero never meets an x * x that has overflowed.
-        of_sigmoid = share - share * share
-        slope = of_sigmoid * _LINEAR + ((of_sigmoid * x) * x) * (3 * _CUBIC)
+        # The limit keeps a zero from meeting an x * x that has overflowed.
+        squares = tl.minimum(x * x, 1e30, propagate_nan=tl.PropagateNan.ALL)
+        slope = (share - share * share) * (_LINEAR + (3 * _CUBIC) * squares)
     return slope
 
 

@@ -12,7 +12,7 @@ from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext
 from fused_ops.runtime.specs import AnyKernel
 
-_REVISION = 1
+_REVISION = 2
 
 
 def _as_rows(meta: Meta) -> Meta:

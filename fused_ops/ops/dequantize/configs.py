@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from fused_ops.backends.ascend import ASCEND
+from fused_ops.backends.ascend import ASCEND, is_950
 from fused_ops.backends.base import Target
 from fused_ops.backends.gpu import warp_size
 from fused_ops.rows.configs import RowConfig, RowProblem, RowTiling, column_block
@@ -15,7 +15,7 @@ _GPU_TILE = 256 * _CODES_IN_A_LOAD
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupsProblem(RowProblem):
-    """Describes a weight in which each row has several scales of its own. A tile is then one row."""
+    """Describes a weight in which each row has several scales of its own. Except on Ascend, a tile is one row."""
 
 
 def _has_groups(problem: RowProblem) -> bool:
@@ -44,5 +44,7 @@ class DecodeTiling(RowTiling):
         columns = clamp(power_of_two_above(problem.width), 32, widest)
         return self.config(target, block_h=columns, block_rows=1, rows_per_program=1, hold_modulation=True)
 
-    def tiles_to_fit(self, problem: RowProblem, default: RowConfig) -> ChangeGroup:
-        return [{}, {"multibuffer": False}] if _has_groups(problem) else super().tiles_to_fit(problem, default)
+    def tiles_to_fit(self, problem: RowProblem, target: Target, default: RowConfig) -> ChangeGroup:
+        if _has_groups(problem) and is_950(target):
+            return [{}]
+        return super().tiles_to_fit(problem, target, default)

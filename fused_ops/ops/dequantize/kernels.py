@@ -46,6 +46,15 @@ def _row_of_scales(scale, start, col, H: tl.constexpr, HEAD: tl.constexpr, SPAN:
     return scales
 
 
+@triton.jit
+def _times_groups(values, scale, row, live, col, SPAN: tl.constexpr, SCALE_ROW: tl.constexpr):
+    """Scales a tile of several rows, each of which holds several spans."""
+    ROWS: tl.constexpr = values.shape[0]
+    SPANS: tl.constexpr = values.shape[1] // SPAN
+    scales = load_stored(scale + row * SCALE_ROW, SCALE_ROW, 1, live, col // SPAN + tl.arange(0, SPANS), SCALE_ROW, "")
+    return tl.reshape(tl.reshape(values, (ROWS, SPANS, SPAN)) * widen(scales)[:, :, None], (ROWS, SPANS * SPAN))
+
+
 @triton.jit(do_not_specialize=["height", "seq", "chunks", "chunk_rows", "tasks"])
 def decode_weight(
     codes, scale, out, codes_row, height, seq, chunks, chunk_rows, tasks, origin,
@@ -71,6 +80,8 @@ def decode_weight(
                 values *= of_band
             elif SCALES == "rows":
                 values *= widen(load_statistic(scale, row, live))
-            elif SCALES == "groups":  # a tile is one row
+            elif SCALES == "groups" and ROWS > 1:
+                values = _times_groups(values, scale, row, live, col, SPAN, SCALE_ROW)
+            elif SCALES == "groups":
                 values *= _row_of_scales(scale, row * SCALE_ROW, col, H, HEAD, SPAN)
             store_tile(out, values, row, live, cols, H)

@@ -17,7 +17,7 @@ from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import LaunchContext
 from fused_ops.sizes import ceil_div
 
-_REVISION = 1
+_REVISION = 2
 _WHOLE_ROW = 2**30  # a span that no row exceeds
 _LEAST_SPAN = 32  # other than 1. The CPU's translator reshapes no narrower tile
 
@@ -77,7 +77,8 @@ def plan_decoding(
     layout = _layout_of(metas.scale, block)
     problem = _problem_of(metas, coding, dtype, block, layout)
     configured = look_up(KERNEL, problem, context)
-    if layout.kind == "groups":
+    has_several_spans = 1 < layout.span < min(configured.config.head, problem.width)
+    if layout.kind == "groups" and not (has_several_spans and context.compiler.takes_any_tile_width):
         configured = dataclasses.replace(configured, config=dataclasses.replace(configured.config, block_rows=1))
     views = {"codes": view_of(metas.codes, metas.codes.shape, context.backend, is_stream=True, may_transpose=False)}
     tiles = partition(configured, views)

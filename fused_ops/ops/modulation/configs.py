@@ -1,16 +1,19 @@
 """The tiles of the norms, which need whole rows. The operators without a norm use `RowTiling` as it is."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
+from fused_ops.backends.ascend import ASCEND, is_950
 from fused_ops.backends.base import Backend, Target
 from fused_ops.backends.config import MAX_TILE, Range, Switch, parameter
 from fused_ops.backends.gpu import GPU, is_a_desktop_card
 from fused_ops.rows.configs import RowConfig, RowProblem, RowTiling
 from fused_ops.runtime.specs import ChangeGroup, grid
-from fused_ops.sizes import clamp, power_of_two_above, power_of_two_below
+from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
 _PARTIAL_SUMS_SHARE = 0.08  # of the traffic on a GPU
+_PARTIAL_SUMS_SHARE_ON_ATLAS = 0.2
 _WIDE_FOR_ASCEND = 2048  # columns, above which a row may not fit its buffer twice
 
 
@@ -77,6 +80,22 @@ def _tiles_for_wide_rows(problem: RowProblem) -> ChangeGroup:
     return [*on_chip, unheld, *grid(block_h=[256], block_rows=[32, 16])]
 
 
+def _heights_on_atlas(problem: RowProblem, target: Target) -> list[int]:
+    """Each instruction takes a while to start, so these are the tallest tiles of whole rows that may fit."""
+    two_buffers_and_two_floats = 2 * sum(problem.per_element) + 8
+    tallest = min(64, ASCEND.buffer_bytes(target) // (two_buffers_and_two_floats * problem.width))
+    return list(range(tallest, tallest // 2, -ceil_div(tallest, 16))) if tallest else []
+
+
+def _fewest_rows_on_atlas(problem: RowProblem) -> list[int]:
+    """A short input is spread over as many cores as its partial sums allow. A ragged last part may need the second."""
+    if not problem.partial_sums:
+        return [1]
+    # A partial sum is 4 bytes, written and read again.
+    rows = math.ceil(8 * problem.partial_sums / (_PARTIAL_SUMS_SHARE_ON_ATLAS * sum(problem.per_element)))
+    return [rows, 2 * rows]
+
+
 class NormTiling(RowTiling):
     config_type = NormConfig
 
@@ -141,10 +160,18 @@ class NormTiling(RowTiling):
             tiles += _tiles_for_wide_rows(problem)
         return [tiles, *others]
 
-    def tiles_to_fit(self, problem: RowProblem, default: RowConfig) -> ChangeGroup:
-        if not problem.loops_over_h(default):
-            return super().tiles_to_fit(problem, default)
-        return [tile for tile in _tiles_for_wide_rows(problem) if default.multibuffer or not tile.get("multibuffer")]
+    def tiles_to_fit(self, problem: RowProblem, target: Target, default: RowConfig) -> ChangeGroup:
+        if problem.loops_over_h(default):
+            tiles = [
+                tile for tile in _tiles_for_wide_rows(problem) if default.multibuffer or not tile.get("multibuffer")
+            ]
+        else:
+            tiles = super().tiles_to_fit(problem, target, default)
+        if is_950(target):  # for which no estimates could choose among more
+            return tiles
+        taller = grid(block_h=[_cover(problem.width)], block_rows=_heights_on_atlas(problem, target))
+        shares = grid(rows_per_program=_fewest_rows_on_atlas(problem))
+        return [tile | share for tile in [*taller, *tiles] for share in shares]
 
     # CPUs
 

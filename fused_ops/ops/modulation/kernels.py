@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fused_ops.kernels.rounding import as_stored, narrow, widen
 from fused_ops.kernels.statistics import (
+    add_rows,
     average,
     both_finished,
     finished,
@@ -241,24 +242,30 @@ def transposed_forward(
                 _store_transposed(out, tile, seq, sample, row, cols, inside, H)
 
 
-# Backward. `x` is what was normalised, and `x_hat` its normalised value.
+# Backward. `x` is what was normalised, and `centred` that less its mean. The normalised value, centred * rstd, is
+# never formed: every term that needs rstd also has dy, so `scaled`, which is dy * rstd, brings it to all in one pass.
 # Gradients of x's size are written in place. For the others each part of a sample writes one float32 row of partial
 # sums, and `column_sums` adds those up. A gradient that is not wanted is None.
 
 
 @triton.jit
-def _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd, sample, row, live, cols,
+def _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, sample, row, live, cols,
           H: tl.constexpr, NORM: tl.constexpr, EVICT: tl.constexpr):
     dy = load_operand(d_out, d_out_batch, d_out_row, sample, row, live, cols, H, EVICT)
     if x is None:
-        x_hat = tl.full((), 0.0, tl.float32)
+        centred = tl.full((), 0.0, tl.float32)
     else:
-        x_hat = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
+        centred = load_strided(x, x_batch, x_row, x_col, sample, row, live, cols, H, EVICT)
     if NORM == LAYER:
-        x_hat -= mean
+        centred -= mean
+    return dy, centred
+
+
+@triton.jit
+def _scaled(dy, rstd, NORM: tl.constexpr):
     if NORM is not None:
-        x_hat *= rstd
-    return dy, x_hat
+        dy *= rstd
+    return dy
 
 
 @triton.jit
@@ -268,13 +275,13 @@ def _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H: tl.
 
 
 @triton.jit
-def _through_norm(d_x_hat, x_hat, rstd, level, slope, H: tl.constexpr, NORM: tl.constexpr):
-    """`level` and `slope` are the row sums of d_x_hat and of d_x_hat * x_hat."""
+def _through_norm(direct, centred, rstd, level, slope, H: tl.constexpr, NORM: tl.constexpr):
+    """`direct` is x's gradient if the statistics were fixed. `level` and `slope` sum it, and direct * centred."""
     if NORM == LAYER:
-        d_x_hat -= (level * (1.0 / H))[:, None]
+        direct -= (level * (1.0 / H))[:, None]
     if NORM is not None:
-        d_x_hat = (d_x_hat - x_hat * (slope * (1.0 / H))[:, None]) * rstd
-    return d_x_hat
+        direct -= centred * (slope[:, None] * rstd * (rstd * (1.0 / H)))
+    return direct
 
 
 @triton.jit
@@ -286,7 +293,7 @@ def _stream_gradients(dx, gate_sum, held_gate, d_summed, d_summed_batch, d_summe
     if d_gate is not None:
         product = dx * load_operand(branch, branch_batch, branch_row, sample, row, live, cols, H, EVICT)
         if gate_row is None:
-            gate_sum += product
+            gate_sum = add_rows(gate_sum, product)
         else:
             store_tile(d_gate, product, token, live, cols, H)
     store_tile(d_x, dx, token, live, cols, H)
@@ -300,26 +307,29 @@ def _stream_gradients(dx, gate_sum, held_gate, d_summed, d_summed_batch, d_summe
 
 
 @triton.jit
-def _modulation_gradients(dy, x_hat, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
+def _modulation_gradients(dy, centred, rstd, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
                           d_scale, d_shift, d_weight, d_bias, token, live, cols,
-                          H: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr):
-    """While scale is the same for every row, the sums of dy and dy * x_hat give all four gradients."""
+                          H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr):
+    """While scale is the same for every row, the sums of dy and scaled * centred give all four gradients."""
     if SHIFT_PER_TOKEN:
         store_tile(d_shift, dy, token, live, cols, H)
     # A sum is kept only if a gradient reads it: Triton-Ascend 3.2.0 aborts on one that nothing reads.
     FOR_THE_BIAS: tl.constexpr = d_bias is not None or (bias is not None and d_scale is not None)
     if (FOR_THE_BIAS and scale_row is None) or (d_shift is not None and not SHIFT_PER_TOKEN):
-        dy_sum += dy
+        dy_sum = add_rows(dy_sum, dy)
+    scaled = _scaled(dy, rstd, NORM)  # only now, so that it can take dy's place on chip
     if scale_row is None:
         if d_scale is not None or d_weight is not None:
-            dy_x_sum += dy * x_hat
+            dy_x_sum = add_rows(dy_x_sum, scaled * centred)
     else:
-        affine = x_hat * load_vector(weight, 0, cols, H, 1.0) + load_vector(bias, 0, cols, H, 0.0)
-        store_tile(d_scale, dy * affine, token, live, cols, H)
+        of_scale = scaled * centred * load_vector(weight, 0, cols, H, 1.0)
+        if bias is not None:
+            of_scale += dy * load_vector(bias, 0, cols, H, 0.0)
+        store_tile(d_scale, of_scale, token, live, cols, H)
         if d_weight is not None:
-            dy_x_sum += dy * factor * x_hat
+            dy_x_sum = add_rows(dy_x_sum, scaled * centred * factor)
         if d_bias is not None:
-            bias_sum += dy * factor
+            bias_sum = add_rows(bias_sum, dy * factor)
     return dy_sum, dy_x_sum, bias_sum
 
 
@@ -367,7 +377,7 @@ def on_chip_backward(
     seq, chunks, chunk_rows, tasks, origin,
     H: tl.constexpr, NORM: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
     TAIL: tl.constexpr, COLUMN_BLOCKS: tl.constexpr, HOLD: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    THREADS: tl.constexpr, HOLD_GATE: tl.constexpr,
+    THREADS: tl.constexpr, HOLD_GATE: tl.constexpr, SUM_ROWS: tl.constexpr,
 ):
     """It is tiled as `on_chip_forward` is. The column sums stay on chip for a whole part."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -375,7 +385,7 @@ def on_chip_backward(
         sample, first, count = locate(part, seq, chunks, chunk_rows)
         col = first_column(task, origin, COLUMN_BLOCKS, HEAD)
         head_cols = col + tl.arange(0, HEAD)
-        head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum = _empty_sums(ROWS, HEAD)
+        head_dy_sum, head_dy_x_sum, head_bias_sum, head_gate_sum = _empty_sums(SUM_ROWS, HEAD)
         if HOLD:
             head_factor, head_gain = _gain(scale, scale_batch, None, weight, sample, first, None, head_cols, H)
         held_gate = None
@@ -383,7 +393,7 @@ def on_chip_backward(
             held_gate = load_vector(gate, sample * gate_batch, head_cols, H, 0.0)
         if TAIL > 0:
             tail_cols = (col + HEAD) + tl.arange(0, TAIL)
-            tail_dy_sum, tail_dy_x_sum, tail_bias_sum, tail_gate_sum = _empty_sums(ROWS, TAIL)
+            tail_dy_sum, tail_dy_x_sum, tail_bias_sum, tail_gate_sum = _empty_sums(SUM_ROWS, TAIL)
             if HOLD:
                 tail_factor, tail_gain = _gain(scale, scale_batch, None, weight, sample, first, None, tail_cols, H)
 
@@ -393,33 +403,34 @@ def on_chip_backward(
             live = tl.arange(0, ROWS) < count - done
             mean = load_statistic(means, token, live)
             rstd = load_statistic(rstds, token, live)
-            head_dy, head_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, 1, mean, rstd,
+            head_dy, head_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, 1, mean,
                                     sample, row, live, head_cols, H, NORM, EVICT)
             if not HOLD:
                 head_factor, head_gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, head_cols, H)
             if TAIL > 0:
-                tail_dy, tail_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, 1, mean, rstd,
+                tail_dy, tail_x = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, 1, mean,
                                         sample, row, live, tail_cols, H, NORM, EVICT)
                 if not HOLD:
                     tail_factor, tail_gain = _gain(scale, scale_batch, scale_row, weight,
                                                    sample, row, live, tail_cols, H)
 
             head_dy_sum, head_dy_x_sum, head_bias_sum = _modulation_gradients(
-                head_dy, head_x, head_factor, head_dy_sum, head_dy_x_sum, head_bias_sum, scale_row, weight, bias,
-                d_scale, d_shift, d_weight, d_bias, token, live, head_cols, H, SHIFT_PER_TOKEN)
-            head_d_x_hat = head_dy * head_gain
+                head_dy, head_x, rstd, head_factor, head_dy_sum, head_dy_x_sum, head_bias_sum, scale_row,
+                weight, bias, d_scale, d_shift, d_weight, d_bias, token, live, head_cols, H, NORM, SHIFT_PER_TOKEN)
+            head_direct = _scaled(head_dy, rstd, NORM) * head_gain
             level = tl.zeros((ROWS,), tl.float32)
             slope = level
             if NORM is not None:
-                level = partial_sums(head_d_x_hat, x, THREADS)
-                slope = partial_sums(head_d_x_hat * head_x, x, THREADS)
+                level = partial_sums(head_direct, x, THREADS)
+                slope = partial_sums(head_direct * head_x, x, THREADS)
             if TAIL > 0:
                 tail_dy_sum, tail_dy_x_sum, tail_bias_sum = _modulation_gradients(
-                    tail_dy, tail_x, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row, weight, bias,
-                    d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, SHIFT_PER_TOKEN)
-                tail_d_x_hat = tail_dy * tail_gain
-                level += partial_sums(tail_d_x_hat, x, THREADS)
-                slope += partial_sums(tail_d_x_hat * tail_x, x, THREADS)
+                    tail_dy, tail_x, rstd, tail_factor, tail_dy_sum, tail_dy_x_sum, tail_bias_sum, scale_row,
+                    weight, bias, d_scale, d_shift, d_weight, d_bias, token, live, tail_cols, H, NORM,
+                    SHIFT_PER_TOKEN)
+                tail_direct = _scaled(tail_dy, rstd, NORM) * tail_gain
+                level += partial_sums(tail_direct, x, THREADS)
+                slope += partial_sums(tail_direct * tail_x, x, THREADS)
             if NORM == LAYER:
                 level, slope = both_finished(level, slope, THREADS)
             else:
@@ -427,11 +438,11 @@ def on_chip_backward(
 
             if TAIL > 0:
                 tail_gate_sum = _stream_gradients(
-                    _through_norm(tail_d_x_hat, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
+                    _through_norm(tail_direct, tail_x, rstd, level, slope, H, NORM), tail_gate_sum, None,
                     d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                     gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, tail_cols, H, EVICT)
             head_gate_sum = _stream_gradients(
-                _through_norm(head_d_x_hat, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
+                _through_norm(head_direct, head_x, rstd, level, slope, H, NORM), head_gate_sum, held_gate,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, head_cols, H, EVICT)
 
@@ -467,24 +478,24 @@ def looping_backward(
         if NORM is not None:
             for col in range(0, H, BLOCK):
                 cols = col + tl.arange(0, BLOCK)
-                dy, x_hat = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
-                                   sample, row, live, cols, H, NORM, "")
+                dy, centred = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean,
+                                    sample, row, live, cols, H, NORM, "")
                 factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
                 if NORM == LAYER:
-                    level += row_sums(dy * gain)
-                slope += row_sums(dy * gain * x_hat)
+                    level += row_sums(dy * rstd * gain)
+                slope += row_sums(dy * rstd * gain * centred)
 
         for col in range(0, H, BLOCK):
             cols = col + tl.arange(0, BLOCK)
-            dy, x_hat = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean, rstd,
-                               sample, row, live, cols, H, NORM, EVICT)
+            dy, centred = _read(d_out, d_out_batch, d_out_row, x, x_batch, x_row, x_col, mean,
+                                sample, row, live, cols, H, NORM, EVICT)
             factor, gain = _gain(scale, scale_batch, scale_row, weight, sample, row, live, cols, H)
             dy_sum, dy_x_sum, bias_sum, gate_sum = _empty_sums(ROWS, BLOCK)
             dy_sum, dy_x_sum, bias_sum = _modulation_gradients(
-                dy, x_hat, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
-                d_scale, d_shift, d_weight, d_bias, token, live, cols, H, SHIFT_PER_TOKEN)
+                dy, centred, rstd, factor, dy_sum, dy_x_sum, bias_sum, scale_row, weight, bias,
+                d_scale, d_shift, d_weight, d_bias, token, live, cols, H, NORM, SHIFT_PER_TOKEN)
             gate_sum = _stream_gradients(
-                _through_norm(dy * gain, x_hat, rstd, level, slope, H, NORM), gate_sum, None,
+                _through_norm(_scaled(dy, rstd, NORM) * gain, centred, rstd, level, slope, H, NORM), gate_sum, None,
                 d_summed, d_summed_batch, d_summed_row, branch, branch_batch, branch_row,
                 gate, gate_batch, gate_row, d_x, d_branch, d_gate, sample, row, token, live, cols, H, EVICT)
             _store_partials(dy_sum, dy_x_sum, bias_sum, gate_sum, scale, scale_batch, scale_row,

@@ -26,7 +26,8 @@ from fused_ops.runtime.lookup import look_up
 from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.runtime.specs import AnyKernel
 
-_REVISION = 3
+_REVISION = 4
+_LARGE_SUMS_BYTES = 48 * 1024  # a quarter of an Atlas A2's unified buffer
 _KERNELS = "fused_ops.ops.modulation.kernels"
 _ON_CHIP_FORWARD = JitFunction(_KERNELS, "on_chip_forward")
 _ON_CHIP_BACKWARD = JitFunction(_KERNELS, "on_chip_backward")
@@ -183,4 +184,7 @@ def backward(
     if problem.loops_over_h(configured.config):
         return row_plan(configured, arguments, tiles.tasks, copies_in(views), reductions, _LOOPING_BACKWARD)
     arguments |= _on_chip_arguments(configured, tiles, _holds(configured, views))
+    # Adding a tile's rows up first takes more instructions, but leaves room for a taller tile.
+    sums_are_large = 4 * partial_sums * tiles.rows * tiles.head >= _LARGE_SUMS_BYTES
+    arguments["SUM_ROWS"] = 1 if norm and sums_are_large and context.backend.adds_rows_cheaply else tiles.rows
     return row_plan(configured, arguments, tiles.tasks, copies_in(views), reductions, _ON_CHIP_BACKWARD)

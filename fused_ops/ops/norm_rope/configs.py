@@ -11,6 +11,7 @@ from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
 from fused_ops.runtime.specs import ChangeGroup, Problem, Tiling, around, grid
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
+_MOST_HEADS = 4096  # in a tile
 _GPU_TILE = 8192  # elements
 _SCRATCH_BYTES = 8192  # of a GPU's shared memory, for a program's sums
 _TABLE_BYTES = 16  # at most, for each lane of a head: a float32 cosine and sine, each with a gap after it
@@ -19,7 +20,8 @@ _CPU_TILE = 1024  # elements, so that a few float32 copies stay in L1
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadsConfig(Config):
-    block_heads: int = parameter(Range(1, 4096))  # at most. Where a tile cannot have any size, the power of two below
+    # At most. Where a tile cannot have any size, the power of two below. They may be those of several tokens.
+    block_heads: int = parameter(Range(1, _MOST_HEADS))
     rows_per_program: int = parameter(Range(1, 2**20))  # tokens
     num_stages: int = parameter(Range(1, 8), default=1, only_on="gpu")
     head_lanes: int = 16  # of a head's pieces together
@@ -47,6 +49,7 @@ class HeadsProblem(Problem):
     across: bool
     sums: int  # the gradients that are summed over tokens, for each stream
     is_backward: bool
+    joinable_tokens: int = 1  # the most that a tile can hold: a power of two
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -68,8 +71,11 @@ class HeadsProblem(Problem):
     def tiles(self, config: HeadsConfig) -> int:
         return ceil_div(self.heads, config.block_heads)
 
+    def tokens_in_a_tile(self, config: HeadsConfig) -> int:
+        return min(self.joinable_tokens, power_of_two_below(max(1, config.block_heads // self.heads)))
+
     def elements_in_a_tile(self, config: HeadsConfig) -> float:
-        return self.heads * self.width / self.tiles(config)
+        return self.tokens_in_a_tile(config) * self.heads * self.width / self.tiles(config)
 
     def can_borrow(self, config: HeadsConfig, tuned_shape: Sequence[int], backend: Backend) -> bool:
         return list(tuned_shape[2:]) == [self.heads, self.width]
@@ -126,13 +132,15 @@ class HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
             return [tiles, grid(programs_per_core=[1, 2, 4, 8]), grid(num_stages=[1, 2, 3, 4])]
         return [tiles, grid(rows_per_program=[2, 4, 8], num_stages=[1, 3], max_registers=[0])]
 
-    def tiles_to_fit(self, problem: HeadsProblem, default: HeadsConfig) -> ChangeGroup:
-        """All the heads come first, since a norm across them then reads its input once."""
+    def tiles_to_fit(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> ChangeGroup:
+        """All the heads come before fewer, since a norm across them then reads its input once."""
+        tokens = [count for count in (8, 4, 2) if count <= problem.joinable_tokens]
+        joined = grid(block_heads=[count * problem.heads for count in tokens if count * problem.heads <= _MOST_HEADS])
         whole = grid(block_heads=[problem.heads], multibuffer=dict.fromkeys([default.multibuffer, False]))
-        return whole + grid(block_heads=[ceil_div(problem.heads, tiles) for tiles in (2, 3)])
+        return joined + whole + grid(block_heads=[ceil_div(problem.heads, tiles) for tiles in (2, 3)])
 
     def ascend_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
-        return [self.tiles_to_fit(problem, default), grid(programs_per_core=[1, 2, 4])]
+        return [self.tiles_to_fit(problem, target, default), grid(programs_per_core=[1, 2, 4])]
 
     def cpu_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
         shares = grid(rows_per_program=around(default.rows_per_program))

@@ -11,6 +11,7 @@ from fused_ops.kernels.tiles import LAYER, load_statistic, locate, store_statist
 # A tile is HEADS heads from `head` on, as two pieces of LANES columns each. The first has the columns below SPLIT,
 # and the second the rest, so that partners lie in the same lanes when they are in two halves. Otherwise SPLIT is D, the
 # first piece is the whole head, and the second is a scalar zero that compiles away.
+# The plan may pass TOKENS neighbouring tokens off as one that has all their heads. Only the table tells them apart.
 
 
 @triton.jit
@@ -201,13 +202,15 @@ def _table_pieces(table, head_stride, head, origin, ROTARY: tl.constexpr, DISTAN
 
 
 @triton.jit
-def factors(cos, sin, table_batch, table_token, table_head, sample, position, positions, head, origin,
+def factors(cos, sin, table_batch, table_token, table_head, sample, position, positions, head, origin, gain,
             ROTARY: tl.constexpr, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr, STEP: tl.constexpr,
-            BY_GATHER: tl.constexpr, TRANSPOSED: tl.constexpr, HALVES: tl.constexpr,
+            ALL_TURN: tl.constexpr, BY_GATHER: tl.constexpr, TRANSPOSED: tl.constexpr, HALVES: tl.constexpr,
             N: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
     """Returns what multiplies each lane of the two pieces, what multiplies its partner, and 1.0 where it turns.
 
     The table has `positions` rows. A token outside them reads the nearest, and gets the factors 1 and 0.
+    With ALL_TURN, there is no such token, and no lane that stands still.
+    With a `gain`, which is one row for a head of one piece, the factors also multiply by it, before they turn.
     """
     row = tl.minimum(tl.maximum(position, 0), positions - 1)
     start = sample * table_batch + row * table_token
@@ -215,19 +218,38 @@ def factors(cos, sin, table_batch, table_token, table_head, sample, position, po
                                           ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, HALVES, N, HEADS, LANES)
     first_sin, second_sin = _table_pieces(sin + start, table_head, head, origin,
                                           ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, HALVES, N, HEADS, LANES)
-    turning = tl.where(columns_below(DISTANCE if HALVES else ROTARY, LANES), 1.0, 0.0)
-    turning *= tl.where(row == position, 1.0, 0.0)
     if HALVES:
-        first_sin, second_sin = first_sin * turning * -1.0, second_sin * turning
+        first_sin *= -1.0
         if TRANSPOSED:
             first_sin, second_sin = second_sin, first_sin
     else:
-        first_sin *= 2.0 * _is_second(DISTANCE, LANES) - 1.0
+        signs = 2.0 * _is_second(DISTANCE, LANES) - 1.0
+        if gain is not None:
+            signs *= _partners(gain, DISTANCE, BY_GATHER)
+        first_sin *= signs
         if TRANSPOSED:
             first_sin = _partners(first_sin, DISTANCE, BY_GATHER)
-        first_sin *= turning
-    still = 1.0 - turning
-    return first_cos * turning + still, second_cos * turning + still, first_sin, second_sin, turning
+    turning = tl.full((), 1.0, tl.float32)
+    if not ALL_TURN:
+        turning = tl.where(columns_below(DISTANCE if HALVES else ROTARY, LANES), 1.0, 0.0)
+        turning *= tl.where(row == position, 1.0, 0.0)
+        still = 1.0 - turning
+        first_cos, second_cos = first_cos * turning + still, second_cos * turning + still
+        first_sin, second_sin = first_sin * turning, second_sin * turning
+    if gain is not None:
+        first_cos *= gain
+    return first_cos, second_cos, first_sin, second_sin, turning
+
+
+@triton.jit
+def _times(piece, factor):
+    """`factor` has one row, or one for each of the piece's heads, or one for each of its tokens."""
+    if factor.shape[0] == 1 or factor.shape[0] == piece.shape[0]:
+        product = piece * factor
+    else:
+        by_token = tl.reshape(piece, (factor.shape[0], piece.shape[0] // factor.shape[0], piece.shape[1]))
+        product = tl.reshape(by_token * factor[:, None, :], (piece.shape[0], piece.shape[1]))
+    return product
 
 
 @triton.jit
@@ -236,7 +258,8 @@ def turned(first, second, first_cos, second_cos, first_sin, second_sin, turning,
     if HALVES:
         new_first, new_second = first * first_cos + second * first_sin, second * second_cos + first * second_sin
     else:
-        new_first, new_second = first * first_cos + _partners(first, DISTANCE, BY_GATHER) * first_sin, second
+        new_first = _times(first, first_cos) + _times(_partners(first, DISTANCE, BY_GATHER), first_sin)
+        new_second = second
     if NORM is None:  # Zero times an infinite partner is NaN. After a norm, that head is spoilt already.
         new_first = tl.where(turning > 0, new_first, first)
         if HALVES:
@@ -276,12 +299,14 @@ def norm_rope_forward(
     table_batch, table_token, table_head, batch, start, positions, origin, eps,
     NORM: tl.constexpr, ACROSS: tl.constexpr, N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr,
     HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr,
-    STEP: tl.constexpr, BY_GATHER: tl.constexpr, STAGES: tl.constexpr, ONE_TOKEN: tl.constexpr,
+    STEP: tl.constexpr, ALL_TURN: tl.constexpr, BY_GATHER: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+    ONE_TOKEN: tl.constexpr, GAIN_IN_TABLE: tl.constexpr,
 ):
     """The stream `last` may be absent. A task is a chunk of one sample's tokens, in one stream.
 
     A stream's head stride is None if its heads lie end to end, so that the compiler knows that they do.
     With ONE_TOKEN for each program, the loops compile away, and free the registers that they would hold.
+    With GAIN_IN_TABLE, the weight multiplies the table's row, and not every head.
     """
     HALVES: tl.constexpr = SPLIT < D
     SPANS_TILES: tl.constexpr = ACROSS and HEADS < N
@@ -316,8 +341,9 @@ def norm_rope_forward(
                 token = sample * tokens + row
                 if cos is not None and table_head is None:
                     first_cos, second_cos, first_sin, second_sin, turning = factors(
-                        cos, sin, table_batch, table_token, None, sample, row - start, positions, 0, origin,
-                        ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, False, HALVES, N, HEADS, LANES)
+                        cos, sin, table_batch, table_token * TOKENS, table_token if TOKENS > 1 else None, sample,
+                        row - start, positions, 0, origin, first_gain if GAIN_IN_TABLE else None,
+                        ROTARY, DISTANCE, ENTRIES, STEP, ALL_TURN, BY_GATHER, False, HALVES, TOKENS, TOKENS, LANES)
                 if SPANS_TILES:
                     mean, rstd = _statistics_across_tiles(source, x_head, origin, eps, NORM, N, D, SPLIT, HEADS, LANES)
 
@@ -338,7 +364,7 @@ def norm_rope_forward(
                             rstd = tl.rsqrt(squares * (1.0 / COUNT) + eps)
                         first, second = first * rstd[:, None], second * rstd[:, None]
                         store_statistic(rstds, rstd, at, live)
-                    if weight is not None:
+                    if weight is not None and not GAIN_IN_TABLE:
                         first, second = first * first_gain, second * second_gain
                     if bias is not None:
                         first, second = first + first_offset, second + second_offset
@@ -346,7 +372,8 @@ def norm_rope_forward(
                         if table_head is not None:
                             first_cos, second_cos, first_sin, second_sin, turning = factors(
                                 cos, sin, table_batch, table_token, table_head, sample, row - start, positions, head,
-                                origin, ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, False, HALVES, N, HEADS, LANES)
+                                origin, None, ROTARY, DISTANCE, ENTRIES, STEP, ALL_TURN, BY_GATHER, False, HALVES,
+                                N, HEADS, LANES)
                         first, second = turned(first, second, first_cos, second_cos, first_sin, second_sin, turning,
                                                DISTANCE, BY_GATHER, HALVES, NORM)
                     store_heads(out + token * (N * D), D, first, second, head, origin, N, D, SPLIT)
@@ -354,19 +381,20 @@ def norm_rope_forward(
 
 # Backward is the transposed rotation, and then the norm's own backward.
 # For a weight and a bias, each task writes one float32 row of partial sums, and `column_sums` adds those up.
-# A gradient that is not wanted is None.
+# A gradient that is not wanted is None. As in the adaptive norms, rstd multiplies the incoming gradient, and x is
+# only centred, which saves a pass.
 
 
 @triton.jit
-def _normalised(source, x_head, means, rstds, token, head, origin, NORM: tl.constexpr, ACROSS: tl.constexpr,
-                N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
+def _saved(source, x_head, means, rstds, token, head, origin, NORM: tl.constexpr, ACROSS: tl.constexpr,
+           N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr):
+    """Returns the two pieces of x less its mean, and rstd."""
     first, second = load_heads(source, x_head, head, origin, N, D, SPLIT, HEADS, LANES)
     at, live = statistic_lanes(token, head, N, HEADS, ACROSS)
     if NORM == LAYER:
         mean = load_statistic(means, at, live)
         first, second = first - mean, second - mean
-    rstd = load_statistic(rstds, at, live)
-    return first * rstd, second * rstd, rstd
+    return first, second, load_statistic(rstds, at, live)
 
 
 @triton.jit
@@ -416,7 +444,7 @@ def norm_rope_backward(
     table_batch, table_token, table_head, batch, start, positions, origin,
     NORM: tl.constexpr, ACROSS: tl.constexpr, N: tl.constexpr, D: tl.constexpr, SPLIT: tl.constexpr,
     HEADS: tl.constexpr, LANES: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr,
-    STEP: tl.constexpr, BY_GATHER: tl.constexpr, STAGES: tl.constexpr,
+    STEP: tl.constexpr, ALL_TURN: tl.constexpr, BY_GATHER: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ):
     """It is tiled as `norm_rope_forward` is."""
     HALVES: tl.constexpr = SPLIT < D
@@ -460,8 +488,9 @@ def norm_rope_backward(
                 incoming = d_out + (sample * d_out_batch + row * d_out_token)
                 if cos is not None and table_head is None:
                     first_cos, second_cos, first_sin, second_sin, turning = factors(
-                        cos, sin, table_batch, table_token, None, sample, row - start, positions, 0, origin,
-                        ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, True, HALVES, N, HEADS, LANES)
+                        cos, sin, table_batch, table_token * TOKENS, table_token if TOKENS > 1 else None, sample,
+                        row - start, positions, 0, origin, None,
+                        ROTARY, DISTANCE, ENTRIES, STEP, ALL_TURN, BY_GATHER, True, HALVES, TOKENS, TOKENS, LANES)
 
                 # Sums that span several tiles take a sweep of their own, before the one that writes.
                 level_terms, slope_terms = zeros, zeros
@@ -475,21 +504,22 @@ def norm_rope_backward(
                             if table_head is not None:
                                 first_cos, second_cos, first_sin, second_sin, turning = factors(
                                     cos, sin, table_batch, table_token, table_head, sample, row - start, positions,
-                                    head, origin, ROTARY, DISTANCE, ENTRIES, STEP, BY_GATHER, True, HALVES,
-                                    N, HEADS, LANES)
+                                    head, origin, None, ROTARY, DISTANCE, ENTRIES, STEP, ALL_TURN, BY_GATHER, True,
+                                    HALVES, N, HEADS, LANES)
                             first, second = turned(first, second, first_cos, second_cos, first_sin, second_sin,
                                                    turning, DISTANCE, BY_GATHER, HALVES, NORM)
-                        if NORM is not None:
-                            first_x, second_x, rstd = _normalised(source, x_head, means, rstds, token, head, origin,
-                                                                  NORM, ACROSS, N, D, SPLIT, HEADS, LANES)
-                        if sweep == 1 and d_weight is not None:
-                            first_weight_sum, second_weight_sum = _added(
-                                first_weight_sum, second_weight_sum, first * first_x, second * second_x,
-                                d_weight, sums_at, head, origin, SPANS_TILES, N, D, SPLIT)
                         if sweep == 1 and d_bias is not None:
                             first_bias_sum, second_bias_sum = _added(
                                 first_bias_sum, second_bias_sum, first, second,
                                 d_bias, sums_at, head, origin, SPANS_TILES, N, D, SPLIT)
+                        if NORM is not None:
+                            first_x, second_x, rstd = _saved(source, x_head, means, rstds, token, head, origin,
+                                                             NORM, ACROSS, N, D, SPLIT, HEADS, LANES)
+                            first, second = first * rstd, second * rstd
+                        if sweep == 1 and d_weight is not None:
+                            first_weight_sum, second_weight_sum = _added(
+                                first_weight_sum, second_weight_sum, first * first_x, second * second_x,
+                                d_weight, sums_at, head, origin, SPANS_TILES, N, D, SPLIT)
                         if SPANS_TILES:
                             first_gain, second_gain = load_heads(weight, D, head, origin, N, D, SPLIT, HEADS, LANES)
                         if weight is not None:
@@ -507,9 +537,8 @@ def norm_rope_backward(
                                 if NORM == LAYER:
                                     mean_level = (level * (1.0 / COUNT))[:, None]
                                     first, second = first - mean_level, second - mean_level
-                                mean_slope = (slope * (1.0 / COUNT))[:, None]
-                                first = (first - first_x * mean_slope) * rstd
-                                second = (second - second_x * mean_slope) * rstd
+                                of_x = slope[:, None] * rstd * (rstd * (1.0 / COUNT))
+                                first, second = first - first_x * of_x, second - second_x * of_x
                             written = d_x + (sample * seq + first_row + done) * (N * D)
                             store_heads(written, D, first, second, head, origin, N, D, SPLIT)
 

@@ -1,5 +1,6 @@
 """Plans the launches of `norm_rope`, from how its operands appear to the kernels."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ from fused_ops.runtime.plans import Configured, LaunchContext
 from fused_ops.runtime.specs import AnyKernel
 from fused_ops.sizes import ceil_div, power_of_two_above, power_of_two_below
 
-_REVISION = 1
+_REVISION = 2
+_MOST_TOKENS = 8  # in a tile
 _Configured = Configured[HeadsProblem, HeadsConfig]
 
 
@@ -121,6 +123,28 @@ def turns(metas: Operands | BackwardInputs) -> bool:
     return metas.cos is not None and 0 not in metas.cos.shape
 
 
+def _joinable_tokens(metas: Operands | BackwardInputs, options: Options, context: LaunchContext) -> int:
+    """Returns how many neighbouring tokens can pass for one that has all their heads.
+
+    Each of an Ascend's instructions takes a while to start, so it gains from a tile that holds several tokens.
+    """
+    if not context.compiler.turns_by_gather(context.target) or is_across_heads(metas):
+        return 1
+    read = given(metas)
+    _, _, heads, width = metas.x.shape
+    streams = [name for name in ("d_out", *STREAMS) if name in read]
+    loaded = ["d_out"] if "d_out" in read and options.norm is None else streams
+    if any(strides_of(read[name], None)[1:] != (heads * width, width, 1) for name in loaded):
+        return 1
+    lengths = [read[name].shape[1] for name in streams]
+    if turns(metas):
+        (_, positions, table_heads, entries), strides = at_rank_4(metas.cos).shape, strides_of(metas.cos, None)
+        if table_heads > 1 or strides.token < entries * strides.column:
+            return 1
+        lengths += [options.start, positions]
+    return math.gcd(_MOST_TOKENS, *lengths)
+
+
 def _problem(
     metas: Operands | BackwardInputs, options: Options, wanted: Outputs, context: LaunchContext
 ) -> HeadsProblem:
@@ -146,39 +170,51 @@ def _problem(
         across=is_across_heads(metas),
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
         is_backward=bool(wanted),
+        joinable_tokens=_joinable_tokens(metas, options, context),
     )
 
 
 def _heads_of_a_tile(configured: _Configured, head_stride: int) -> int:
     problem, config = configured.problem, configured.config
     if configured.context.compiler.takes_any_tile_width:
-        heads = ceil_div(problem.heads, problem.tiles(config))
+        heads = problem.tokens_in_a_tile(config) * ceil_div(problem.heads, problem.tiles(config))
     else:
         heads = min(power_of_two_below(config.block_heads), power_of_two_above(problem.heads))
     return rows_within_int32(max(heads, problem.least_tile.rows), head_stride)
 
 
-def _stride_arguments(name: str, strides: Strides, width: int) -> dict[str, Argument]:
+def _stride_arguments(name: str, strides: Strides, width: int, joined: int) -> dict[str, Argument]:
     head = None if strides.head == width else strides.head
-    return {f"{name}_batch": strides.batch, f"{name}_token": strides.token, f"{name}_head": head}
+    return {f"{name}_batch": strides.batch, f"{name}_token": joined * strides.token, f"{name}_head": head}
 
 
-def _table_arguments(table: Meta | None, copy: Copy | None, options: Options, width: int) -> dict[str, Argument]:
+def _table_arguments(
+    table: Meta | None, copy: Copy | None, options: Options, problem: HeadsProblem, lanes: int, joined: int
+) -> dict[str, Argument]:
     if table is None:
         absent = {"table_batch": 0, "table_token": 0, "table_head": None, "start": 0, "positions": 0}
-        return absent | {"ROTARY": 0, "DISTANCE": 0, "ENTRIES": 0, "STEP": 1}
+        return absent | {"ROTARY": 0, "DISTANCE": 0, "ENTRIES": 0, "STEP": 1, "ALL_TURN": False}
     (_, positions, heads, entries), strides = at_rank_4(table).shape, strides_of(table, copy)
+    rotary = options.rotary_dim or problem.width
     return {
         "table_batch": strides.batch,
         "table_token": strides.token,
         "table_head": strides.head if heads > 1 else None,
-        "start": options.start,
-        "positions": positions,
-        "ROTARY": options.rotary_dim or width,
-        "DISTANCE": 1 if options.interleaved else (options.rotary_dim or width) // 2,
+        "start": options.start // joined,
+        "positions": positions // joined,
+        "ROTARY": rotary,
+        "DISTANCE": 1 if options.interleaved else rotary // 2,
         "ENTRIES": entries,
         "STEP": strides.column,
+        "ALL_TURN": options.start == 0 and positions >= problem.tokens and rotary == problem.pieces * lanes,
     }
+
+
+def _can_put_gain_in_table(read: Mapping[str, Meta], problem: HeadsProblem) -> bool:
+    """Returns whether all heads share their weight and their row of the table, and no bias comes between those."""
+    has_weights = all(weight in read for stream, weight in zip(STREAMS, WEIGHTS, strict=True) if stream in read)
+    has_shared_rows = "cos" in read and at_rank_4(read["cos"]).shape[2] == 1
+    return has_weights and has_shared_rows and not problem.across and read.keys().isdisjoint(BIASES)
 
 
 def _plan_tiles(configured: _Configured, read: Mapping[str, Meta], wanted: Outputs, options: Options) -> RowPlan:
@@ -186,18 +222,20 @@ def _plan_tiles(configured: _Configured, read: Mapping[str, Meta], wanted: Outpu
     only_sizes = STREAMS if wanted and options.norm is None else ()
     copies = copies_for({name: meta for name, meta in read.items() if name not in only_sizes}, context.backend)
     strides = {name: strides_of(read[name], copies.get(name)) for name in ("d_out", *STREAMS, "cos") if name in read}
-    arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem.width)
+    lanes, joined = problem.lanes(context.compiler.takes_any_tile_width), problem.tokens_in_a_tile(configured.config)
+    by_gather = context.compiler.turns_by_gather(context.target)
+    arguments = _table_arguments(read.get("cos"), copies.get("cos"), options, problem, lanes, joined)
     if wanted:
-        arguments |= _stride_arguments("d_out", strides["d_out"], problem.width)
+        arguments |= _stride_arguments("d_out", strides["d_out"], problem.width, joined)
 
     tasks, partial_rows = 0, {}
     for prefix, name, weight, bias in zip(("lead", "last"), STREAMS, WEIGHTS, BIASES, strict=True):
-        seq, own = (read[name].shape[1], strides[name]) if name in read else (0, Strides(0, 0, 0, 0))
+        seq, own = (read[name].shape[1] // joined, strides[name]) if name in read else (0, Strides(0, 0, 0, 0))
         is_visited = not wanted or not wanted.keys().isdisjoint((name, weight, bias))
         tokens = seq if is_visited else 0
         chunk_rows = rows_in_a_chunk(configured, tokens, lanes=problem.batch)  # all the programs share each stream
         chunks = ceil_div(tokens, chunk_rows)
-        arguments |= _stride_arguments(f"{prefix}_x", own, problem.width)
+        arguments |= _stride_arguments(f"{prefix}_x", own, problem.width, joined)
         arguments |= {f"{prefix}_seq": seq, f"{prefix}_chunks": chunks, f"{prefix}_chunk_rows": chunk_rows}
         partial_rows[weight] = partial_rows[bias] = problem.batch * chunks
         tasks += problem.batch * chunks
@@ -206,17 +244,19 @@ def _plan_tiles(configured: _Configured, read: Mapping[str, Meta], wanted: Outpu
         "origin": 0 if context.backend.needs_run_time_origin(context.target) else None,
         "NORM": options.norm,
         "ACROSS": problem.across,
-        "N": problem.heads,
+        "N": joined * problem.heads,
         "D": problem.width,
         "SPLIT": problem.split,
         "HEADS": _heads_of_a_tile(configured, max(one.head for one in strides.values())),
-        "LANES": problem.lanes(context.compiler.takes_any_tile_width),
-        "BY_GATHER": context.compiler.turns_by_gather(context.target),
+        "LANES": lanes,
+        "BY_GATHER": by_gather,
+        "TOKENS": joined,
         "STAGES": configured.config.num_stages,
     }
     if not wanted:
         one_token = configured.has_a_program_for_each(tasks) and configured.config.rows_per_program == 1
         arguments |= {"eps": options.eps, "ONE_TOKEN": one_token}
+        arguments["GAIN_IN_TABLE"] = by_gather and _can_put_gain_in_table(read, problem)
     reductions = {
         name: Reduction(Partials(groups=1, terms=partial_rows[name], width=gradient.shape[0]), gradient)
         for name, gradient in wanted.items()
