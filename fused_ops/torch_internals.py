@@ -420,6 +420,11 @@ def breaking_at(functions: Iterable[types.FunctionType]) -> Iterator[None]:
 # Autograd and optimizers
 
 
+def fused_adamw() -> Callable[..., None]:
+    """Returns the function behind torch's fused AdamW, which the command times as a peer."""
+    return torch._fused_adamw_
+
+
 def next_node_number() -> int:
     """Returns the number that autograd will give to the next node that this thread makes."""
     return torch._C._autograd._get_sequence_nr()

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import fused_ops
+from fused_ops import torch_internals
 from fused_ops.checks import dtype_name
 from fused_ops.ops.list_norms.configs import CHUNK_SQUARES, TOTAL_SQUARES
 from fused_ops.optim.adam.configs import UPDATE
@@ -238,8 +239,8 @@ class AdamTrial(ListTrial):
             return self._torch_step(self.lists, _STEP, fused=True)
         lists = [self.lists.get(name, []) for name in ("params", "grads", *_STATE)]
         settings = {"lr": _LR, "beta1": _BETAS[0], "beta2": _BETAS[1], "weight_decay": _DECAY, "eps": _EPS}
-        amsgrad = "max_exp_avg_sqs" in self.lists
-        return functools.partial(torch._fused_adamw_, *lists, self.steps, **settings, amsgrad=amsgrad, maximize=False)
+        switches = {"amsgrad": "max_exp_avg_sqs" in self.lists, "maximize": False}
+        return functools.partial(torch_internals.fused_adamw(), *lists, self.steps, **settings, **switches)
 
     def _npu_step(self) -> Callable[[], object]:
         entries = list(zip(*self.lists.values(), strict=True))

@@ -119,6 +119,8 @@ class Tracer:
                 call.mark.findings[self._obstacles[code]] = None
             return torch_internals.untraced(with_callees=self._untraced[code])
         if torch_internals.is_never_traced(code):
+            if code.co_name == "forward":  # Newer torch traces that of its own layers after all, if they have hooks.
+                return torch_internals.untraced(with_callees=False)
             return self._convert(frame, *of_dynamo)
         hooks = self._hooks_of(call.block)
         by_code = {function.__code__: with_callees for function, with_callees in hooks.items()}

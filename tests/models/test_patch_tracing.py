@@ -527,7 +527,7 @@ def test_an_empty_batch_runs_as_in_eager():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_model_may_hold_a_scripted_module():
     model = own.Denoiser()
-    model.embedding = torch.jit.script(nn.Linear(2, 2))
+    model.embedding = trace(nn.Linear(2, 2), torch.ones(2))
     assert fused_ops.patch(model).patched == ["blocks.0", "blocks.1"]
     pipeline = types.SimpleNamespace(components={"transformer": model, "scorer": model.embedding})
     assert fused_ops.patch(pipeline).patched == ["transformer.blocks.0", "transformer.blocks.1"]

@@ -525,3 +525,11 @@ def test_a_dict_has_a_new_version_after_each_kind_of_change():
             assert internals.versions_of_dicts(dicts) == before
             change(owner)
             assert internals.versions_of_dicts(dicts)[place] != before[place]
+
+
+def test_fused_adamw_takes_a_step():
+    param = torch.zeros(3)
+    lists = [[param], [torch.ones(3)], [torch.zeros(3)], [torch.zeros(3)], [], [torch.ones(())]]
+    settings = {"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "eps": 1e-8}
+    internals.fused_adamw()(*lists, **settings, amsgrad=False, maximize=False)
+    torch.testing.assert_close(param, torch.full((3,), -0.5))
