@@ -1,16 +1,20 @@
 """Matrix products for a CPU on which torch has no fast bfloat16 ones.
 
 With AVX2, the product that gives a linear layer's input gradient is over a hundred times slower in bfloat16 than in
-float32, and one step of a model would take over twenty minutes on two cores.
+float32, and one step of a model would take over twenty minutes on two cores. Attention's backward has the same fault.
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from fused_ops_autotune.terminal import say
 from torch import Tensor
+
+_ATTENTION_BACKWARD = "_scaled_dot_product_flash_attention_for_cpu_backward"
 
 
 def are_needed(device: torch.device) -> bool:
@@ -47,6 +51,16 @@ def _addmm_(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alph
     return _addmm(total, left, right, beta=beta, alpha=alpha, out=total)
 
 
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
+
+
+def _attention_backward(kernel: Any, keys: Any, d_out: Tensor, *others: Any, **options: Any) -> tuple[Tensor, ...]:
+    options = {name: _widened(value) for name, value in options.items()}
+    gradients = kernel.call_boxed(keys, _widened(d_out), *map(_widened, others), **options)
+    return tuple(one.to(d_out.dtype) for one in gradients)
+
+
 @contextlib.contextmanager
 def in_use() -> Iterator[None]:
     """Replaces the CPU kernels of torch's own operators, so that the models and their graphs stay as they are."""
@@ -57,6 +71,9 @@ def in_use() -> Iterator[None]:
             library.impl(f"mm{overload}", _mm, "CPU")
             library.impl(f"addmm{overload}", _addmm, "CPU")
         library.impl("addmm_", _addmm_, "CPU")
+        if hasattr(torch.library, "get_kernel"):  # Before torch 2.9, a kernel that is replaced cannot be called.
+            kernel = torch.library.get_kernel(f"aten::{_ATTENTION_BACKWARD}", "CPU")
+            library.impl(_ATTENTION_BACKWARD, functools.partial(_attention_backward, kernel), "CPU", with_keyset=True)
     try:
         yield
     finally:

@@ -49,3 +49,14 @@ def test_a_product_in_place_is_widened_under_autocast_too():
     left, right = torch.tensor([[256.0, 1.0]]).bfloat16(), torch.ones(2, 1, dtype=torch.bfloat16)
     with float32_products.in_use(), torch.autocast("cpu", torch.bfloat16):
         assert torch.full((1, 1), -256.0, dtype=torch.bfloat16).addmm_(left, right).item() == 1
+
+
+def test_attentions_gradients_are_rounded_once():
+    operands = [torch.randn(1, 2, 40, 16).bfloat16().requires_grad_() for _ in range(3)]
+    out = torch.nn.functional.scaled_dot_product_attention(*operands)
+    d_out, node = torch.randn_like(out), out.grad_fn
+    saved = [one.detach().float() for one in (d_out, *operands, out, node._saved_logsumexp)]
+    expected = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*saved, 0.0, False)
+    with float32_products.in_use():
+        gradients = torch.autograd.grad(out, operands, d_out)
+    torch.testing.assert_close(gradients, [one.bfloat16() for one in expected], rtol=0, atol=0)
