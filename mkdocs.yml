@@ -45,4 +45,5 @@ nav:
       - CONTRIBUTING.md
       - docs/architecture.md
       - docs/testing.md
+      - docs/audit.md
   - CHANGELOG.md

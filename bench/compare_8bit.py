@@ -3,6 +3,10 @@
     python bench/compare_8bit.py DIR
 
 Saves 8bit.json and 8bit.png. `fused-ops bench --op adam8` compares their speed.
+
+Step sizes are those of the last 100 of 6,000 steps, on 16,384 elements with random gradients. At step 500, the
+gradients of every second element shrink a hundredfold. The loss is that of the example's DiT, as the mean of the last
+200 of 1,000 steps on batches of 32.
 """
 
 import argparse

@@ -4,8 +4,16 @@
 #   bench/measure_device.sh DIR [STAGE...]
 #
 # With no stage named, `check`, `speed` and `peers` run, most valuable first. Each ends within nine minutes, so each
-# can be a command of its own, and leaves usable results if it is cut short. The other stages are parts of those.
-# DIR gets log.txt, the tuned table, and a results file for each benchmark. docs/benchmarking.md has the variables.
+# can be a command of its own, and leaves usable results if it is cut short. These stages are parts of those:
+# `tests`, `training`, `sanitizer`, `tune`, `rows`, `lists`, `models` and `budgets`. Without diffusers, the model is
+# dit-blocks, and the tests of models are left out.
+# DIR gets log.txt, the tuned table, and a results file for each benchmark.
+#
+#   STAGE_SECONDS  The time limit of each stage. The default is 500.
+#   PYTHON         The interpreter. The default is python3.
+#   KEPT_TABLES    Where a copy of the tuned table is kept, for a later run with an empty DIR. The default is
+#                  build/tuned. Delete it to tune afresh.
+#   REHEARSE=1     Runs a small part of each stage, without an accelerator.
 set -uo pipefail
 default_stages=(check speed peers)
 all_stages=("${default_stages[@]}" tests training sanitizer tune rows lists models budgets)

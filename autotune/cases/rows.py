@@ -63,11 +63,13 @@ def own_kernel(case: Case) -> list[str]:
 class RowFamily(Family):
     kind: ClassVar[str] = "rows"
 
-    oracles: Mapping[str, Oracle]  # by the name of the public function
-    workloads: Mapping[str, Shape]
+    # By the public function's name: the expression that a model would have, with that function's arguments. It is also
+    # the peer `eager`.
+    oracles: Mapping[str, Oracle]
+    workloads: Mapping[str, Shape]  # by the model's name
     # Takes a label, a shape, a dtype, and whether to include the operators and options that such a model does not use.
     cases_at: Callable[[str, Shape, str, bool], list[Case]]
-    operands: Callable[[Case, Random], Tensors]
+    operands: Callable[[Case, Random], Tensors]  # makes a case's tensors
     # Makes a call's arguments from the operands, which hold only those tokens of each sample.
     arguments: Callable[[Case, Tensors, slice], Arguments] = lambda case, operands, tokens: dict(operands)
     kernels: Callable[[Case], list[str]] = own_kernel  # that a case is there to check and tune

@@ -1,6 +1,6 @@
 """Asks Huawei's timing model, which comes with Triton-Ascend 3.6, how long a launch would take on an Atlas A2.
 
-It prices the operations in one program's TTIR. Its answers are estimates, and docs/ascend.md says what they leave out.
+It prices the operations in one program's TTIR. Its answers are estimates, and docs/audit.md says what they leave out.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Finds the best config for one kernel on one case."""
+"""Finds the best config for one kernel on one case.
+
+On an accelerator, the candidates compile in parallel. The default goes through the same steps, as a control. On a CPU,
+candidates are checked at a small size, and the winner again at full size.
+"""
 
 import contextlib
 import dataclasses

@@ -2,6 +2,10 @@
 
 `kernel[grid](...)` binds and specialises every argument on every launch, which takes longer than a small kernel runs.
 A call's arguments are fixed but for its pointers, so only those are looked at here.
+
+This relies on Triton's internals, so only the releases in `DIRECT_RELEASES` get it. Others, and Ascend, get the
+ordinary call. So does every launch while Triton has a launch hook (as under a profiler), debugging or instrumentation
+on. To add a release, name it there, and make CI run tests/ptx/test_launch.py on it.
 """
 
 from collections.abc import Hashable

@@ -20,7 +20,7 @@ from hivm.shipped import WORKLOADS
 
 BASELINE = Path(__file__).with_name("counts") / f"{RELEASE}.json"
 ADVICE = "if the change is meant: make tables"
-# docs/ascend.md says why this cannot be met.
+# docs/audit.md says why this cannot be met.
 MISSED_AIMS = {"gated_residual_ada_layer_norm backward flux2 bfloat16": ["traffic"]}
 if RELEASE == MAIN_RELEASE:
     pytestmark = pytest.mark.every_part

@@ -26,7 +26,7 @@ pytestmark = [
 
 BASELINE = Path(__file__).with_name("estimates.json")
 ADVICE = "if the change is meant: make tables"
-# docs/ascend.md says why these are not met.
+# docs/audit.md says why these are not met.
 MISSED_AIMS = {
     "ada_layer_norm": ["flux-text"],
     "ada_layer_norm backward": ["flux-text", "dit-xl", "sana", "sd3.5", "flux1", "cogvideox", "wan-1.3b"],

@@ -1,6 +1,18 @@
 """The kernels compiled to vector code for this machine's CPU, and run on torch's threads.
 
-A kernel passes through `trace`, `parse`, `plan`, `emit` and `binaries`. `compiled` puts those steps together.
+No operator is written in C. `compiled` takes a Triton kernel through these modules:
+
+1. `trace` runs Triton's front end, which gives TTIR, its hardware-independent form. `rounding` and `math` replace the
+   kernels' helpers of those names with cheaper ones.
+2. `parse` reads that text into a graph of operations.
+3. `narrow_tiles` transposes tall tiles whose rows are too short to fill vectors.
+4. `plan` groups the operations into loops over lanes. `addresses` turns addresses into strides, and masks into counts.
+5. `emit` writes C, the same for every instruction set. `formulas` has each operation, and vectors.h the vector types.
+6. `binaries` builds the C, and keeps it on disk.
+
+A loop takes 32 lanes at a time, and prefetches the next tile. A tile whose lanes are strided in memory is first copied
+into rows. An operation that the translator does not know is an error that names it. To add one, give it a line in
+`formulas`, and a kernel in tests/cpu/little_kernels.py, which is then compared with the interpreter.
 """
 
 import functools
