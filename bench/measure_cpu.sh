@@ -21,11 +21,11 @@ measure() {
   case $result in
     rows) bench --kind rows --plot "$out/rows.png" ;;
     float16 | float32) bench --kind rows --workload flux1 --dtype "$result" ;;
-    transposed) bench --shapes bench/transposed_shapes.json ;;
-    head-sizes) bench --shapes bench/head_shapes.json ;;
+    sweep) bench --sweep ;;
     default-allocator) THP_MEM_ALLOC_ENABLE=0 bench --op ada_layer_norm --workload sd3.5 ;;
     lists) bench --kind lists --workload dit-xl --no-compile ;;
-    flux1) bench --model flux1 --blocks 2 ;;
+    flux1) bench --model flux1 --no-compile ;;
+    dit-xl) bench --model dit-xl ;;
     flux1-budgets | wan-1.3b-budgets) bench --model "${result%-budgets}" --budgets --plot "$out/$result.png" ;;
     tracing) "$python" -m pytest -q bench/test_patch_overhead.py --figures "$out/tracing.json" ;;
     memory) bench --model dit-xl --blocks 28 --memory ;;
@@ -37,8 +37,8 @@ measure() {
   esac
 }
 
-all=(rows float16 float32 transposed head-sizes default-allocator lists flux1 flux1-budgets wan-1.3b-budgets
-  tracing memory host 8bit streams error-ratios)
+all=(flux1-budgets wan-1.3b-budgets flux1 dit-xl tracing rows float16 float32 default-allocator lists sweep host
+  memory 8bit streams error-ratios)
 results=("${@:2}")
 [ $# -gt 1 ] || results=("${all[@]}")
 for result in "${results[@]}"; do measure; done

@@ -2,6 +2,7 @@
 
 With AVX2, the product that gives a linear layer's input gradient is over a hundred times slower in bfloat16 than in
 float32, and one step of a model would take over twenty minutes on two cores. Attention's backward has the same fault.
+With AVX-512 that lacks the bfloat16 instructions, every product is five times slower.
 """
 
 import contextlib
@@ -14,11 +15,13 @@ import torch
 from fused_ops_autotune.terminal import say
 from torch import Tensor
 
+from fused_ops.backends.cpu import toolchain
+
 _ATTENTION_BACKWARD = "_scaled_dot_product_flash_attention_for_cpu_backward"
 
 
 def are_needed(device: torch.device) -> bool:
-    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return device.type == "cpu" and toolchain.instruction_set() != "avx512-bf16"
 
 
 def _widened_product(left: Tensor, right: Tensor) -> Tensor:
