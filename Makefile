@@ -91,13 +91,13 @@ bench: $(DEV)/ready
 audit: ci/audit-gpu ci/audit-cpu ci/audit-ascend
 
 FIT_TABLE := $(ASCEND)/bin/python -m fused_ops_autotune.tuning.shipped_tables
-SAVE_COUNTS := -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py tests/hivm/test_estimates.py
+SAVE_COUNTS := -m pytest -q --hivm --update-baseline tests/hivm/test_counts.py
 # After a kernel's revision is raised, or a workload is added. The first table serves every Ascend 910.
 tables: OLD_COMPILERS := $(NPU_IRS)
 tables: $(ASCEND_READY) $(NPU_IRS:%=.venvs/npu-ir-%/ready)
 	$(FIT_TABLE) Ascend910B2 $(OLD_ASCEND)/bin/python $(foreach version,$(NPU_IRS),$(call bishengir,$(version)))
 	$(FIT_TABLE) Ascend950PR $(OLD_ASCEND)/bin/python $(call bishengir,1.2.0)
-	$(ASCEND)/bin/python $(SAVE_COUNTS)
+	$(ASCEND)/bin/python $(SAVE_COUNTS) tests/hivm/test_estimates.py
 	$(call on_old_ascend,$(SAVE_COUNTS))
 
 # Each core takes whole parts. So no part starts workers, or lets idle threads spin on the other's core. Inductor is
@@ -134,7 +134,7 @@ ci/graphs: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) tests/models tests/trainers $(addprefix --ignore=,$(PATCH_TESTS))
 
 ci/tools: $(DEV)/ready $(NPU_WHEELS)/ready
-	NPU_WHEELS=$(abspath $(NPU_WHEELS)) $(DEV)/bin/python $(PYTEST) tests/tools
+	NPU_WHEELS=$(abspath $(NPU_WHEELS)) $(DEV)/bin/python $(PYTEST) tests/tools -m "not slow and not compilers"
 
 ci/integration: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
@@ -196,7 +196,7 @@ ci/ascend: $(ASCEND_READY)
 HIVM_TESTS := --hivm tests/hivm $(if $(FULL),tests/operators tests/optimizers)
 ci/hivm: $(ASCEND_READY)
 	$(ASCEND)/bin/python $(PYTEST) $(HIVM_TESTS) $(call part,2-6/6)
-	$(call on_old_ascend,$(PYTEST) $(HIVM_TESTS) $(call part,1/6))
+	$(call on_old_ascend,$(PYTEST) $(HIVM_TESTS) --ignore=tests/hivm/test_estimates.py $(call part,1/6))
 
 # ---- The audit: one process for each compiler, and .ci/audit.py says which targets and launches that gets ----
 

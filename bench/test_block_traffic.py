@@ -7,6 +7,7 @@ import contextlib
 import functools
 from typing import NamedTuple
 
+import diffusers.models.transformers
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,8 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import fused_ops
 
-diffusers = pytest.importorskip("diffusers")
-MODELS = pytest.importorskip("diffusers.models.transformers")
+MODELS = diffusers.models.transformers
 HEAD = 128
 MOST_STREAMS, MOST_UNDER_AUTOCAST = 90, 100
 HEAVY = ("mm", "addmm", "bmm", "_scaled_dot_product")

@@ -13,8 +13,6 @@ from fused_ops_autotune.benchmarking import models
 
 import fused_ops
 
-pytest.importorskip("diffusers")
-
 
 def step_of(model):
     inputs = models.tiny_flux_inputs()

@@ -28,7 +28,8 @@ def resized(case: Case, batch: int, tokens: int) -> Case:
     """Resizes a row operator's case. It keeps the widths, and with them the tiles, and each stream keeps its share."""
     before = joined_shape(case)[1]
     shapes = tuple((batch, max(1, seq * tokens // before), *widths) for _, seq, *widths in case.shapes)
-    settings = tuple((name, min(value, tokens // 4) if name == "start" else value) for name, value in case.settings)
+    most_unturned = (tokens + 1) // 4  # not 0 from three tokens on, since a `start` of 0 compiles to other code
+    settings = tuple((name, min(value, most_unturned) if name == "start" else value) for name, value in case.settings)
     return dataclasses.replace(case, shapes=shapes, settings=settings)
 
 

@@ -15,22 +15,19 @@ HAS_MODEL = not triton_version().startswith("3.2.")
 ATLAS = chip("Ascend910B2")
 
 
-@pytest.mark.skipif(not HAS_MODEL, reason="the model came with Triton-Ascend 3.6")
-def test_a_table_is_fitted_for_recorded_shapes(tmp_path):
+def test_a_table_is_fitted_for_recorded_shapes_or_the_error_names_the_release_that_can(tmp_path):
     call = {"op": "ada_rms_norm", "shape": [1, 4800, 3584], "operands": {"x": "bfloat16", "scale": "bfloat16"}}
     (path := tmp_path / "shapes.json").write_text(json.dumps({"format_version": 1, "calls": [call]}))
+    if not HAS_MODEL:
+        with pytest.raises(MissingCompiler, match=r"Triton-Ascend 3\.6"):
+            tune(shapes=path, target=ATLAS.name)
+        return
     forward, backward = tune(shapes=path, target=ATLAS.name)
     assert forward.best_estimate < forward.default_estimate
     assert backward.best_estimate < backward.default_estimate
     for case, fitted in zip(shape_files.read(path), (forward, backward), strict=True):
         launch = next(plan.report for plan, _ in jobs_of(case, ATLAS) if plan.kernel.name == fitted.kernel)
         assert (launch.config_source, launch.config) == ("user", fitted.best)
-
-
-@pytest.mark.skipif(HAS_MODEL, reason="it is about the releases that have no model")
-def test_fitting_says_which_release_it_needs():
-    with pytest.raises(MissingCompiler, match=r"Triton-Ascend 3\.6"):
-        tune(op="modulate", shape="1x64x64", target=ATLAS.name)
 
 
 def test_the_audit_puts_each_estimate_beside_its_floor(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Estimates by Huawei's timing model, for every workload. They are not speeds.
 
-A row workload must meet its aim, and no estimate may be worse than in estimates.json.
+A row workload must meet its aim, and no estimate may be worse than in estimates.json. The model came with
+Triton-Ascend 3.6, so the Makefile gives this file to no older release.
 """
 
 import json
@@ -15,14 +16,10 @@ from fused_ops_autotune.compilers.counts import vector_counts
 from fused_ops_autotune.compilers.jobs import jobs_of
 
 import fused_ops
-from fused_ops.runtime.tuned_tables import triton_version
 from hivm.atlas import ATLAS
 from hivm.shipped import WORKLOADS
 
-pytestmark = [
-    pytest.mark.skipif(triton_version().startswith("3.2."), reason="the model came with Triton-Ascend 3.6"),
-    pytest.mark.every_part,
-]
+pytestmark = pytest.mark.every_part
 
 BASELINE = Path(__file__).with_name("estimates.json")
 ADVICE = "if the change is meant: make tables"

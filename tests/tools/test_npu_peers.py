@@ -30,7 +30,7 @@ from fused_ops_autotune.cases.modulation import ROW_NORMS, row_case
 import fused_ops
 
 WHEELS = Path(os.environ.get("NPU_WHEELS", ""))
-pytestmark = pytest.mark.skipif(not WHEELS.name, reason="needs Huawei's wheels, which `make ci/tools` unpacks")
+pytestmark = pytest.mark.npu_wheels
 CPU = torch.device("cpu")
 
 
