@@ -102,7 +102,8 @@ def _traced(eps: float | Node) -> object:
 def _kind_of(match: HeadsMatch) -> tuple[object, ...]:
     """Returns what two streams must share."""
     x, weight, bias = match.streams[0]
-    is_across = weight is not None and not are_surely_equal(weight.shape, x.shape[-1:])
+    # The norm has fitted the weight to one head or to all, so the traced sizes tell which.
+    is_across = weight is not None and not same_shape(weight.shape, x.shape[-1:])
     return match.norm, _traced(match.eps), x.dtype, weight is None, bias is None, is_across
 
 

@@ -351,7 +351,9 @@ def test_the_time_outside_leaves_out_each_product_once(monkeypatch):
     assert seconds == pytest.approx(-attention.cpu_time_total / 1e6)
 
 
-def test_model_memory(tmp_path):
+def test_model_memory(tmp_path, monkeypatch):
+    # On some CPUs, oneDNN's bfloat16 products take a float32 copy of their result, which one block would not hide.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert (
         command("bench", "--model", "dit-blocks", "--blocks", 1, "--memory", "--json", tmp_path / "m.json").exit_code
         == 0

@@ -85,10 +85,11 @@ def test_the_worst_come_first_in_80_columns_and_are_saved(tmp_path, monkeypatch)
     assert printed == [f"{ratio:.2f}" for ratio in ratios[:4]]
 
 
-@pytest.mark.parametrize("name", ["modulate", "linear"])
-def test_a_wrong_result_fails_the_sweep(monkeypatch, name):
+@pytest.mark.parametrize(("name", "factor"), [("modulate", 1.001), ("linear", 1.02)])
+def test_a_wrong_result_fails_the_sweep(monkeypatch, name, factor):
+    """On some machines `linear` runs in bfloat16, in which a factor of 1.001 would change nothing."""
     right = getattr(fused_ops, name)
-    monkeypatch.setattr(fused_ops, name, lambda **arguments: right(**arguments) * 1.001)
+    monkeypatch.setattr(fused_ops, name, lambda **arguments: right(**arguments) * factor)
     result = command("--sweep", "--op", name, "--size", "tiny", "--interface", "eager")
     assert (result.exit_code, unwrapped(result.output).count("INACCURATE")) == (1, 2)
 
