@@ -28,7 +28,10 @@ endif
 export TURN
 # Every test runs on the development stack. Each other stack repeats a part of them, or with FULL=1 all.
 part = --part $(if $(FULL),1/1,$(1)) --turn $(TURN)
-# One of the older compilers has its turn, or with FULL=1 all. It stays for 27 turns, and so meets every part and share.
+# A share takes one of N parts. `make ci`, which has only one machine, cuts it into twice as many.
+SHARE_EVERY := 1
+share = $(call part,$(1)/$(shell echo $$(($(2) * $(SHARE_EVERY)))))
+# One of the older compilers has its turn, or with FULL=1 all. It stays for 27 turns, so that it meets every share.
 OLD_COMPILERS := $(if $(FULL),$(NPU_IRS),$(word $(shell echo $$(($(TURN) / 27 % 3 + 1))),$(NPU_IRS)))
 ASCEND_READY := $(OLD_COMPILERS:%=.venvs/npu-ir-%/ready) $(OLD_ASCEND)/ready $(ASCEND)/ready
 # Runs OLD_ASCEND's Python with each of those compilers, whose version is then `$$version`.
@@ -56,8 +59,8 @@ VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.
 
 # All of CI, both for `make ci` and for GitHub's workflow. After `lint`, the longest come first, so that the two cores
 # finish together.
-CI_PARTS := lint ci/patch ci/ptx ci/hivm ci/tools ci/integration ci/graphs test ci/oldest ci/newest ci/old-diffusers \
-  ci/ascend ci/counts ci/compilers ci/audit-ascend ci/other-tritons ci/install ci/audit-gpu ci/audit-cpu docs \
+CI_PARTS := lint ci/patch ci/ptx ci/counts test ci/tools ci/graphs ci/hivm ci/integration ci/compilers ci/newest \
+  ci/old-diffusers ci/audit-gpu ci/oldest ci/audit-cpu ci/ascend ci/audit-ascend ci/other-tritons ci/install docs \
   $(if $(FULL),ci/slow)
 
 .PHONY: run test lint docs bench audit tables ci ci/list $(CI_PARTS) ci/slow
@@ -102,7 +105,7 @@ tables: $(ASCEND_READY) $(NPU_IRS:%=.venvs/npu-ir-%/ready)
 
 # Each core takes whole parts. So no part starts workers, or lets idle threads spin on the other's core. Inductor is
 # also told that the C++ compiler works, which each process would otherwise find out by starting several more.
-TWO_AT_A_TIME := --jobs=2 --keep-going --output-sync --no-print-directory IN_CI=1 WORKERS=0 AUDIT_EVERY=3 \
+TWO_AT_A_TIME := --jobs=2 --keep-going --output-sync --no-print-directory IN_CI=1 WORKERS=0 SHARE_EVERY=2 AUDIT_EVERY=4 \
   OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
 # In this order, one core installs what needs no lock while the other makes the development environment.
 ALL_READY := $(DEV)/ready $(OLD_TRITON)/ready $(WINDOWS_TRITON)/ready $(OLD_DIFFUSERS)/ready $(ASCEND_READY) \
@@ -140,7 +143,8 @@ ci/integration: $(DEV)/ready
 	$(DEV)/bin/python $(PYTEST) $(addprefix --ignore=,$(INTEGRATION)) -m "integration and not compilers"
 
 ci/ptx: $(DEV)/ready
-	$(call ptx_pytest,$(DEV)) tests/ptx tests/operators tests/optimizers
+	$(call ptx_pytest,$(DEV)) tests/ptx
+	$(call ptx_pytest,$(DEV)) tests/operators tests/optimizers $(call share,1,1)
 
 # Needs the packages that .ci/install_compilers.sh names.
 ci/compilers: $(DEV)/ready
@@ -165,25 +169,25 @@ ci/slow: $(DEV)/ready $(ASCEND_READY) .venvs/npu-ir-1.2.0/ready
 ci/oldest: export CONDA_PREFIX := $(abspath $(OLDEST))
 ci/oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/fused-ops check
-	TORCHINDUCTOR_VEC_ISA_OK=0 $(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,2/4)
+	TORCHINDUCTOR_VEC_ISA_OK=0 $(OLDEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call share,2,4)
 	$(OLDEST)/bin/python -m pytest -q tests/models/test_patch_families.py tests/models/test_patch_attention.py \
 	  -k '(every_site or layerwise) and flux and not flux2'
 
 ci/newest: $(NEWEST)/ready
 	$(NEWEST)/bin/fused-ops check
-	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call part,1/4)
+	$(NEWEST)/bin/python $(PYTEST) $(VERSION_TESTS) $(call share,1,4)
 	$(call ptx_pytest,$(NEWEST)) $(LAUNCH_TESTS)
 
 # The oldest Triton that has a direct launch, and the newest that triton-windows has.
 ci/other-tritons: $(DEV)/ready $(OLD_TRITON)/ready $(WINDOWS_TRITON)/ready
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call part,3/6)
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(DEV)/bin/python $(PYTEST) $(KERNEL_TESTS) $(call share,3,6)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(call ptx_pytest,$(DEV)) $(LAUNCH_TESTS)
 	PYTHONPATH=$(abspath $(WINDOWS_TRITON)) $(call ptx_pytest,$(DEV)) $(LAUNCH_TESTS)
 
 # The newest huggingface-hub registers a pytest plugin that the old one lacks.
 ci/old-diffusers: $(DEV)/ready $(OLD_DIFFUSERS)/ready
 	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python $(PYTEST) -p no:huggingface_hub $(DIFFUSERS_TESTS) \
-	  -m "not integration" $(call part,1/4)
+	  -m "not integration" $(call share,1,4)
 	PYTHONPATH=$(abspath $(OLD_DIFFUSERS)) $(DEV)/bin/python -m pytest -q -p no:huggingface_hub bench/test_block_traffic.py
 
 ci/ascend: $(ASCEND_READY)

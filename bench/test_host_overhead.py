@@ -44,12 +44,14 @@ class Training:
         self.addresses.append(np.array([grad.data_ptr() for grad in grads]))
 
 
+@pytest.mark.only_timed
 def test_optimizer_step(report):
     training = Training(1160)
     figure = ratio(training.ours.step, training.theirs.step, 5, rounds=41)
     report("AdamW.step() on 1,160 tensors / torch's fused", figure, "at most 0.75")
 
 
+@pytest.mark.only_timed
 def test_optimizer_step_with_fresh_gradients(report):
     training, rounds = Training(1160), 401  # the first fifty or so fill the bounded caches
     figure = ratio(training.ours.step, training.theirs.step, 1, rounds, before=training.renew_gradients)
@@ -58,6 +60,7 @@ def test_optimizer_step_with_fresh_gradients(report):
     report("AdamW.step() on 1,160 tensors with fresh gradients / torch's fused", figure, "at most 0.8")
 
 
+@pytest.mark.only_timed
 def test_ten_times_the_tensors(report):
     steps = [Training(count).ours.step for count in (1160, 116)]
     report("AdamW.step() on 1,160 tensors / on 116", ratio(*steps, 5), "at most 11")

@@ -51,6 +51,7 @@ def test_a_patched_flux(report):
     assert figures["graphs"] <= 5  # for 57 blocks
 
 
+@pytest.mark.only_timed
 @pytest.mark.parametrize("has_adapters", [False, True])
 def test_a_budget_beside_plain_checkpointing(has_adapters, report):
     model = models.tiny_flux(num_layers=4, num_single_layers=8)

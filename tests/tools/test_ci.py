@@ -99,9 +99,9 @@ def audit():
 @pytest.mark.parametrize(("vendor", "compilers"), [("GPUS", 1), ("CPUS", 2), ("NPUS", 4)])
 def test_each_target_and_compiler_of_the_audit_meets_every_share(audit, vendor, compilers):
     targets = getattr(audit, vendor)
-    parts, seen = 3 * len(targets), set()
+    parts, seen = 4 * len(targets), set()
     for turn in range(parts * compilers):
-        shares = [share for share in audit.shares_of_a_turn(turn, every=3) if share.target in targets]
+        shares = [share for share in audit.shares_of_a_turn(turn, every=4) if share.target in targets]
         assert len({share.part for share in shares}) == len(targets)
         seen |= set(shares)
     assert {share.part for share in seen} == {f"{number}/{parts}" for number in range(1, parts + 1)}
@@ -119,7 +119,7 @@ def test_make_runs_every_share_of_the_audit(audit, make):
     assert audit_compilers(make("-n", "audit", "FULL=1")) == {share.compiler for share in audit.full_shares()}
     for turn, older in zip((26, 27, 54), audit.NPU_IRS, strict=True):
         waiting = set(audit.NPU_IRS) - {older}
-        dealt = {share.compiler for share in audit.shares_of_a_turn(turn, every=3)}
+        dealt = {share.compiler for share in audit.shares_of_a_turn(turn, every=4)}
         assert audit_compilers(make("-n", "audit", f"TURN={turn}")) == dealt - waiting
 
 
@@ -129,7 +129,7 @@ def test_github_runs_the_commands_of_make_ci(make):
         return {line for line in lines if not line.startswith(("make ", "echo ", ".ci/times.sh "))}
 
     targets = json.loads(make("-s", "ci/list"))
-    assert commands("IN_CI=1", "WORKERS=0", "AUDIT_EVERY=3", *targets) == commands("ci")
+    assert commands("IN_CI=1", "WORKERS=0", "SHARE_EVERY=2", "AUDIT_EVERY=4", *targets) == commands("ci")
     parts = set(re.findall(r"^(test|ci/[\w.-]+):", (ROOT / "Makefile").read_text(), re.M))
     assert parts - set(targets) == {"ci/list", "ci/slow"}
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
