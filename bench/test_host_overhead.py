@@ -8,6 +8,7 @@ import timeit
 from subprocess import check_output
 
 import numpy as np
+import pytest
 import torch
 
 import fused_ops
