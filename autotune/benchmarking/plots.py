@@ -2,6 +2,7 @@
 
 import collections
 import importlib.util
+import itertools
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,19 +82,21 @@ def draw_budgets(document: Document, path: Path) -> None:
     """Draws each step's time against its peak memory. A line joins the budgets."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
     axes = figure.add_subplot(xlabel="peak memory, MiB", ylabel="seconds for a LoRA step")
     points = {one["name"]: (one["peak_bytes"] / 2**20, one["wall_seconds"]) for one in document["results"]}
-    budgets = [points[one["name"]] for one in document["results"] if one["has_a_budget"]]
-    axes.plot(*zip(*budgets, strict=True), "o-", label="patch, with a budget for each block")
+    budgets = [one["name"] for one in document["results"] if one["has_a_budget"]]
+    axes.plot(*zip(*(points[name] for name in budgets), strict=True), "o-", label="patch, with a budget for each block")
+    # Neighbours are labelled on opposite sides of the line, since small budgets lie close together.
+    sides = itertools.cycle([((5, 5), "left"), ((-5, -11), "right")])
+    for name, (offset, align) in zip(budgets, sides, strict=False):
+        axes.annotate(name, points[name], offset, textcoords="offset points", ha=align, fontsize=8, color="C0")
     for name, point in points.items():
-        if point in budgets:
-            axes.annotate(name, point, (6, 4), textcoords="offset points", fontsize=8, color="C0")
-        else:
+        if name not in budgets:
             axes.plot(*point, "s" if "checkpointed" in name else "^", label=name)
-    axes.margins(0.1)
+    axes.margins(0.12)
     axes.grid(alpha=0.25)
-    axes.legend(fontsize=8, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8, frameon=False)
     figure.suptitle(f"{document['results'][0]['workload']}, {caption(document)}", fontsize=9, wrap=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
