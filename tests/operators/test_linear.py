@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, exact, randn
+from torch.utils.checkpoint import checkpoint
 
 import fused_ops
 from fused_ops import Adapter, ArgumentError
@@ -170,6 +171,17 @@ def test_a_compiled_layer_keeps_no_dense_weight_under_autocast():
         with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
             assert compiled(randn(3, K).requires_grad_()).dtype == torch.bfloat16
     assert [one.dtype for one in saved if one.numel() == N * K] == [torch.float8_e4m3fn]
+
+
+def test_a_compiled_checkpoint_does_not_recompute_a_result_that_no_gradient_needs():
+    def checkpointed(*given):
+        return checkpoint(ours, *given, use_reentrant=False)
+
+    compiled = torch.compile(checkpointed, backend="aot_eager_decomp_partition", fullgraph=True)
+    assert_right(compiled, operands())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        results(compiled, operands())
+    assert [event.name for event in profiler.events()].count("fused_ops::_linear_forward") == 1
 
 
 def test_it_is_a_registered_op():

@@ -1,4 +1,4 @@
-"""Takes linear layers through autograd, and through the two ops that a tracer or a mode sees in their place."""
+"""Takes linear layers through autograd, and through the three ops that a tracer or a mode sees in their place."""
 
 import contextlib
 import math
@@ -32,19 +32,25 @@ def _in_its_own_dtype(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     )
 
 
-def _forward(*arguments: Any) -> list[Tensor]:
-    """Returns x's projection, and then the results of the layers that the last argument lists."""
+def _project(x: Tensor, downs: Sequence[Tensor | None]) -> Tensor:
+    with _in_its_own_dtype(x):
+        return products.project(x, downs)
+
+
+def _fake_project(x: Tensor, downs: Sequence[Tensor | None]) -> Tensor:
+    return x.new_empty((x.shape[0], sum(down.shape[0] for down in downs if down is not None)))
+
+
+def _forward(projected: Tensor, *arguments: Any) -> list[Tensor]:
+    """Returns the results of the layers that the last argument lists."""
     operands = Operands(*arguments[_OPERANDS])
     with _in_its_own_dtype(operands.x):
-        projected = products.project(operands)
-        return [projected, *products.results(operands, Settings(*arguments[_SETTINGS]), projected, arguments[-1])]
+        return products.results(operands, Settings(*arguments[_SETTINGS]), projected, arguments[-1])
 
 
-def _fake_forward(*arguments: Any) -> list[Tensor]:
-    operands = Operands(*arguments[_OPERANDS])
-    rank = sum(down.shape[0] for down in operands.downs if down is not None)
-    widths = [rank, *[operands.weights[layer].shape[0] for layer in arguments[-1]]]
-    return [operands.x.new_empty((operands.x.shape[0], width)) for width in widths]
+def _fake_forward(projected: Tensor, *arguments: Any) -> list[Tensor]:
+    weights = Operands(*arguments[_OPERANDS]).weights
+    return [projected.new_empty((projected.shape[0], weights[layer].shape[0])) for layer in arguments[-1]]
 
 
 def _backward(projected: Tensor, d_results: Sequence[Tensor | None], *arguments: Any) -> list[Tensor]:
@@ -64,7 +70,11 @@ def _fake_backward(projected: Tensor, _d_results: object, *arguments: Any) -> li
     return [projected.new_empty(shape) for shape, is_wanted in zip(shapes, arguments[-1], strict=True) if is_wanted]
 
 
-_FORWARD = register(f"_linear_forward({_ARGUMENTS}, int[] layers) -> Tensor[]", _forward, _fake_forward)
+# Backward needs the projection, but often not the results. Apart, a compiled checkpoint recomputes only what is needed.
+_PROJECT = register("_linear_project(Tensor x, Tensor?[] downs) -> Tensor", _project, _fake_project)
+_FORWARD = register(
+    f"_linear_forward(Tensor projected, {_ARGUMENTS}, int[] layers) -> Tensor[]", _forward, _fake_forward
+)
 _BACKWARD = register(
     f"_linear_backward(Tensor projected, Tensor?[] d_results, {_ARGUMENTS}, bool[] wanted) -> Tensor[]",
     _backward,
@@ -88,7 +98,9 @@ class _Layers(torch.autograd.Function):
         ctx: Any, form: Operands, settings: Settings, known: Sequence[Tensor | None], *flat: Any
     ) -> tuple[Tensor, ...]:
         missing = [layer for layer, result in enumerate(known) if result is None]
-        projected, *computed = (_forward if is_unobserved(flat) else _FORWARD)(*form, *settings, missing)
+        project, forward = (_project, _forward) if is_unobserved(flat) else (_PROJECT, _FORWARD)
+        projected = project(form.x, form.downs)
+        computed = forward(projected, *form, *settings, missing)
         ctx.settings, ctx.wanted = settings, form.like(ctx.needs_input_grad[3:])
         ctx.set_materialize_grads(False)
         if any(ctx.wanted.weights) or any(ctx.wanted.downs) or any(ctx.wanted.ups):
@@ -105,7 +117,7 @@ class _Layers(torch.autograd.Function):
         given = [d_result for d_result in d_results if d_result is not None]
         is_plain = torch.is_grad_enabled() or any(map(torch_internals.is_batched, given))
         if torch.is_grad_enabled() and any(ctx.wanted.ups):  # a second derivative goes through the projection
-            projected = products.project(operands)
+            projected = products.project(operands.x, operands.downs)
         backward = _backward if is_plain or is_unobserved([*flat, *given]) else _BACKWARD
         found = iter(backward(projected, list(d_results), *operands, *ctx.settings, wanted))
         return None, None, None, *[next(found) if is_wanted else None for is_wanted in wanted]

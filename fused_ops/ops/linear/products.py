@@ -56,12 +56,12 @@ def _dense_weight(operands: Operands, settings: Settings, layer: int) -> Tensor:
     return decoded(weight, operands.weight_scales[layer], operands.x.dtype, block if block[0] else None)
 
 
-def _joined_downs(operands: Operands) -> Tensor | None:
+def _joined(downs: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor | None:
     """Returns all the adapters' `down` as one matrix, so that x is read once for them."""
-    downs = [down for down in operands.downs if down is not None]
-    if not downs:
+    given = [down for down in downs if down is not None]
+    if not given:
         return None
-    return (downs[0] if len(downs) == 1 else torch.cat(downs)).to(operands.x.dtype)
+    return (given[0] if len(given) == 1 else torch.cat(given)).to(dtype)
 
 
 def _columns(operands: Operands) -> list[slice]:
@@ -75,10 +75,10 @@ def _lows(operands: Operands, projected: Tensor) -> list[Tensor]:
     return [projected[:, columns] if low is None else low for low, columns in places]
 
 
-def project(operands: Operands) -> Tensor:
+def project(x: Tensor, downs: Sequence[Tensor | None]) -> Tensor:
     """Returns x times every adapter's `down`, side by side."""
-    downs = _joined_downs(operands)
-    return operands.x.new_empty((operands.x.shape[0], 0)) if downs is None else operands.x @ downs.t()
+    joined = _joined(downs, x.dtype)
+    return x.new_empty((x.shape[0], 0)) if joined is None else x @ joined.t()
 
 
 def results(operands: Operands, settings: Settings, projected: Tensor, layers: Sequence[int]) -> list[Tensor]:
@@ -124,7 +124,7 @@ def gradients(
         elif needs_d_projected:
             d_parts.append(torch.zeros_like(lows[number]) if d_low is None else d_low)
 
-    d_x, downs = None, _joined_downs(operands) if wanted.x else None
+    d_x, downs = None, _joined(operands.downs, x.dtype) if wanted.x else None
     if d_parts:
         d_projected = d_parts[0] if len(d_parts) == 1 else torch.cat(d_parts, 1)
         d_downs = d_projected.t() @ x if any(wanted.downs) else None
