@@ -55,7 +55,8 @@ VERSION_TESTS := tests/cpu/test_translator.py tests/operators/test_registration.
   tests/optimizers/test_fresh_gradients.py tests/optimizers/test_in_backward.py tests/optimizers/test_loss_scaling.py \
   tests/models/test_graph_models.py tests/models/test_graph_patterns.py tests/models/test_graph_inductor.py \
   tests/models/test_graph_autograd.py tests/optimizers/test_releases.py tests/runtime/test_torch_internals.py \
-  tests/models/test_patch_tracing.py tests/optimizers/test_rules.py::test_the_step_is_one_graph
+  tests/models/test_patch_tracing.py tests/optimizers/test_rules.py::test_the_step_is_one_graph \
+  tests/operators/test_linear.py
 
 # All of CI, both for `make ci` and for GitHub's workflow. After `lint`, the longest come first, so that the two cores
 # finish together.

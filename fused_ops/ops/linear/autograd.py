@@ -21,15 +21,17 @@ _OPERANDS, _SETTINGS = slice(len(Operands._fields)), slice(len(Operands._fields)
 _NO_CONTEXT = contextlib.nullcontext()
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """Returns the dtype that a product with x runs in: autocast's, or else x's own."""
+    # The meta device has no autocast. torch 2.7 cannot trace `is_autocast_available`, which would say so.
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
 def _in_its_own_dtype(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Backward may run under another autocast than forward did."""
-    device = x.device.type
-    is_recast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return (
-        torch.autocast(device, enabled=False)
-        if is_recast and torch.get_autocast_dtype(device) != x.dtype
-        else _NO_CONTEXT
-    )
+    return _NO_CONTEXT if product_dtype(x) == x.dtype else torch.autocast(x.device.type, enabled=False)
 
 
 def _project(x: Tensor, downs: Sequence[Tensor | None]) -> Tensor:

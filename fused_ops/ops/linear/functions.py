@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_ops.checks import FLOATS, check_device, check_dtype, check_shape, check_tensor, is_number
 from fused_ops.errors import ArgumentError
 from fused_ops.ops.dequantize.functions import CODED, check_coded, scale_as_tensor
-from fused_ops.ops.linear.autograd import run_layers
+from fused_ops.ops.linear.autograd import product_dtype, run_layers
 from fused_ops.ops.linear.products import Operands, Settings
 from fused_ops.runtime.registration import constant, is_unobserved, register_composite
 
@@ -29,12 +29,6 @@ class Adapter(NamedTuple):
     up: Tensor
     scale: float | Tensor = 1.0
     input: Tensor | None = None
-
-
-def _product_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    is_recast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_recast else x.dtype
 
 
 def _check_operand(name: str, tensor: Any, x: Tensor, shape: Sequence[int] | None = None) -> None:
@@ -107,7 +101,7 @@ def _layer(
 ) -> Tensor:
     weight = weight.detach() if weight.requires_grad and weight.dtype in CODED else weight
     operands = Operands(x, [weight], [weight_scale], [bias], downs, lows, ups)
-    (out,) = run_layers(operands, Settings(block or (0, 0), [0] * len(ups), scales), _product_dtype(x))
+    (out,) = run_layers(operands, Settings(block or (0, 0), [0] * len(ups), scales), product_dtype(x))
     return out
 
 
@@ -150,7 +144,7 @@ def linear(
         raise ArgumentError(f"adapters is of type {type(adapters).__name__}; expected a list of Adapter")
     for number, adapter in enumerate(adapters):
         _check_adapter(f"adapters[{number}]", adapter, x, weight.shape[0])
-    lows = [_low_of(adapter, x, _product_dtype(x)) for adapter in adapters]
+    lows = [_low_of(adapter, x, product_dtype(x)) for adapter in adapters]
     downs = [adapter.down if low is None else None for adapter, low in zip(adapters, lows, strict=True)]
     scales = [1.0 if isinstance(adapter.scale, Tensor) else constant(adapter.scale) for adapter in adapters]
     weight_scale = scale_as_tensor(weight_scale, weight.device)
