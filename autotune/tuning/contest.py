@@ -171,7 +171,9 @@ class Contest:
         for group in self.groups:
             for candidate in group:
                 attempt(candidate)
-            combined.changes |= min([default, *group], key=lambda candidate: candidate.seconds).changes
+            fastest = min([default, *group], key=lambda candidate: candidate.seconds)
+            if fastest.seconds <= _MARGIN * default.seconds:  # The device idles while a combination compiles.
+                combined.changes |= fastest.changes
         if all(combined.changes != candidate.changes for candidate in tried):
             self._submit(combined, compilers)
             attempt(combined)

@@ -41,6 +41,7 @@ _DEFAULTS = (
 _FLAGS = (
     *_DEFAULTS,
     *("-O2", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fno-tree-vectorize", "-w"),
+    "-fno-builtin-memcpy",  # or clang makes a library call of a loop that only copies a few vectors
 )
 
 
