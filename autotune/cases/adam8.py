@@ -35,6 +35,16 @@ def decoded(m_codes: Tensor, v_codes: Tensor, units: Tensor, tops: Tensor, spaci
     return code * code.abs() * units * torch.exp2((v.log2() / 2).floor()), v
 
 
+def _on_the_binade_of(got: Tensor, oracle: Tensor) -> Tensor:
+    """Returns what `got` would be if every step of its bits from the oracle's were as long as the oracle's own.
+
+    v is rounded without bias in its bits. Across a power of two, that is a slight bias in its value, which shows in a
+    sample of ten million.
+    """
+    exponent, own = torch.frexp(oracle).exponent, torch.frexp(got.to(oracle))
+    return torch.ldexp(own.mantissa + (own.exponent - exponent) / 2, exponent)
+
+
 def peer_optimizer(name: str) -> Callable[..., Optimizer]:
     return importlib.import_module(PEERS[name]).AdamW8bit
 
@@ -119,7 +129,7 @@ class Adam8Trial(AdamTrial):
         """A moment must be within one code of the oracle's."""
         m, v = (oracle[moment] for moment in _MOMENTS)
         if name == "exp_avg_sqs":
-            return accuracy.judge_unbiased(name, got, v, spacing=1.05 * v * _WIDEST_SPACING / 2**23)
+            return accuracy.judge_unbiased(name, _on_the_binade_of(got, v), v, 1.05 * v * _WIDEST_SPACING / 2**23)
         if name == "exp_avgs":
             ratios = m.abs() / v.sqrt()
             largest = torch.zeros_like(ratios).scatter_reduce(0, self._blocks, ratios, "amax")[self._blocks]

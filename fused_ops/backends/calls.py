@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fused_ops.backends.config import Config
@@ -26,13 +27,15 @@ class JitFunction(NamedTuple):
 
 
 def for_triton(arguments: Mapping[str, Argument]) -> dict[str, Any]:
-    """Returns the constants with Triton's dtypes in place of torch's."""
+    """Returns the constants with Triton's dtypes in place of torch's, and Python's scalars in place of numpy's."""
     import triton.language as tl
 
-    return {
-        name: getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
-        for name, value in arguments.items()
-    }
+    def converted(value: Argument | np.generic) -> Any:
+        if isinstance(value, torch.dtype):
+            return getattr(tl, dtype_name(value))
+        return value.item() if isinstance(value, np.generic) else value
+
+    return {name: converted(value) for name, value in arguments.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ single results only under a dispatch mode, which makes every call pay for Python
 """
 
 import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import torch_internals
+from fused_ops.backends import has_streams
 from fused_ops.patching.budget import Budget, Entry, Holder
 
 _DIFFERS = (
@@ -108,7 +110,23 @@ def running_as(now: "Checkpoint | Recomputation | None") -> Iterator[None]:
 
 
 def _tensors_in(values: object) -> list[Tensor]:
-    return [leaf for leaf in torch_internals.leaves(values) if isinstance(leaf, Tensor)]
+    """Returns the tensors in nested containers, and in the fields of any dataclass there."""
+    leaves = torch_internals.leaves(values)
+    for record in [leaf for leaf in leaves if dataclasses.is_dataclass(type(leaf))]:
+        leaves += torch_internals.leaves([getattr(record, field.name, None) for field in dataclasses.fields(record)])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _working_device(inputs: Sequence[Tensor]) -> torch.device:
+    """Returns the device whose random state and autocast a recomputation must have, besides the CPU's."""
+    for tensor in inputs:
+        if not tensor.is_cpu:
+            return tensor.device
+    # A block may also get its tensors inside some other object, or move them itself.
+    kind = torch.accelerator.current_accelerator()
+    if kind is not None and has_streams(kind) and torch.get_device_module(kind).is_initialized():
+        return torch.device(kind.type, torch.accelerator.current_device_index())
+    return torch.device("cpu")
 
 
 class Checkpoint:
@@ -124,7 +142,7 @@ class Checkpoint:
         self._slots: list[weakref.ref[_Slot]] = []
         self._inputs = _tensors_in(inputs)
         self._versions = list(map(torch_internals.version_of, self._inputs))
-        device = next((one.device for one in self._inputs if not one.is_cpu), torch.device("cpu"))
+        device = _working_device(self._inputs)
         self._random = RandomState.now(device)
         kinds = [kind for kind in {"cpu", device.type} if torch.amp.is_autocast_available(kind)]
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]

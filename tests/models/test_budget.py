@@ -1,10 +1,12 @@
 """`checkpoint_budget` changes what is held and what is computed again, and nothing else."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import math
 import pickle
+import types
 import weakref
 
 import own_models as own
@@ -69,7 +71,17 @@ def gradients(model, given=None):
     given = given or inputs(tokens=TOKENS)
     loss = loss_of(model, given)
     leaves = [leaf for leaf in (*given, *model.parameters()) if leaf.requires_grad]
-    return [loss, *torch.autograd.grad(loss, leaves, materialize_grads=True), torch.get_rng_state()]
+    found = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return [loss, *found, torch.get_rng_state(), torch.rand(4, device=DEVICE)]
+
+
+def attention_bytes():
+    """Returns the size of an attention's result and statistics. Each of torch's kernels pads those in its own way."""
+    given = [torch.ones(2, own.HEADS, TOKENS, own.HEAD, device=DEVICE, requires_grad=True) for _ in "qkv"]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        F.scaled_dot_product_attention(*given)
+    return sum(one.untyped_storage().nbytes() for one in saved) - sum(one.nbytes for one in given)
 
 
 def assert_nothing_changes(model, run=gradients, budgets=BUDGETS):
@@ -166,8 +178,7 @@ def test_frozen_first_blocks_keep_nothing():
 
 @pytest.mark.parametrize("name", ["frozen", "diffusers' style", "kohya's style", "nested flags"])
 def test_the_budget_holds_and_is_spent_in_order_and_nothing_runs_three_times(name):
-    model, statistics = MODELS[name]().requires_grad_(False), 2 * own.HEADS * TOKENS * 4
-    attention, seen = STREAM + statistics, []
+    model, attention, seen = MODELS[name]().requires_grad_(False), attention_bytes(), []
     # Then the first of two attentions; both; and every product that is needed.
     for budget in (0, attention, 2 * attention, math.inf):
         report = fused_ops.patch(model, checkpoint_budget=budget)
@@ -182,7 +193,7 @@ def test_the_budget_holds_and_is_spent_in_order_and_nothing_runs_three_times(nam
 
 def test_a_product_that_narrows_is_kept_before_the_others():
     model = denoiser()
-    report = fused_ops.patch(model, checkpoint_budget=2 * (2 * STREAM + 2 * own.HEADS * TOKENS * 4))
+    report = fused_ops.patch(model, checkpoint_budget=2 * (STREAM + attention_bytes()))
     counted(model)
     assert report.checkpoints.kept == {"attention": 2, "product": 2}
     # In multiplications for each token of a block, at a width of 1: attention's, q, k, v, out, up and down.
@@ -260,9 +271,51 @@ def test_results_of_a_tensor_subclass_are_computed_again_and_reported():
 def test_a_checkpoint_around_several_blocks_and_other_work():
     class Grouped(own.Denoiser):
         def forward(self, *given):
-            return checkpoint(lambda: super(Grouped, self).forward(*given).sin(), use_reentrant=False)
+            return checkpoint(lambda *given: super(Grouped, self).forward(*given).sin(), *given, use_reentrant=False)
 
     assert_nothing_changes(Grouped().to(DEVICE), budgets=[0, math.inf])
+
+
+@dataclasses.dataclass
+class Given:
+    x: torch.Tensor
+    time: torch.Tensor
+    angles: torch.Tensor
+
+
+class BoxedBlock(own.Layers):
+    def forward(self, box):
+        return self.compute(box.x, box.time, box.angles)
+
+
+class BoxedDenoiser(own.Denoiser):
+    box = Given
+
+    def forward(self, x, time, angles):
+        for block in self.blocks:
+            x = block(self.box(x=x, time=time, angles=angles))
+        return x
+
+
+@pytest.mark.parametrize("box", [Given, types.SimpleNamespace])
+def test_tensors_inside_an_object_get_their_devices_dropout_and_autocast_again(box):
+    def run(model):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = loss_of(model, inputs())
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    model = BoxedDenoiser(BoxedBlock).to(DEVICE)
+    model.box = box
+    assert assert_nothing_changes(model, run, budgets=[0, math.inf]).kept["attention"] == 2
+
+
+def test_a_write_to_an_input_inside_a_dataclass_is_refused():
+    fused_ops.patch(model := BoxedDenoiser(BoxedBlock).to(DEVICE), checkpoint_budget=0)
+    x, time, angles = inputs()
+    loss = loss_of(model, (x, time, angles))
+    angles.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 class FlashAttention(torch.autograd.Function):

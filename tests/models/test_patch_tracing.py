@@ -275,10 +275,11 @@ def test_a_dispatch_mode_sees_the_operators_and_selective_checkpointing_works():
             return func(*args, **kwargs or {})
 
     (model, twin, _), seen = make(new_class(), depth=1), []
-    with Seen(), fused_ops.record_fusions() as traced:
-        for _ in range(2):
+    with Seen():
+        compare(model, twin)
+        with fused_ops.record_fusions() as traced:
             compare(model, twin)
-    assert (seen.count("fused_ops::norm_rope"), traced.graphs) == (4, 1)
+    assert (seen.count("fused_ops::norm_rope"), traced.graphs) == (4, 0)
     keeping = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
     for one in (model, twin):
         one.forward = functools.partial(checkpoint, one.blocks[0], use_reentrant=False, context_fn=keeping)

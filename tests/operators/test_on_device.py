@@ -77,7 +77,7 @@ def test_graph_replay_follows_step_and_lr():
 
 
 def test_step_under_a_grad_scaler_never_waits():
-    params, optimizer = _optimizer()
+    params, optimizer = _optimizer(fused_unscale=True)
     scaler = torch.amp.GradScaler(DEVICE.type)
     params[1].grad = None
     scaler.scale(params[0].sum()).backward()

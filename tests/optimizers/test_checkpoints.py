@@ -110,6 +110,7 @@ def test_state_that_a_new_option_needs_is_made():
     assert_near(state["exp_avg"], [0.19] * 3)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("kind", KINDS)
 def test_numpy_options_train_and_load_under_weights_only(kind):
     ours = kind([param := tensor([1.0])], lr=np.float32(0.5), betas=np.array([0.5, 0.75]), eps=np.float64(0))
