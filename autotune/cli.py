@@ -125,6 +125,7 @@ def bench(
 ) -> None:
     """Time the operators beside eager PyTorch, torch.compile and torch's own fused operators."""
     seconds = float("inf") if budget is None else budget
+    machine.avoid_cudnn_attention()
     if sweep:
         foreign = workload, dtype, shape, shapes, kind, plot, compare, model
         if any(option is not None for option in foreign) or quick or memory or budgets:

@@ -44,6 +44,11 @@ def missing_kernels() -> str | None:
     return None if choice.backend.has_kernels or requested_backend() else choice.reason
 
 
+def avoid_cudnn_attention() -> None:
+    """A plain FLUX would meet the fault that `fused_ops.patching.attention` describes, so no side of a timing gets it."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def pin_triton_cache() -> None:
     """Unless the cache is named, torch.compile moves it for the whole process, away from the compiled kernels."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")

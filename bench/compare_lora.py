@@ -81,6 +81,7 @@ def main() -> None:
     if options.steps < 3 or options.tokens < 1:
         parser.error("expected at least 3 steps and 1 token")
 
+    machine.avoid_cudnn_attention()
     torch.manual_seed(0)
     model, (inputs, target) = adapted_model(), example(options.tokens)
     budgets = {"patched, with a budget of 0": 0, "patched, with no limit": math.inf}

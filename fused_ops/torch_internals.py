@@ -6,7 +6,9 @@ Most are looked up only when they are called, so that a change in torch spares t
 import collections
 import contextlib
 import ctypes
+import enum
 import functools
+import inspect
 import logging
 import os
 import sys
@@ -365,11 +367,30 @@ def _guard_on_code_alone(builder: Any, guard: Any) -> None:
         builder.ID_MATCH(guard)
 
 
+def _guarding_constants(read_attribute: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps Dynamo's reading of a class's attribute, so that a graph holds only while a constant there is the same."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import ConstantVariable
+
+    def read_and_guard(kind: Any, tracer: Any, name: str) -> Any:
+        found = read_attribute(kind, tracer, name)
+        if kind.source is not None and found.source is None and not name.startswith("__"):
+            value = inspect.getattr_static(kind.value, name, object())
+            if isinstance(value, enum.Enum):
+                install_guard(AttrSource(kind.source, name).make_guard(GuardBuilder.ID_MATCH))
+            elif ConstantVariable.is_literal(value):
+                install_guard(AttrSource(kind.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+        return found
+
+    return read_and_guard
+
+
 @contextlib.contextmanager
 def with_dynamo_corrected(on_custom_function: Callable[[Any], None]) -> Iterator[None]:
     """Changes what Dynamo does where that would cost a right result or a fusion."""
     from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
-    from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable
+    from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, UserDefinedClassVariable
 
     def refuse_custom_function(variable: Any, *_: object, **__: object) -> None:
         on_custom_function(variable.fn_cls)
@@ -394,6 +415,10 @@ def with_dynamo_corrected(on_custom_function: Callable[[Any], None]) -> Iterator
     if torch.__version__ < "2.10":  # type: ignore[operator]
         # A graph would serve one block alone, by the identity of its processor or of an adapter's bound method.
         changes.append((GuardBuilder, "FUNCTION_MATCH", _guard_on_code_alone))
+    if torch.__version__ < "2.13":  # type: ignore[operator]
+        # A graph would keep a setting that lives on a class, as diffusers' choice of attention does.
+        guarding = _guarding_constants(UserDefinedClassVariable.var_getattr)
+        changes.append((UserDefinedClassVariable, "var_getattr", guarding))
     kept = [vars(kind)[name] for kind, name, _ in changes]
     for kind, name, method in changes:
         setattr(kind, name, method)

@@ -17,6 +17,7 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+torch.backends.cudnn.allow_tf32 = False  # or a model's convolution would round its gradients to ten bits
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fused_ops"):  # an uninstalled copy
     fused_ops.register_backends()
 

@@ -6,6 +6,7 @@ patched module remembers, such as the path that each forward took.
 
 Under a budget, `checkpointing` runs a block and recomputes it. `sites` routes each attention and matrix product through
 `dear_calls`, which offers the result to `budget`. The recomputation skips the calls whose results were kept.
+`attention` works around a fault in the backward of torch's.
 """
 
 from fused_ops.patching import old_pickles

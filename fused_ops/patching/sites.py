@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from fused_ops import torch_internals
 from fused_ops.ops.modulation import operators
+from fused_ops.patching.attention import with_one_gradient_layout
 from fused_ops.patching.checkpointing import running
 from fused_ops.patching.dear_calls import LayersSite, Site
 from fused_ops.rewrite.launches import launcher, linears
@@ -76,7 +77,7 @@ def _site_of(node: Node, ends_the_block: bool) -> Site | None:
         return Site(function, "product", [_is_needed(node, ends_the_block)], may_draw=False)
     if name_of(node) == "scaled_dot_product_attention":
         rate = node.kwargs.get("dropout_p", node.args[4] if len(node.args) > 4 else 0)
-        return Site(function, "attention", [True], may_draw=bool(rate != 0))
+        return Site(with_one_gradient_layout(function), "attention", [True], may_draw=bool(rate != 0))
     is_an_op = isinstance(function, (torch_internals.Op, torch_internals.Overloads))
     if is_an_op and _is_named_as_attention(str(function)) and torch_internals.is_pure(function):
         return Site(function, "attention", [True], may_draw=True)

@@ -25,6 +25,7 @@ _KNOWN_MODULES = (
 _SYNONYMS = {
     **{"multiply": "mul", "subtract": "sub", "truediv": "div", "true_divide": "div", "divide": "div"},
     **{"negative": "neg", "concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},
+    **{f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")},  # as torch 2.11 traces a comparison
 }
 _OUR_LINEARS = (linears, add_adapters)  # which are written into a graph before the other operators are sought
 _CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16")

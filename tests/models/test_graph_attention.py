@@ -108,7 +108,8 @@ def whole_row(wide, wide_w, wide_table):
 
 def attended(q, k, w, cos, sin):
     q, k = (rotated_half(written(heads_first(one).contiguous(), w), cos[:, 0], sin[:, 0]) for one in (q, k))
-    return F.scaled_dot_product_attention(q, k, k).view(B * N, S, D)
+    out = F.scaled_dot_product_attention(q, k, k)
+    return out.view(B * N, S, D) if out.is_cpu else out  # only a CPU's attention keeps the layout of q
 
 
 NORM_TURN, ALL_THREE = ["norm+turn"], ["norm+join+turn"]

@@ -67,6 +67,15 @@ def test_the_attention_backend_is_the_one_that_was_chosen(family, how, monkeypat
     assert_same(ours, theirs)
 
 
+@pytest.mark.device
+def test_fluxs_two_kinds_of_block_get_right_gradients_from_the_fastest_attention():
+    """cuDNN's is that on an H100. No other test has this many tokens, so none has made its plan for them."""
+    model, inputs = make("flux")
+    inputs |= {"hidden_states": randn(2, 251, 4), "img_ids": randn(251, 3)}
+    expected, got = outcome(model, inputs), outcome(patched_copy(model).bfloat16(), inputs)
+    assert (got["input 0"] - expected["input 0"]).norm() < 0.1 * expected["input 0"].norm()
+
+
 class OwnProcessor:
     """Stands for a user's processor, which relies on the strides of its normalised heads."""
 

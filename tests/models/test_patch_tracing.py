@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import enum
 import functools
 import pickle
 import types
@@ -24,6 +25,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_ops
+from fused_ops.patching import attention
 
 pytestmark = [pytest.mark.filterwarnings("error:fused_ops"), pytest.mark.usefixtures("_formulas")]
 
@@ -104,11 +106,54 @@ def test_a_weight_that_changes_its_dtype_in_place_is_seen():
     torch.testing.assert_close(twin(*inputs()), model(*inputs()))
 
 
+class Side(enum.Enum):
+    LEFT, RIGHT = 1, -1
+
+
+class Settings:
+    factor, is_doubled, offsets, side = 1.0, False, (0, 1), Side.LEFT
+
+
+@pytest.mark.every_part
+def test_a_setting_that_lives_on_a_class_is_seen_when_it_changes(monkeypatch):
+    class Reading(own.Layers):
+        def forward(self, x, time, angles):
+            x = x * Settings.factor * (2 if Settings.is_doubled else 1) + Settings.offsets[0]
+            return self.norm1(x if Settings.side is Side.LEFT else -x) * (1 + time[:, None]) + x
+
+    model, twin, _ = make(Reading, depth=1)
+    compare(model, twin)
+    for name, value in {"factor": 3.0, "is_doubled": True, "offsets": (2, 1), "side": Side.RIGHT}.items():
+        monkeypatch.setattr(Settings, name, value)
+        assert compare(model, twin) == ["ada_layer_norm"]
+
+
+def test_cudnns_backward_gets_every_gradient_in_one_layout(monkeypatch):
+    """Any attention that runs here stands in for cuDNN's."""
+
+    class Joining(own.Layers):
+        def forward(self, x, time, angles):
+            heads = (self.norm1(x) * (1 + time[:, None])).unflatten(-1, (own.HEADS, -1)).transpose(1, 2)
+            return torch.cat([F.scaled_dot_product_attention(heads, heads, heads), heads], -1)
+
+    def gradient_is_laid_out_as_the_result(model):
+        joined, seen = model(*inputs()), []
+        node = joined.grad_fn.next_functions[0][0]
+        monkeypatch.setattr(attention, "_CUDNN_BACKWARD", node.name())
+        node.register_hook(lambda _, given: seen.append(given[0].transpose(1, 2).is_contiguous()))
+        joined.square().sum().backward()
+        return seen == [True]
+
+    model, twin, _ = make(Joining, depth=1)
+    assert [gradient_is_laid_out_as_the_result(one) for one in (model, twin)] == [False, True]
+    compare(model, twin)
+
+
 CODE_CHANGES = {
     "a method of a class": (own.Norm, "scaled", halved),
     "forward of a class": (own.Norm, "forward", halved),
     "forward of one of torch's classes": (nn.LayerNorm, "forward", halved),
-    "a processor": (own.Processor, "__call__", lambda self, attention, x, angles: attention.q(x)),
+    "a processor": (own.Processor, "__call__", lambda self, layers, x, angles: layers.q(x)),
     "a global function": (own, "rotated", lambda x, angles: x.flip(-1)),
     "one of torch's functions": (F, "scaled_dot_product_attention", lambda q, k, v: q * k + v),
     "a function of torch itself": (torch, "square", torch.abs),

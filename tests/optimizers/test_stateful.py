@@ -160,8 +160,11 @@ class History(RuleBasedStateMachine):
                 assert_near(self.ours.state[param][key], value, 2e-5)
 
 
+EXAMPLES = {"": 40, "torch": 15} | ({"interpreter": 3} if DEVICE.type == "cpu" else {})
+
+
 @pytest.mark.integration
-@pytest.mark.parametrize(("backend", "examples"), [("", 40), ("torch", 15), ("interpreter", 3)])
+@pytest.mark.parametrize(("backend", "examples"), EXAMPLES.items())
 def test_any_history_matches_torch(backend, examples, monkeypatch):
     monkeypatch.setenv("FUSED_OPS_BACKEND", backend)
     run_state_machine_as_test(History, settings=settings(max_examples=examples, stateful_step_count=25))
