@@ -18,6 +18,7 @@ from fused_ops_autotune.terminal import print_table, progress, say
 from fused_ops import ArgumentError, backends
 from fused_ops.backends.base import Target
 from fused_ops.runtime import json_files
+from fused_ops.runtime.lookup import STORED_SOURCES
 from fused_ops.runtime.plans import Plan
 from fused_ops.runtime.specs import KERNELS
 
@@ -44,7 +45,9 @@ class Item:
         max_grid = backends.of(self.job.target).max_grid(self.job.target)
         (programs,) = self.plan.call.grid
         misses = [f"has a grid of {programs}"] if programs > max_grid else []
-        return [*misses, *outcome.errors, *(outcome.slowdowns if self.is_workload else ())]
+        # A GPU's tables are timed, and a timing overrules what the code suggests.
+        was_timed = self.job.target.backend == "gpu" and self.plan.source in STORED_SOURCES
+        return [*misses, *outcome.errors, *(outcome.slowdowns if self.is_workload and not was_timed else ())]
 
 
 def items_for(target: Target, op: str | None = None, workload: str | None = None) -> list[Item]:

@@ -1,5 +1,6 @@
 """The `fused-ops` command."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -207,6 +208,7 @@ def _restart_with_one_allocator() -> None:
 
 def main() -> None:
     _restart_with_one_allocator()
+    gc.freeze()  # `bench` and `tune` collect before each case, and the imports leave a million objects
     if sys.argv[1:2] != ["run"]:  # whose script gets the variables that it would get from python
         machine.pin_triton_cache()
     try:

@@ -3,6 +3,7 @@
 Each must meet its target, and be no worse than in gpu_counts.json.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 
 BASELINE = Path(__file__).with_name("gpu_counts.json")
+UNTUNED = dataclasses.replace(chip("sm_90"), name="an H100 with no table")
 CASES = workloads.select(whole_flux=True)
 MORE_IS_BETTER = ("resident_programs", "bytes_ahead")
 LESS_IS_BETTER = ("barriers", "extra_traffic")
@@ -35,7 +37,7 @@ def compiled():
         submitted = [
             (case, plan, compilers.submit(job))
             for case in CASES
-            for plan, job in jobs_of(case, chip("sm_90"))
+            for plan, job in jobs_of(case, UNTUNED)
             if job.read_bytes and plan.kernel in covered_by(case)
         ]
         for case, plan, future in submitted:

@@ -65,7 +65,7 @@ class ListTiling(Tiling[ListProblem, ListConfig]):
         all_narrow = read <= 2 * problem.narrow_lists <= 10
         all_wide = problem.narrow_lists == 0 and read <= 20
         limit = registers_for(1024) if (all_narrow or all_wide) and not is_a_desktop_card(target) else 0
-        return self.config(target, block=32 * warp_size(target), blocks_per_program=8, max_registers=limit)
+        return self.config(target, block=32 * warp_size(target), blocks_per_program=4, max_registers=limit)
 
     def on_ascend(self, problem: ListProblem, target: Target) -> ListConfig:
         room = ASCEND.room(problem.per_element, problem.narrow_lists, target)
@@ -87,13 +87,13 @@ class ListTiling(Tiling[ListProblem, ListConfig]):
     def gpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
         blocks = [
             {"block": each * warps * warp_size(target), "num_warps": warps, "max_registers": limit}
-            for warps in (4, 8, 16)
+            for warps in (4, 16)
             for each, limit in ((8, default.max_registers), (16, 0))
         ]
         return [
-            blocks + grid(max_registers=[0, 48, 64]),
-            grid(blocks_per_program=[2, 8, 32]),
-            grid(programs_per_core=[4, 8, 16]),
+            blocks + grid(max_registers=[0]),
+            grid(blocks_per_program=[2, 8]),
+            grid(programs_per_core=[8]),
             grid(evict_first=[True]),
         ]
 

@@ -11,7 +11,7 @@ from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
 from fused_ops.runtime.specs import ChangeGroup, Problem, Tiling, around, grid
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
-_TILES_IN_FLIGHT = 4  # on a GPU's core
+_BYTES_IN_FLIGHT = 40 * 1024  # on a GPU's core. An H100 is slower with half as many, and with twice as many
 _SCRATCH_BYTES = 4096  # of a GPU's shared memory, for a program's sums
 _WIDE_FOR_L1 = 2048  # columns, above which a few float32 values for each overflow a CPU's L1
 _FITS_IN_CPU_CACHE = 2**23  # elements
@@ -63,7 +63,7 @@ class RowProblem(Problem):
     width: int
     itemsize: int  # of x
     vectors: int = 0  # float32 values held for each column: broadcast operands and column sums
-    may_sum_columns: bool = False  # each program may write a row of partial sums, so the programs are few
+    may_sum_columns: bool = False  # each program may write a row of partial sums
     partial_sums: int = 0  # gradients for which each part of a sample writes a float32 row
     reloaded_bytes: int = 0  # for each column, of the small operands that are not held between rows
     transposed: bool = False  # a stream is laid out otherwise than the result
@@ -135,7 +135,7 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
         return grid(block_h=self.widths_to_try(problem, default), block_rows=around(default.block_rows))
 
     # On a GPU the kernels wait on memory, so the aim is many bytes in flight on each core. Most get them from many
-    # resident programs. A kernel that sums columns has few programs, which load ahead instead.
+    # resident programs. A kernel that sums columns gives each program many rows, which it loads ahead instead.
 
     def on_gpu(self, problem: RowProblem, target: Target) -> RowConfig:
         if problem.writes_transposed:  # Every stream is read in runs of at least 64 bytes, whichever way it lies.
@@ -143,11 +143,24 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
             return self.gpu_tile(target, columns, rows)
         if problem.transposed:
             return self.gpu_tile(target, columns=64, rows=32)
+        if problem.partial_sums:
+            return self._summing_tile(problem, target)
         columns = column_block(problem.width, 256)
-        tile = self.gpu_tile(target, columns, rows=2048 // columns)
         if problem.may_sum_columns:
-            return self.loading_ahead(tile, problem, target, programs=3)
-        return self.with_register_limit(tile, problem, target)
+            return self.gpu_tile(target, columns, rows=2048 // columns, threads=128)
+        return self.with_register_limit(self.gpu_tile(target, columns, rows=2048 // columns), problem, target)
+
+    def _summing_tile(self, problem: RowProblem, target: Target) -> RowConfig:
+        """A program ends by adding up its threads' sums, which is slow unless its tile is narrow and its warps few."""
+        columns = column_block(problem.width, 64)
+        tile = self.gpu_tile(target, columns, rows=2048 // columns, threads=128)
+        rows = clamp(power_of_two_below(problem.seq // 128), 64, 256)
+        return dataclasses.replace(
+            self.loading_ahead(tile, problem, target, programs=4),
+            programs_per_core=0,
+            rows_per_program=max(tile.block_rows, rows),
+            max_registers=registers_for(512) if problem.per_element.read <= 4 else 0,
+        )
 
     def gpu_tile(self, target: Target, columns: int, rows: int, threads: int = 256) -> RowConfig:
         """Returns the config in which each program has one tile."""
@@ -162,7 +175,7 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
         if not is_amd(target):
             room = GPU.buffer_bytes(target) // programs - _SCRATCH_BYTES
             tile_bytes = tile.tile_elements * (problem.per_element.read + problem.reloaded_bytes)
-            tiles_ahead = min(max(2, ceil_div(_TILES_IN_FLIGHT, programs)), room // tile_bytes)
+            tiles_ahead = min(clamp(ceil_div(_BYTES_IN_FLIGHT, programs * tile_bytes), 2, 4), room // tile_bytes)
         return dataclasses.replace(
             tile,
             rows_per_program=max(tile.block_rows, 8),
@@ -194,14 +207,13 @@ class RowTiling(Tiling[RowProblem, RowConfig]):
         for tile in tiles:
             if tile["block_h"] * tile["block_rows"] * default.num_warps > default.tile_elements * tile["num_warps"]:
                 tile["max_registers"] = 0  # since each thread has more elements
-        if problem.may_sum_columns:
-            programs = grid(programs_per_core=[1, 2, 3, 4, 8], num_stages=[min(3, default.num_stages)])
-            return [tiles, programs + grid(num_stages=[1, 2, 3, 5]), grid(max_registers=[128]), eviction]
+        if problem.partial_sums:
+            programs = grid(programs_per_core=[1, 2, 3, 4], num_stages=[min(3, default.num_stages)])
+            shares = [] if default.programs_per_core else grid(rows_per_program=around(default.rows_per_program))
+            return [tiles, programs + shares + grid(num_stages=[3, 4, 5]), grid(max_registers=[128]), eviction]
         # Held operands, and the loop over rows, need more registers than one tile does.
-        held: dict[str, list[int]] = {"hold_modulation": [True], "max_registers": [0]}
-        persistent = grid(**held, programs_per_core=[2, 4, 8], num_stages=[1, 3])
-        several_rows = grid(**held, rows_per_program=[4 * default.block_rows, 16 * default.block_rows])
-        return [tiles, persistent + several_rows + grid(max_registers=[0, 48, 64]), eviction]
+        persistent = grid(hold_modulation=[True], max_registers=[0], programs_per_core=[4, 8], num_stages=[3])
+        return [tiles, persistent + grid(max_registers=[0]), eviction]
 
     # Ascend
 

@@ -69,7 +69,7 @@ def _backward_programs(problem: RowProblem, threads: int, target: Target) -> int
     resident = max(1, (512 if fits_128_registers else 256) // threads)
     # Of one column. A partial sum is 4 bytes, written and read again.
     streamed = problem.batch * problem.seq * (read + problem.per_element.written)
-    affordable = int(_PARTIAL_SUMS_SHARE * streamed / (8 * max(1, problem.partial_sums) * target.cores))
+    affordable = int(_PARTIAL_SUMS_SHARE * streamed / (8 * problem.partial_sums * target.cores))
     return clamp(affordable, max(1, 256 // threads), resident)
 
 
@@ -116,16 +116,18 @@ class NormTiling(RowTiling):
             columns, rows = (64, 32) if problem.may_sum_columns else (2048, 1)
             return self.gpu_tile(target, columns, rows)
         tile = self._whole_row(problem, target)
-        if problem.may_sum_columns:
+        if problem.partial_sums:
             programs = _backward_programs(problem, GPU.threads(tile, target), target)
             return self.loading_ahead(tile, problem, target, programs)
+        if problem.may_sum_columns or problem.vectors >= 4:  # which would spill under the limit
+            return tile
         return self.with_register_limit(tile, problem, target)
 
     def _whole_row(self, problem: RowProblem, target: Target) -> RowConfig:
         """Returns a tile in which a thread holds one or two 128-bit vectors of the row's head."""
         columns = _cover(problem.width)
         head = power_of_two_below(columns)
-        each = 8 if problem.may_sum_columns or _needs_many_registers(problem) or problem.vectors >= 4 else 16
+        each = 8 if problem.partial_sums or _needs_many_registers(problem) else 16
         # 512 threads get only 128 registers each.
         crowded = problem.may_sum_columns and (columns * problem.vectors > 5 * 5120 or is_a_desktop_card(target))
         threads = clamp(head // each, 64, 256 if crowded else 512)

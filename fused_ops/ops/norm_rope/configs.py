@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fused_ops.backends.ascend import ASCEND
 from fused_ops.backends.base import Backend, Target, Tile
 from fused_ops.backends.config import Config, Range, parameter
-from fused_ops.backends.gpu import GPU, is_amd, registers_for, warp_size
+from fused_ops.backends.gpu import GPU, is_amd, warp_size
 from fused_ops.runtime.specs import ChangeGroup, Problem, Tiling, around, grid
 from fused_ops.sizes import ceil_div, clamp, power_of_two_above, power_of_two_below
 
@@ -48,7 +48,6 @@ class HeadsProblem(Problem):
     least_tile: Tile
     across: bool
     sums: int  # the gradients that are summed over tokens, for each stream
-    is_backward: bool
     joinable_tokens: int = 1  # the most that a tile can hold: a power of two
 
     @property
@@ -81,6 +80,16 @@ class HeadsProblem(Problem):
         return list(tuned_shape[2:]) == [self.heads, self.width]
 
 
+def _gpu_threads(problem: HeadsProblem, tile_elements: int, target: Target) -> int:
+    """The fewer threads share a token, the less its sums and its row of the table cost, until they spill."""
+    if problem.sums:
+        return clamp(tile_elements // 16, 64, 256)
+    threads = clamp(tile_elements // 32, 64, 256)
+    # With a thread for each lane, the weight would be loaded two bytes at a time.
+    wants_fewer = problem.across or threads == problem.lanes(any_width=False)
+    return threads // 2 if wants_fewer and problem.per_element.read <= 2 and not is_amd(target) else threads
+
+
 class HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
     config_type = HeadsConfig
     shape_rank = 4
@@ -89,11 +98,11 @@ class HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
         """A program takes all the heads of a token, so that it reads the table's row once."""
         lanes = problem.pieces * problem.lanes(any_width=False)
         heads = min(power_of_two_above(problem.heads), _GPU_TILE // lanes)
-        threads = clamp(heads * lanes // 16, 64, 256 if problem.is_backward else 512)
+        threads = _gpu_threads(problem, heads * lanes, target)
         warps = threads // warp_size(target)
         config = self.config(target, block_heads=heads, head_lanes=lanes, rows_per_program=1, num_warps=warps)
-        if not problem.is_backward:
-            return dataclasses.replace(config, max_registers=registers_for(1024))
+        if not problem.sums:
+            return config
         # Few programs, since each writes a row of partial sums. They load ahead instead.
         # NVIDIA's code would spill from the 128 registers that a thread has when 512 are resident.
         programs = (512 if config.tile_elements <= 16 * threads and is_amd(target) else 256) // threads
@@ -127,10 +136,10 @@ class HeadsTiling(Tiling[HeadsProblem, HeadsConfig]):
         return self.config(target, block_heads=heads, head_lanes=lanes, rows_per_program=64)
 
     def gpu_space(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> list[ChangeGroup]:
-        tiles = grid(block_heads=[default.block_heads, 8], num_warps=around(default.num_warps), max_registers=[0])
-        if problem.is_backward:
-            return [tiles, grid(programs_per_core=[1, 2, 4, 8]), grid(num_stages=[1, 2, 3, 4])]
-        return [tiles, grid(rows_per_program=[2, 4, 8], num_stages=[1, 3], max_registers=[0])]
+        tiles = grid(block_heads=[default.block_heads, 8], num_warps=around(default.num_warps))
+        if problem.sums:
+            return [tiles, grid(programs_per_core=[1, 2], num_stages=[1, 3])]
+        return [tiles, grid(rows_per_program=[2, 4])]
 
     def tiles_to_fit(self, problem: HeadsProblem, target: Target, default: HeadsConfig) -> ChangeGroup:
         """All the heads come before fewer, since a norm across them then reads its input once."""

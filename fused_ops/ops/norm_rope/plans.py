@@ -169,7 +169,6 @@ def _problem(
         else SMALLEST_TILE,
         across=is_across_heads(metas),
         sums=sum(not wanted.keys().isdisjoint(names) for names in (WEIGHTS, BIASES)),
-        is_backward=bool(wanted),
         joinable_tokens=_joinable_tokens(metas, options, context),
     )
 

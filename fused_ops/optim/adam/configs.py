@@ -18,13 +18,11 @@ class _CodedTiling(ListTiling):
         """Sixteen codes for each thread make one 128-bit access, and a single warp needs no barriers."""
         # More than a 16-bit parameter and gradient may spill under the limit, and on Blackwell those do too.
         limit = 128 if problem.per_element.read <= 6 and target.arch in ("sm_80", "sm_90") else 0
-        return self.config(
-            target, block=16 * warp_size(target), num_warps=1, blocks_per_program=16, max_registers=limit
-        )
+        return self.config(target, block=16 * warp_size(target), num_warps=1, blocks_per_program=8, max_registers=limit)
 
     def gpu_space(self, problem: ListProblem, target: Target, default: ListConfig) -> list[ChangeGroup]:
         blocks = [{"block": warps * default.block, "num_warps": warps} for warps in (2, 4)]
-        return [blocks, grid(max_registers=[0, 128, 168]), grid(blocks_per_program=[4, 64]), grid(evict_first=[True])]
+        return [blocks, grid(max_registers=[0, 128, 168]), grid(blocks_per_program=[4, 16]), grid(evict_first=[True])]
 
     def on_ascend(self, problem: ListProblem, target: Target) -> ListConfig:
         """ascendnpu-ir 1.0.0 may reuse the double buffers of the blocks' scales without the barrier that this needs."""
