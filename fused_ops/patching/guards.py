@@ -82,8 +82,12 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return dict.values(value)
     if isinstance(value, (list, tuple)):
         return value
-    is_opaque = isinstance(value, (type, types.ModuleType, types.FunctionType, torch.Tensor))
-    return () if is_opaque or not type(value).__dictoffset__ else object.__getattribute__(value, "__dict__").values()
+    if isinstance(value, (type, types.ModuleType, types.FunctionType, torch.Tensor)):
+        return ()
+    try:
+        return object.__getattribute__(value, "__dict__").values()
+    except AttributeError:
+        return ()
 
 
 def _classes_behind(values: Iterable[Any]) -> Iterator[type]:

@@ -30,7 +30,9 @@ def test_row_operators(data):
     torch.manual_seed(0)
     op, guarded = data.draw(st.sampled_from(list(OPERANDS))), Guarded()
     batch = data.draw(st.lists(st.integers(1, 2), max_size=2))
-    shape = (*batch, data.draw(st.integers(1, 6)), data.draw(st.sampled_from([1, 8, 9, 24, 40])))
+    # A lone element has no variance, so a norm would multiply the roundings of its gradient by 1 / sqrt(eps).
+    narrowest = 3 if "norm" in op else 1
+    shape = (*batch, data.draw(st.integers(1, 6)), data.draw(st.sampled_from([narrowest, 8, 9, 24, 40])))
     broadcast = st.tuples(*(st.sampled_from([1, size]) for size in shape[:-1]), st.just(shape[-1]))
     modulation = st.one_of(broadcast, st.sampled_from([shape[-1:], (*batch, shape[-1])]))
     operands = {}
