@@ -208,6 +208,17 @@ def test_shipped_tables_are_fresh_and_used(target):
     assert {one["method"] for one in tuned_tables.load(*table)} == {"fitted, not timed"}
 
 
+def test_the_h100s_table_is_fresh_and_used():
+    """If this fails after a kernel's revision was raised, tune it again on an H100, or delete its entries."""
+    tuned_tables.forget()
+    scope.forget_plans()
+    ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["sm_90"])
+    assert plan.report.config_source == "shipped"
+    entries = tuned_tables.load(*lookup.tables_for(plan.context)["shipped"])
+    assert {one["method"] for one in entries} == {"timed"}
+    assert [one for one in entries if one["revision"] != KERNELS[one["kernel"]].revision] == []
+
+
 def test_a_chips_own_shipped_table_comes_before_the_one_that_it_shares(tmp_path, monkeypatch):
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["Ascend910B4"])
     monkeypatch.setattr(tuned_tables, "SHIPPED_DIR", tmp_path)
