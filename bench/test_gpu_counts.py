@@ -55,7 +55,7 @@ def test_targets(case, compiled):
         config, kernel = plan.config, plan.report.kernel
         if case.op in (*ROW_NORMS, "norm_rope", "gated_activation", "gelu_tanh") and kernel.endswith("forward"):
             assert figures["resident_programs"] * figures["threads"] >= 512
-            assert figures["barriers"] <= 6
+            assert figures["barriers"] * config.num_warps <= 48
         if FAMILY_OF[case.op].kind == "rows" and kernel.endswith("backward"):
             assert figures["resident_programs"] >= 2 or figures["bytes_ahead"] >= 32 * 1024
             assert figures["barriers"] <= 4 or plan.column_sums is None

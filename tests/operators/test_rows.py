@@ -80,7 +80,7 @@ def test_variance_neither_cancels_nor_counts_padding(row, expected):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("width", [56, 1152, 2432])
+@pytest.mark.parametrize("width", [1, 56, 1152, 2432])
 def test_a_constant_row_has_exactly_its_value_as_mean(width):
     """The rows have every mantissa of bfloat16. An error of one bit in a mean would be multiplied by 1,000."""
     x = (-1024 - 8 * torch.arange(128.0, device=DEVICE))[None, :, None].repeat(1, 1, width).bfloat16()

@@ -214,9 +214,9 @@ def test_the_h100s_table_is_fresh_and_used():
     scope.forget_plans()
     ((plan, _),) = jobs_of(workloads.select("foreach_addcmul", "dit-xl")[0], CHIPS["sm_90"])
     assert plan.report.config_source == "shipped"
-    entries = tuned_tables.load(*lookup.tables_for(plan.context)["shipped"])
-    assert {one["method"] for one in entries} == {"timed"}
-    assert [one for one in entries if one["revision"] != KERNELS[one["kernel"]].revision] == []
+    table = lookup.tables_for(plan.context)["shipped"]
+    assert not tuned_tables.outdated(*table)
+    assert {one["method"] for one in tuned_tables.load(*table)} == {"timed"}
 
 
 def test_a_chips_own_shipped_table_comes_before_the_one_that_it_shares(tmp_path, monkeypatch):

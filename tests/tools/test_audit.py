@@ -7,6 +7,7 @@ import torch
 from bad_kernels import compiled, findings
 from fused_ops_autotune import auditing
 from fused_ops_autotune.chips import CHIPS, chip
+from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.compilers.pool import Pool
 from support import python
 
@@ -21,13 +22,20 @@ def compilers():
 
 @pytest.mark.parametrize("workload", ["flux1", "dit-xl"])
 def test_real_launches_are_vectorised_and_do_not_spill_on_sm_90(compilers, workload):
-    items = auditing.items_for(chip("sm_90"), workload=workload)
+    untuned = dataclasses.replace(chip("sm_90"), name="an H100 with no table")
+    items = auditing.items_for(untuned, workload=workload)
     for item, future in [(item, compilers.submit(item.job)) for item in items]:
         outcome = future.result()
         assert not item.misses(outcome), item.cases[0]
         assert outcome.figures["spilled_bytes"] == 0
         assert outcome.figures["vector_loads"] >= bool(item.job.read_bytes)
     assert sum(bool(item.job.written_bytes) for item in items) >= 12
+
+
+def test_a_timed_config_is_excused_a_slowdown_but_no_error():
+    outcome = Outcome(errors=["an error"], slowdowns=["a slowdown"])
+    timed, guessed = (auditing.items_for(chip(name), "modulate", "flux1")[0] for name in ("sm_90", "sm_80"))
+    assert (timed.misses(outcome), guessed.misses(outcome)) == (["an error"], ["an error", "a slowdown"])
 
 
 def test_a_norm_with_weight_and_bias_does_not_spill_on_sm_100(compilers):
