@@ -1,5 +1,7 @@
 """The chips that can be planned and compiled for without being there."""
 
+import dataclasses
+
 import torch
 
 from fused_ops import ArgumentError
@@ -23,6 +25,7 @@ CHIPS = {
     "cpu": CPU.describe(torch.device("cpu")),
     **{f"cpu-{name}": Target("cpu", name, name) for name in ("avx512-bf16", "avx512", "avx2", "x86_64", "aarch64")},
 }
+UNTUNED_H100 = dataclasses.replace(CHIPS["sm_90"], name="an H100 with no table")  # so that it gets the heuristics
 
 
 def chip(name: str) -> Target:

@@ -208,9 +208,9 @@ def _restart_with_one_allocator() -> None:
 
 def main() -> None:
     _restart_with_one_allocator()
-    gc.freeze()  # `bench` and `tune` collect before each case, and the imports leave a million objects
     if sys.argv[1:2] != ["run"]:  # whose script gets the variables that it would get from python
         machine.pin_triton_cache()
+        gc.freeze()  # `bench` and `tune` collect before each case, and would visit all that the imports left
     try:
         app(prog_name="fused-ops")
     except (ArgumentError, MissingCompiler, OSError) as error:

@@ -45,7 +45,7 @@ def missing_kernels() -> str | None:
 
 
 def avoid_cudnn_attention() -> None:
-    """A plain FLUX would meet the fault that `fused_ops.patching.attention` describes, so no side of a timing gets it."""
+    """Takes it from every side of a timing. `fused_ops.patching.attention` describes what it does to a plain FLUX."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 

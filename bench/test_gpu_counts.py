@@ -3,7 +3,6 @@
 Each must meet its target, and be no worse than in gpu_counts.json.
 """
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -11,13 +10,12 @@ import pytest
 from fused_ops_autotune.cases import workloads
 from fused_ops_autotune.cases.catalog import FAMILY_OF, covered_by
 from fused_ops_autotune.cases.modulation import ROW_NORMS
-from fused_ops_autotune.chips import chip
+from fused_ops_autotune.chips import UNTUNED_H100
 from fused_ops_autotune.compilers import counts
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 
 BASELINE = Path(__file__).with_name("gpu_counts.json")
-UNTUNED = dataclasses.replace(chip("sm_90"), name="an H100 with no table")
 CASES = workloads.select(whole_flux=True)
 MORE_IS_BETTER = ("resident_programs", "bytes_ahead")
 LESS_IS_BETTER = ("barriers", "extra_traffic")
@@ -37,7 +35,7 @@ def compiled():
         submitted = [
             (case, plan, compilers.submit(job))
             for case in CASES
-            for plan, job in jobs_of(case, UNTUNED)
+            for plan, job in jobs_of(case, UNTUNED_H100)
             if job.read_bytes and plan.kernel in covered_by(case)
         ]
         for case, plan, future in submitted:

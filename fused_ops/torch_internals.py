@@ -415,7 +415,7 @@ def with_dynamo_corrected(on_custom_function: Callable[[Any], None]) -> Iterator
     if torch.__version__ < "2.10":  # type: ignore[operator]
         # A graph would serve one block alone, by the identity of its processor or of an adapter's bound method.
         changes.append((GuardBuilder, "FUNCTION_MATCH", _guard_on_code_alone))
-    if torch.__version__ < "2.13":  # type: ignore[operator]
+    if torch.__version__ < "2.12":  # type: ignore[operator]
         # A graph would keep a setting that lives on a class, as diffusers' choice of attention does.
         guarding = _guarding_constants(UserDefinedClassVariable.var_getattr)
         changes.append((UserDefinedClassVariable, "var_getattr", guarding))

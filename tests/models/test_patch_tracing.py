@@ -7,6 +7,7 @@ import enum
 import functools
 import pickle
 import types
+import typing
 import warnings
 
 import own_models as own
@@ -126,6 +127,17 @@ def test_a_setting_that_lives_on_a_class_is_seen_when_it_changes(monkeypatch):
     for name, value in {"factor": 3.0, "is_doubled": True, "offsets": (2, 1), "side": Side.RIGHT}.items():
         monkeypatch.setattr(Settings, name, value)
         assert compare(model, twin) == ["ada_layer_norm"]
+
+
+def test_an_input_of_any_type_can_be_searched_for_classes():
+    """From Python 3.12 on, a TypeVar has room for attributes but no `__dict__`."""
+
+    class Typed(own.Layers):
+        def forward(self, x, time, angles, kind=typing.TypeVar("T")):  # noqa: B008
+            return self.compute(x, time, angles)
+
+    model, twin, _ = make(Typed, depth=1)
+    assert compare(model, twin) == FUSED
 
 
 def test_cudnns_backward_gets_every_gradient_in_one_layout(monkeypatch):

@@ -9,7 +9,7 @@ from fused_ops_autotune.cases.adam import adam_variants
 from fused_ops_autotune.cases.catalog import build
 from fused_ops_autotune.cases.lists import list_case
 from fused_ops_autotune.cases.modulation import row_case
-from fused_ops_autotune.chips import chip
+from fused_ops_autotune.chips import UNTUNED_H100, chip
 from fused_ops_autotune.compilers.jobs import jobs_of
 from support import observed
 
@@ -83,7 +83,7 @@ def test_offsets_past_2_to_the_31():
     [
         ("ada_layer_norm", "flux1", "ada_layer_norm_forward", {"max_registers": 0}),
         ("ada_layer_norm", "flux1", "ada_layer_norm_forward", {"sum_by_thread": False}),
-        ("ada_layer_norm", "wan-1.3b", "ada_layer_norm_forward", {"hold_modulation": True, "rows_per_program": 4}),
+        ("ada_layer_norm", "wan-1.3b", "ada_layer_norm_forward", {"hold_modulation": True, "programs_per_core": 4}),
         ("ada_layer_norm", "flux1", "ada_layer_norm_backward", {"programs_per_core": 2}),
         ("ada_layer_norm", "flux1", "ada_layer_norm_backward", {"max_registers": 128}),
         ("ada_layer_norm", "dit-xl", "ada_layer_norm_backward", {"block_h": 1152, "num_warps": 2}),
@@ -91,9 +91,9 @@ def test_offsets_past_2_to_the_31():
     ],
 )
 def test_the_tuner_can_overrule_each_choice_that_rests_on_counts(op, workload, kernel, alternative):
-    plans = [plan for case in workloads.select(op, workload) for plan, _ in jobs_of(case, chip("sm_90"))]
+    plans = [plan for case in workloads.select(op, workload) for plan, _ in jobs_of(case, UNTUNED_H100)]
     plan = next(plan for plan in plans if plan.report.kernel == kernel)
     spec, problem = plan.kernel, plan.problem
     assert not alternative.items() <= plan.report.config.items()
-    groups = spec.tiling.gpu_space(problem, chip("sm_90"), plan.config)
+    groups = spec.tiling.gpu_space(problem, UNTUNED_H100, plan.config)
     assert any(alternative.items() <= changes.items() for group in groups for changes in group)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from bad_kernels import compiled, findings
 from fused_ops_autotune import auditing
-from fused_ops_autotune.chips import CHIPS, chip
+from fused_ops_autotune.chips import CHIPS, UNTUNED_H100, chip
 from fused_ops_autotune.compilers.jobs import Outcome
 from fused_ops_autotune.compilers.pool import Pool
 from support import python
@@ -22,8 +22,7 @@ def compilers():
 
 @pytest.mark.parametrize("workload", ["flux1", "dit-xl"])
 def test_real_launches_are_vectorised_and_do_not_spill_on_sm_90(compilers, workload):
-    untuned = dataclasses.replace(chip("sm_90"), name="an H100 with no table")
-    items = auditing.items_for(untuned, workload=workload)
+    items = auditing.items_for(UNTUNED_H100, workload=workload)
     for item, future in [(item, compilers.submit(item.job)) for item in items]:
         outcome = future.result()
         assert not item.misses(outcome), item.cases[0]
