@@ -14,7 +14,7 @@ from fused_ops_autotune.cases import sizing, workloads
 from fused_ops_autotune.cases.adam import adam_case
 from fused_ops_autotune.cases.catalog import build, covered_by
 from fused_ops_autotune.cases.modulation import ROW_SHAPES, row_case
-from fused_ops_autotune.chips import chip
+from fused_ops_autotune.chips import UNTUNED_H100, chip
 from fused_ops_autotune.compilers.jobs import jobs_of
 from fused_ops_autotune.compilers.pool import Pool
 
@@ -92,16 +92,17 @@ def test_a_new_number_of_tokens_needs_no_new_compilation(op, workload):
         assert len(set(own)) == len({job.function for job in own})
 
 
-def test_compilations_over_200_shapes(matches_baseline):
+@pytest.mark.parametrize(("name", "target"), [("compilations", UNTUNED_H100), ("compilations with a table", H100)])
+def test_compilations_over_200_shapes(name, target, matches_baseline):
     """Triton's own hash tells the binaries apart."""
     kernels = {}
     for batch in (1, 2, 3, 16, 33):
         for seq in (1, 2, 16, 17, *range(77, 30000, 832)):
             case = row_case("ada_layer_norm", "sweep", (batch, seq, 3072), "bfloat16")
-            for plan, job in jobs_of(case, H100) + jobs_of(case.having("backward"), H100):
+            for plan, job in jobs_of(case, target) + jobs_of(case.having("backward"), target):
                 kernels[job] = plan.report.kernel
     with Pool() as compilers:
         binaries = {compilers.submit(job).result().figures["binary"]: kernel for job, kernel in kernels.items()}
     counts = collections.Counter(binaries.values())
-    matches_baseline("compilations", **counts)
+    matches_baseline(name, **counts)
     assert max(counts.values()) <= 6

@@ -20,8 +20,8 @@ from fused_ops.runtime import scope
 from fused_ops.sizes import ceil_div
 
 _LIST = ((70000,), (0,), (1031,), (7,), (96, 130), (24, 4, 2, 2))  # the last is a stack of matrices
-_CORES = (1, 2, 3, 4, 8, 16, 32)
-_ROWS = (3, 7, 13, 23, 37, 67, 131, 263)  # primes, so that the last tile and the last chunk are partial
+_CORES = (1, 2, 3, 4, 8, 16, 32, 64)
+_ROWS = (3, 7, 13, 23, 37, 67, 131, 251, 263, 509)  # primes, so that the last tile and the last chunk are partial
 
 
 class Repeats(NamedTuple):
