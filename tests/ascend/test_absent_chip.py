@@ -35,5 +35,6 @@ def test_the_audit_puts_each_estimate_beside_its_floor(tmp_path, capsys):
     results = json.loads((tmp_path / "audit.json").read_text())["results"]
     floors = [one["floor_seconds"] for result in results for one in result.get("estimates", ())]
     stream = 4608 * 12288 * 2 / 1.6e12
-    assert sorted(floors) == pytest.approx([2 * stream, 3 * stream] if HAS_MODEL else [])
+    # The backward's case launches the forward too.
+    assert sorted(floors) == pytest.approx([2 * stream, 2 * stream, 3 * stream] if HAS_MODEL else [])
     assert ("Estimates by Huawei's timing model" in unwrapped(capsys.readouterr().out)) == HAS_MODEL
